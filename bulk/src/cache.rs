@@ -1,0 +1,205 @@
+//! The registration cache.
+//!
+//! It is keyed by a region's identity, not by its address, and a region removes its entries before
+//! its memory is freed. So it cannot go stale, and needs no hooks on `malloc` or `munmap`.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use caloris_fabric::{Domain, Error, ErrorKind, Registration};
+use lru::LruCache;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::Budgets;
+use crate::memory::{Piece, RegionId};
+
+/// Pinning holds the process's memory map, so other threads get a turn after this much.
+const BLOCKING_STEP: usize = 2 << 20;
+
+/// What the registration cache has done and holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// Uses of memory that was registered already.
+    pub hits: u64,
+    /// Uses that had to register it.
+    pub misses: u64,
+    /// Idle entries that were dropped to make room.
+    pub evictions: u64,
+    /// The entries held now.
+    pub entries: usize,
+    /// The bytes that they cover.
+    pub bytes: usize,
+    /// The bytes locked now, those of pools and of uncached memory included.
+    pub pinned_bytes: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Cache {
+    domain: Domain,
+    budgets: Budgets,
+    entries: Mutex<Entries>,
+    hits: AtomicU64,
+    misses: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Entries {
+    by_region: LruCache<RegionId, Entry>,
+    bytes: usize,
+    evictions: u64,
+}
+
+/// Dropping one unpins, so it never happens under the lock.
+#[derive(Debug)]
+struct Entry {
+    /// In use while anything else holds it.
+    registration: Arc<Registration>,
+    len: usize,
+}
+
+pub(crate) enum Lookup {
+    Needless,
+    Hit(Arc<Registration>),
+    /// To be advanced until it is complete, and then stored.
+    Miss(Registration),
+}
+
+impl Cache {
+    pub fn new(domain: &Domain, budgets: Budgets) -> Self {
+        let entries =
+            Mutex::new(Entries { by_region: LruCache::unbounded(), bytes: 0, evictions: 0 });
+        Self {
+            domain: domain.clone(),
+            budgets,
+            entries,
+            hits: AtomicU64::new(0),
+            misses: AtomicU64::new(0),
+        }
+    }
+
+    /// The piece's registration. A miss blocks.
+    #[inline]
+    pub fn register(
+        self: &Arc<Self>,
+        piece: Piece<'_>,
+    ) -> Result<Option<Arc<Registration>>, Error> {
+        match self.look_up(piece) {
+            Lookup::Needless => Ok(None),
+            Lookup::Hit(registration) => Ok(Some(registration)),
+            Lookup::Miss(registration) => Ok(Some(self.store(piece, self.complete(registration)?))),
+        }
+    }
+
+    #[inline]
+    pub fn look_up(&self, piece: Piece<'_>) -> Lookup {
+        if piece.bytes.is_empty() || piece.region.is_none() && !self.domain.registers() {
+            return Lookup::Needless;
+        }
+        let found = piece.region.and_then(|region| match &region.resident {
+            Some((domain, registration)) if *domain == self.domain.id() => {
+                Some(Arc::clone(registration))
+            }
+            _ => self
+                .entries
+                .lock()
+                .by_region
+                .get(&region.id())
+                .map(|entry| Arc::clone(&entry.registration)),
+        });
+        if let Some(registration) = found {
+            self.hits.fetch_add(1, Relaxed);
+            return Lookup::Hit(registration);
+        }
+        self.misses.fetch_add(1, Relaxed);
+        Lookup::Miss(self.domain.register(piece.region.map_or(piece.bytes, |region| region.bytes)))
+    }
+
+    pub fn complete(&self, mut registration: Registration) -> Result<Registration, Error> {
+        while !registration.is_complete() {
+            self.advance(&mut registration, BLOCKING_STEP)?;
+        }
+        Ok(registration)
+    }
+
+    /// One step. At the system's limit, idle entries make way.
+    pub fn advance(&self, registration: &mut Registration, bytes: usize) -> Result<(), Error> {
+        match registration.advance(bytes) {
+            Err(error) if error.kind() == ErrorKind::Exhausted && self.evict_one() => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Keeps the registration if the piece has an identity and room can be made.
+    pub fn store(
+        self: &Arc<Self>,
+        piece: Piece<'_>,
+        registration: Registration,
+    ) -> Arc<Registration> {
+        let registration = Arc::new(registration);
+        let Budgets { cache_bytes, cache_entries, .. } = self.budgets;
+        let fits = |len| len <= cache_bytes && cache_entries > 0;
+        let Some(region) = piece.region.filter(|region| fits(region.bytes.len())) else {
+            return registration;
+        };
+        region.note_cached_in(self);
+        let (len, mut evicted) = (region.bytes.len(), Vec::new());
+        let mut entries = self.entries.lock();
+        // Another thread may have registered another part of the region meanwhile.
+        while !entries.by_region.contains(&region.id()) {
+            if entries.by_region.len() < cache_entries && len <= cache_bytes - entries.bytes {
+                entries
+                    .by_region
+                    .put(region.id(), Entry { registration: Arc::clone(&registration), len });
+                entries.bytes += len;
+            } else if let Some(entry) = entries.evict() {
+                evicted.push(entry);
+            } else {
+                break;
+            }
+        }
+        registration
+    }
+
+    pub fn evict_one(&self) -> bool {
+        let evicted = self.entries.lock().evict();
+        evicted.is_some()
+    }
+
+    pub fn forget(&self, region: RegionId) {
+        let _removed = self.entries.lock().remove(region);
+    }
+
+    pub fn stats(&self) -> CacheStats {
+        let entries = self.entries.lock();
+        CacheStats {
+            hits: self.hits.load(Relaxed),
+            misses: self.misses.load(Relaxed),
+            evictions: entries.evictions,
+            entries: entries.by_region.len(),
+            bytes: entries.bytes,
+            pinned_bytes: self.domain.pinned_bytes(),
+        }
+    }
+}
+
+impl Entries {
+    /// Removes the least recently used entry that is idle.
+    fn evict(&mut self) -> Option<Entry> {
+        for _ in 0..self.by_region.len() {
+            let (&region, entry) = self.by_region.peek_lru()?;
+            if Arc::strong_count(&entry.registration) == 1 {
+                self.evictions += 1;
+                return self.remove(region);
+            }
+            self.by_region.promote(&region);
+        }
+        None
+    }
+
+    fn remove(&mut self, region: RegionId) -> Option<Entry> {
+        self.by_region.pop(&region).inspect(|entry| self.bytes -= entry.len)
+    }
+}

@@ -1,0 +1,175 @@
+//! The descriptor that travels in place of the memory.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use caloris_fabric::{
+    Access, Address, Endpoint, EndpointId, Error, ErrorKind, Exposure, Key, LinkId, Place, Time,
+};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Read-only memory up to this length travels inside its descriptor.
+pub(crate) const SNAPSHOT_LIMIT: u64 = 4096;
+
+type Lease = Arc<dyn Send + Sync>;
+
+thread_local! {
+    static LEASE: RefCell<Option<Lease>> = const { RefCell::new(None) };
+}
+
+/// Names a range of exposed memory. Send it to whoever is to pull from it or push to it.
+///
+/// It can be passed on to a third party, which needs a connection to the owner or an owner that
+/// listens. The default one is empty.
+#[derive(Clone, Default)]
+pub struct RemoteBulk {
+    wire: Wire,
+    /// Keeps the memory exposed, if it came in a reply.
+    _lease: Option<Lease>,
+}
+
+/// Any values are safe: the owner's slot decides what a transfer may touch.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Wire {
+    owner: u64,
+    key: [u8; 12],
+    offset: u64,
+    len: u64,
+    writable: bool,
+    /// Where the owner listens, or empty.
+    address: Bytes,
+    /// The bytes themselves, if it is as long as `len`.
+    snapshot: Bytes,
+}
+
+impl RemoteBulk {
+    #[inline]
+    pub(crate) fn new(
+        owner: EndpointId,
+        address: Bytes,
+        exposure: &Exposure,
+        access: Access,
+    ) -> Self {
+        let (key, len, writable) =
+            (exposure.key().to_bytes(), exposure.size(), access == Access::ReadWrite);
+        let wire =
+            Wire { owner: owner.0, key, offset: 0, len, writable, address, snapshot: Bytes::new() };
+        Self { wire, _lease: None }
+    }
+
+    pub(crate) fn with_snapshot(mut self, bytes: Bytes) -> Self {
+        self.wire.snapshot = bytes;
+        self
+    }
+
+    /// The length of the range in bytes.
+    pub fn len(&self) -> u64 {
+        self.wire.len
+    }
+
+    /// Whether the range is empty.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Whether it can be pushed to.
+    pub fn is_writable(&self) -> bool {
+        self.wire.writable
+    }
+
+    /// The descriptor of a part of the range, or `None` if `range` is not within it.
+    ///
+    /// This guards against mistakes. A peer that forges descriptors can reach the whole exposure.
+    pub fn slice(&self, range: impl RangeBounds<u64>) -> Option<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(before) => before.checked_add(1)?,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(last) => last.checked_add(1)?,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len(),
+        };
+        let len = end.checked_sub(start).filter(|_| end <= self.len())?;
+        let snapshot = self.snapshot().map(|bytes| bytes.slice(start as usize..end as usize));
+        let mut part = self.clone().with_snapshot(snapshot.unwrap_or_default());
+        (part.wire.offset, part.wire.len) = (self.place(start).offset, len);
+        Some(part)
+    }
+
+    /// Runs `decode`. Each descriptor that it deserializes holds `lease`, as do their clones.
+    #[doc(hidden)]
+    pub fn decode_with_lease<T>(lease: Arc<dyn Send + Sync>, decode: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Lease>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                drop(LEASE.replace(self.0.take()));
+            }
+        }
+        let _restore = Restore(LEASE.replace(Some(lease)));
+        decode()
+    }
+
+    /// The same range, to be reached only over a link that stands.
+    #[doc(hidden)]
+    pub fn without_address(mut self) -> Self {
+        self.wire.address = Bytes::new();
+        self
+    }
+
+    pub(crate) fn snapshot(&self) -> Option<&Bytes> {
+        Some(&self.wire.snapshot).filter(|bytes| bytes.len() as u64 == self.len())
+    }
+
+    pub(crate) fn owner(&self) -> EndpointId {
+        EndpointId(self.wire.owner)
+    }
+
+    pub(crate) fn place(&self, offset: u64) -> Place {
+        Place {
+            key: Key::from_bytes(self.wire.key),
+            offset: self.wire.offset.saturating_add(offset),
+        }
+    }
+
+    /// A link to the owner: one that stands, or else a new one.
+    pub(crate) fn link(&self, endpoint: &mut Endpoint, now: Time) -> Result<LinkId, Error> {
+        if let Some(link) = endpoint.link_to(self.owner(), now) {
+            return Ok(link);
+        }
+        if self.wire.address.is_empty() {
+            let message = "the memory's owner is not connected and does not listen: it has gone, \
+                           or else it has to call this side first or be created with `listen`";
+            return Err(Error::new(ErrorKind::Unreachable, message));
+        }
+        endpoint.connect(&String::from_utf8_lossy(&self.wire.address).parse::<Address>()?, now)
+    }
+}
+
+impl Serialize for RemoteBulk {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.wire.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RemoteBulk {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let wire = Wire::deserialize(deserializer)?;
+        Ok(Self { wire, _lease: LEASE.try_with(|lease| lease.borrow().clone()).ok().flatten() })
+    }
+}
+
+impl fmt::Debug for RemoteBulk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut remote = f.debug_struct("RemoteBulk");
+        remote
+            .field("owner", &self.owner())
+            .field("len", &self.len())
+            .field("writable", &self.is_writable());
+        remote.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,190 @@
+//! The owner's side: exposing memory and taking it back.
+
+mod error;
+mod lent;
+
+use std::fmt;
+use std::ops::Deref;
+
+use bytes::Bytes;
+use caloris_fabric::{Access, Error, ErrorKind, Exposure};
+
+pub use self::error::MemoryError;
+pub(crate) use self::lent::{Lent, Registered};
+
+use self::lent::Spans;
+use crate::descriptor::SNAPSHOT_LIMIT;
+use crate::memory::{Piece, copy_of};
+use crate::{Bulk, Memory, MemoryMut, Number, RemoteBulk};
+
+/// Memory that peers may pull from. Dropping it revokes that.
+///
+/// It derefs to the memory, which its owner may go on reading.
+#[must_use = "dropping it revokes the exposure"]
+pub struct Exposed<M: Memory> {
+    lent: Lent<M>,
+    remote: RemoteBulk,
+}
+
+/// Memory that peers may pull from and push to. Dropping it revokes that.
+#[must_use = "dropping it revokes the exposure"]
+pub struct ExposedMut<M: MemoryMut> {
+    lent: Lent<M>,
+    remote: RemoteBulk,
+}
+
+impl Bulk {
+    /// Lets peers pull from `memory`. Blocks only if it has to be registered.
+    #[inline]
+    pub fn expose<M: Memory>(&self, memory: M) -> Result<Exposed<M>, MemoryError<M>> {
+        self.expose_registered(memory, Registered::default())
+    }
+
+    /// Lets peers pull from `memory` and push to it. Blocks only if it has to be registered.
+    #[inline]
+    pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
+        self.expose_registered_mut(memory, Registered::default())
+    }
+
+    #[inline]
+    pub(crate) fn expose_registered<M: Memory>(
+        &self,
+        memory: M,
+        registered: Registered,
+    ) -> Result<Exposed<M>, MemoryError<M>> {
+        let lent = Lent::readable(self, memory, registered)?;
+        Ok(Exposed { remote: self.describe(lent.exposure(), Access::Read), lent })
+    }
+
+    #[inline]
+    pub(crate) fn expose_registered_mut<M: MemoryMut>(
+        &self,
+        memory: M,
+        registered: Registered,
+    ) -> Result<ExposedMut<M>, MemoryError<M>> {
+        let lent = Lent::writable(self, memory, registered, Access::ReadWrite)?;
+        Ok(ExposedMut { remote: self.describe(lent.exposure(), Access::ReadWrite), lent })
+    }
+
+    /// Lets peers pull from a borrowed slice while `scope` runs. Its registration is not cached.
+    pub fn with_exposed<N: Number, T>(
+        &self,
+        slice: &[N],
+        scope: impl FnOnce(RemoteBulk) -> T,
+    ) -> Result<T, Error> {
+        let bytes: &[u8] = bytemuck::cast_slice(slice);
+        // SAFETY: `slice` stays borrowed until `exposure` is dropped, by return or by panic.
+        let exposure = unsafe { self.expose_borrowed(Piece::anonymous(bytes), Access::Read)? };
+        let mut remote = self.describe(Some(&exposure), Access::Read);
+        if bytes.len() as u64 <= SNAPSHOT_LIMIT {
+            remote = remote.with_snapshot(Bytes::copy_from_slice(bytes));
+        }
+        Ok(scope(remote))
+    }
+
+    /// Lets peers pull from a borrowed slice and push to it while `scope` runs.
+    ///
+    /// Fails as [`ErrorKind::Damaged`] if a push ended half-way.
+    pub fn with_exposed_mut<N: Number, T>(
+        &self,
+        slice: &mut [N],
+        scope: impl FnOnce(RemoteBulk) -> T,
+    ) -> Result<T, Error> {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(slice);
+        // SAFETY: `slice` stays borrowed exclusively until `exposure` is dropped, by return or by
+        // panic, and any bytes make valid numbers.
+        let exposure = unsafe { self.expose_borrowed(Piece::anonymous(bytes), Access::ReadWrite)? };
+        let result = scope(self.describe(Some(&exposure), Access::ReadWrite));
+        if exposure.revoke().is_some_and(|writes| writes.damaged) {
+            Err(damaged())
+        } else {
+            Ok(result)
+        }
+    }
+
+    /// # Safety
+    /// As for [`caloris_fabric::Domain::expose_borrowed`].
+    unsafe fn expose_borrowed(&self, piece: Piece<'_>, access: Access) -> Result<Exposure, Error> {
+        let mut spans = Spans::new(self, Registered::default());
+        spans.add(piece);
+        // SAFETY: passed on to the caller.
+        unsafe { self.0.domain.expose_borrowed(spans.spans?.remove(0), access) }
+    }
+
+    #[inline]
+    fn describe(&self, exposure: Option<&Exposure>, access: Access) -> RemoteBulk {
+        let exposure = exposure.expect("the memory was just exposed");
+        RemoteBulk::new(self.0.domain.id(), self.0.address.clone(), exposure, access)
+    }
+}
+
+fn damaged() -> Error {
+    Error::new(
+        ErrorKind::Damaged,
+        "a push ended half-way, so the memory holds a mix of old and new bytes",
+    )
+}
+
+impl<M: Memory> Exposed<M> {
+    /// The descriptor to send to peers.
+    ///
+    /// Up to 4 KiB travel inside it, so that pulling them costs no round trip. Such a pull
+    /// delivers that copy even after the memory has been taken back.
+    pub fn remote(&self) -> RemoteBulk {
+        match self.remote.len() {
+            ..=SNAPSHOT_LIMIT => self.remote.clone().with_snapshot(copy_of(&**self).into()),
+            _ => self.remote.clone(),
+        }
+    }
+
+    /// Revokes the exposure and returns the memory, still registered. Never waits for a peer.
+    #[inline]
+    pub fn take_back(self) -> M {
+        self.lent.take_back().ok().expect("a device holds only writable memory").0
+    }
+}
+
+impl<M: Memory> Deref for Exposed<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        // SAFETY: an `Exposed` is made only from `Lent::readable`.
+        unsafe { self.lent.memory() }
+    }
+}
+
+impl<M: MemoryMut> ExposedMut<M> {
+    /// The descriptor to send to peers.
+    pub fn remote(&self) -> RemoteBulk {
+        self.remote.clone()
+    }
+
+    /// Revokes the exposure and returns the memory, still registered. Never waits for a peer.
+    ///
+    /// Fails as [`ErrorKind::Damaged`] if a push ended half-way, and as [`ErrorKind::Busy`] if a
+    /// network card is still writing one. The error holds the memory.
+    #[inline]
+    pub fn take_back(self) -> Result<M, MemoryError<M>> {
+        match self.lent.take_back() {
+            Ok((memory, false)) => Ok(memory),
+            Ok((memory, true)) => Err(MemoryError::new(damaged(), memory)),
+            Err(lent) => {
+                let message = "a device is still writing an unfinished push to the memory; \
+                               try `into_memory` again, or await `released`";
+                Err(MemoryError::with_lent(Error::new(ErrorKind::Busy, message), lent))
+            }
+        }
+    }
+}
+
+impl<M: Memory> fmt::Debug for Exposed<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Exposed").field(&self.remote).finish()
+    }
+}
+
+impl<M: MemoryMut> fmt::Debug for ExposedMut<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ExposedMut").field(&self.remote).finish()
+    }
+}

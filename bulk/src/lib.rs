@@ -1,0 +1,102 @@
+//! The middle layer of caloris: buffers, the registration cache, pools and transfers.
+//!
+//! The owner of some memory exposes it through its [`Bulk`] and hands out the [`RemoteBulk`]
+//! descriptor. Whoever holds that can pull from the memory or push to it, until the owner takes it
+//! back. Memory moves into an exposure or a transfer and comes back out of it, so safe code cannot
+//! touch it meanwhile.
+//!
+//! This layer does not drive anything: its user polls a [`caloris_fabric::Endpoint`].
+
+mod cache;
+mod descriptor;
+mod exposure;
+mod memory;
+mod pool;
+mod registering;
+mod transfer;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use caloris_fabric::{Domain, Endpoint};
+pub use caloris_fabric::{Error, ErrorKind};
+
+pub use self::cache::CacheStats;
+pub use self::descriptor::RemoteBulk;
+pub use self::exposure::{Exposed, ExposedMut, MemoryError};
+pub use self::memory::{Buffer, Memory, MemoryMut, Number, SharedBuffer};
+pub use self::pool::{BufferPool, GetBuffer, PoolStats};
+pub use self::registering::Registering;
+pub use self::transfer::{Extent, Transfer};
+
+use self::cache::Cache;
+use self::memory::Allocator;
+
+/// Allocates, registers and exposes memory for one endpoint. Any thread may use it.
+#[derive(Clone, Debug)]
+pub struct Bulk(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    domain: Domain,
+    /// Where the endpoint listens, as it goes into descriptors.
+    address: Bytes,
+    cache: Arc<Cache>,
+    allocator: Allocator,
+}
+
+/// How much a [`Bulk`] keeps for later. Start from `default()` and change fields.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Budgets {
+    /// The bytes that cached registrations may cover. 1 GiB.
+    pub cache_bytes: usize,
+    /// How many registrations may be cached; 0 turns the cache off. 4096.
+    pub cache_entries: usize,
+    /// The bytes of freed library buffers that are kept for reuse. 64 MiB.
+    pub recycled_bytes: usize,
+}
+
+impl Default for Budgets {
+    fn default() -> Self {
+        Self { cache_bytes: 1 << 30, cache_entries: 4096, recycled_bytes: 64 << 20 }
+    }
+}
+
+impl Bulk {
+    /// The bulk layer of `endpoint`.
+    pub fn new(endpoint: &Endpoint, budgets: Budgets) -> Self {
+        let domain = endpoint.domain().clone();
+        Self(Arc::new(Inner {
+            address: endpoint
+                .address()
+                .map(|address| address.to_string().into())
+                .unwrap_or_default(),
+            cache: Arc::new(Cache::new(&domain, budgets)),
+            allocator: Allocator::new(budgets.recycled_bytes),
+            domain,
+        }))
+    }
+
+    /// A zeroed, page-aligned library buffer: the kind that peers on `sm` read fastest.
+    ///
+    /// Fails if the process is out of address space or descriptors.
+    pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
+        self.0.allocator.buffer(len, memory::Pages::Ordinary)
+    }
+
+    /// Like [`Bulk::buffer`], on transparent huge pages if the host grants them.
+    pub fn huge_buffer(&self, len: usize) -> Result<Buffer, Error> {
+        self.0.allocator.buffer(len, memory::Pages::Huge)
+    }
+
+    /// The counters of the registration cache.
+    pub fn cache_stats(&self) -> CacheStats {
+        self.0.cache.stats()
+    }
+
+    /// Drops every cached registration that is not in use. Blocks while it unpins.
+    pub fn evict_idle(&self) {
+        while self.0.cache.evict_one() {}
+    }
+}

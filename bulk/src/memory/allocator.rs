@@ -1,0 +1,114 @@
+//! Library buffers. Freed ones are kept, still registered, for the next allocation.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use caloris_fabric::{Error, ErrorKind};
+use parking_lot::Mutex;
+
+use super::heap::Heap;
+use super::{Buffer, Home, Pages, Region};
+
+/// Keeps the search for a fitting region short.
+const MAX_RECYCLED: usize = 1024;
+/// More than any machine maps, and far from overflow.
+const MAX_LEN: usize = 1 << 48;
+
+#[derive(Debug)]
+pub(crate) struct Allocator {
+    heap: Heap,
+    recycler: Arc<Recycler>,
+}
+
+#[derive(Debug)]
+struct Recycler(Mutex<Shelf>);
+
+#[derive(Debug)]
+struct Shelf {
+    /// The most recently freed is last.
+    regions: VecDeque<Box<Region>>,
+    bytes: usize,
+    budget: usize,
+}
+
+/// Rounds up by at most an eighth, so that buffers of nearly the same length recycle each other.
+fn size_class(len: usize, pages: Pages) -> usize {
+    len.next_multiple_of((len.next_power_of_two() / 16).max(pages.size()))
+}
+
+impl Allocator {
+    pub fn new(budget: usize) -> Self {
+        let shelf = Shelf { regions: VecDeque::new(), bytes: 0, budget };
+        Self { heap: Heap::default(), recycler: Arc::new(Recycler(Mutex::new(shelf))) }
+    }
+
+    pub fn buffer(&self, len: usize, pages: Pages) -> Result<Buffer, Error> {
+        if len == 0 {
+            return Ok(Buffer::from(Vec::new()));
+        }
+        let size = size_class(checked(len)?, pages);
+        let home = Some(Arc::clone(&self.recycler) as Arc<dyn Home>);
+        let Some(region) = self.recycler.take(size, pages) else {
+            return Ok(Buffer::new(self.region(size, pages)?, len, home));
+        };
+        let mut buffer = Buffer::new(region, len, home);
+        buffer.fill(0);
+        Ok(buffer)
+    }
+
+    /// Fresh memory of at least `len` bytes.
+    pub fn region(&self, len: usize, pages: Pages) -> Result<Box<Region>, Error> {
+        self.heap
+            .allocate(checked(len)?.max(1).next_multiple_of(pages.size()), pages)
+            .map(Region::library)
+    }
+}
+
+fn checked(len: usize) -> Result<usize, Error> {
+    match len {
+        ..=MAX_LEN => Ok(len),
+        _ => Err(Error::new(
+            ErrorKind::TooLarge,
+            format_args!("a buffer of {len} bytes fits no address space"),
+        )),
+    }
+}
+
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        let mut shelf = self.recycler.0.lock();
+        let _freed =
+            std::mem::replace(&mut *shelf, Shelf { regions: VecDeque::new(), bytes: 0, budget: 0 });
+        drop(shelf);
+    }
+}
+
+impl Recycler {
+    fn take(&self, size: usize, pages: Pages) -> Option<Box<Region>> {
+        let mut shelf = self.0.lock();
+        let index = shelf
+            .regions
+            .iter()
+            .rposition(|region| region.bytes.len() == size && region.is_on(pages))?;
+        shelf.bytes -= size;
+        shelf.regions.remove(index)
+    }
+}
+
+impl Home for Recycler {
+    fn take_back(&self, region: Box<Region>) {
+        // Freeing unpins, so it happens after the lock is released.
+        let mut freed = Vec::new();
+        let mut shelf = self.0.lock();
+        if region.bytes.len() > shelf.budget {
+            return freed.push(region);
+        }
+        shelf.bytes += region.bytes.len();
+        shelf.regions.push_back(region);
+        while shelf.bytes > shelf.budget || shelf.regions.len() > MAX_RECYCLED {
+            let oldest = shelf.regions.pop_front().expect("the shelf is over its budget");
+            shelf.bytes -= oldest.bytes.len();
+            freed.push(oldest);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The kinds of memory that can be exposed or transferred.
+
+mod allocator;
+mod buffer;
+mod heap;
+mod region;
+mod shared;
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+pub(crate) use self::allocator::Allocator;
+pub use self::buffer::Buffer;
+pub(crate) use self::heap::Pages;
+pub(crate) use self::region::{Home, Region, RegionId};
+pub(crate) use self::sealed::Piece;
+pub use self::shared::SharedBuffer;
+
+/// Owned memory that can be exposed for reading, or pushed from.
+///
+/// [`Buffer`] and [`SharedBuffer`] have an identity, so their registrations are cached. The others
+/// are registered for each use. A `Vec` of any of them is one range made of several segments.
+pub trait Memory: sealed::Read + Send + Unpin + 'static {}
+
+/// Owned memory that can also be exposed for writing, or pulled into.
+pub trait MemoryMut: Memory + sealed::Write {}
+
+/// The primitive number types. Their bytes travel as they lie in memory.
+pub trait Number: sealed::Plain {}
+
+/// A piece's bytes stay where they are when its memory is moved, and safe code can change or free
+/// them only through `&mut` or by value.
+pub(crate) mod sealed {
+    use super::*;
+
+    #[derive(Clone, Copy, Debug)]
+    pub struct Piece<'a> {
+        pub(crate) bytes: NonNull<[u8]>,
+        pub(crate) region: Option<&'a Region>,
+    }
+
+    pub trait Read {
+        fn pieces(&self, visit: &mut impl FnMut(Piece<'_>));
+    }
+
+    pub trait Write {
+        /// The same pieces, with pointers that allow writing.
+        fn pieces_mut(&mut self, visit: &mut impl FnMut(Piece<'_>));
+    }
+
+    pub trait Plain: bytemuck::Pod + Send + Unpin {}
+}
+
+impl Piece<'_> {
+    pub(crate) fn anonymous(bytes: impl Into<NonNull<[u8]>>) -> Self {
+        Self { bytes: bytes.into(), region: None }
+    }
+}
+
+macro_rules! numbers {
+    ($($number:ty)*) => {$(
+        impl sealed::Plain for $number {}
+        impl Number for $number {}
+        impl Memory for Vec<$number> {}
+        impl MemoryMut for Vec<$number> {}
+
+        impl sealed::Read for Vec<$number> {
+            fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
+                visit(Piece::anonymous(bytemuck::cast_slice::<_, u8>(self)));
+            }
+        }
+
+        impl sealed::Write for Vec<$number> {
+            fn pieces_mut(&mut self, visit: &mut impl FnMut(Piece<'_>)) {
+                visit(Piece::anonymous(bytemuck::cast_slice_mut::<_, u8>(self)));
+            }
+        }
+    )*};
+}
+numbers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+
+impl Memory for Arc<[u8]> {}
+impl sealed::Read for Arc<[u8]> {
+    fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
+        visit(Piece::anonymous(&**self));
+    }
+}
+
+impl Memory for Bytes {}
+impl sealed::Read for Bytes {
+    fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
+        visit(Piece::anonymous(&**self));
+    }
+}
+
+impl<M: Memory> Memory for Vec<M> {}
+impl<M: Memory> sealed::Read for Vec<M> {
+    fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
+        self.iter().for_each(|segment| segment.pieces(visit));
+    }
+}
+
+impl<M: MemoryMut> MemoryMut for Vec<M> {}
+impl<M: MemoryMut> sealed::Write for Vec<M> {
+    fn pieces_mut(&mut self, visit: &mut impl FnMut(Piece<'_>)) {
+        self.iter_mut().for_each(|segment| segment.pieces_mut(visit));
+    }
+}
+
+pub(crate) fn len_of(memory: &impl Memory) -> u64 {
+    let mut len = 0;
+    memory.pieces(&mut |piece| len += piece.bytes.len() as u64);
+    len
+}
+
+pub(crate) fn copy_of(memory: &impl Memory) -> Vec<u8> {
+    let mut copy = Vec::new();
+    // SAFETY: the pieces are the bytes of `memory`, which is borrowed.
+    memory.pieces(&mut |piece| copy.extend_from_slice(unsafe { piece.bytes.as_ref() }));
+    copy
+}
+
+/// Calls `write` on each contiguous part of `range`, in order.
+pub(crate) fn write_range(
+    memory: &mut impl MemoryMut,
+    range: Range<u64>,
+    mut write: impl FnMut(&mut [u8]),
+) {
+    let mut start = 0;
+    memory.pieces_mut(&mut |mut piece| {
+        let len = piece.bytes.len() as u64;
+        let within = |at: u64| at.saturating_sub(start).min(len) as usize;
+        // SAFETY: the pieces are the bytes of `memory`, which is borrowed exclusively.
+        write(&mut unsafe { piece.bytes.as_mut() }[within(range.start)..within(range.end)]);
+        start += len;
+    });
+}

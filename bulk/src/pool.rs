@@ -1,0 +1,204 @@
+//! Pools of buffers that are registered ahead.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use caloris_fabric::{Error, ErrorKind};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::memory::{Home, Pages, Region};
+use crate::{Buffer, Bulk};
+
+/// A fixed set of registered buffers, in one or more sizes. Clones share the buffers.
+///
+/// Dropping a buffer returns it. It is not cleared, so it holds what its last user left there.
+#[derive(Clone, Debug)]
+pub struct BufferPool {
+    /// By rising size.
+    classes: Arc<[Arc<Class>]>,
+}
+
+/// The state of one size of buffers in a pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// The length of each buffer.
+    pub size: usize,
+    /// How many there are.
+    pub count: usize,
+    /// How many of them are in the pool.
+    pub free: usize,
+    /// How many callers wait for one.
+    pub waiting: usize,
+}
+
+#[derive(Debug)]
+struct Class {
+    size: usize,
+    count: usize,
+    stock: Mutex<Stock>,
+}
+
+/// While anyone waits, nothing is free: a returned buffer goes straight to the first in line.
+#[derive(Debug, Default)]
+struct Stock {
+    #[expect(clippy::vec_box, reason = "a buffer takes its region's box, to need no allocation")]
+    free: Vec<Box<Region>>,
+    waiting: BTreeMap<Ticket, Waker>,
+    granted: BTreeMap<Ticket, Box<Region>>,
+    next_ticket: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Ticket(u64);
+
+/// The future of [`BufferPool::get`]. It takes its place in line when it is first polled.
+#[derive(Debug)]
+#[must_use = "it does nothing until it is awaited"]
+pub struct GetBuffer {
+    class: Result<Arc<Class>, Error>,
+    len: usize,
+    ticket: Option<Ticket>,
+}
+
+impl Bulk {
+    /// A pool with `count` buffers of `size` bytes for each `(count, size)`. Blocks to register them.
+    pub fn pool(&self, classes: &[(usize, usize)]) -> Result<BufferPool, Error> {
+        let mut counts = BTreeMap::<usize, usize>::new();
+        for &(count, size) in classes.iter().filter(|(count, _)| *count > 0) {
+            *counts.entry(size).or_default() += count;
+        }
+        if counts.is_empty() {
+            return Err(Error::new(ErrorKind::OutOfRange, "a pool needs at least one buffer"));
+        }
+        let class = |(size, count)| {
+            let free = (0..count).map(|_| self.resident_region(size)).collect::<Result<_, _>>()?;
+            Ok(Arc::new(Class {
+                size,
+                count,
+                stock: Mutex::new(Stock { free, ..Stock::default() }),
+            }))
+        };
+        Ok(BufferPool { classes: counts.into_iter().map(class).collect::<Result<_, Error>>()? })
+    }
+
+    fn resident_region(&self, size: usize) -> Result<Box<Region>, Error> {
+        let mut region = self.0.allocator.region(size, Pages::Ordinary)?;
+        let registration = self.0.cache.complete(self.0.domain.register(region.bytes))?;
+        region.resident = Some((self.0.domain.id(), Arc::new(registration)));
+        Ok(region)
+    }
+}
+
+impl BufferPool {
+    /// The length of the longest buffers.
+    pub fn max_len(&self) -> usize {
+        self.classes.last().map_or(0, |class| class.size)
+    }
+
+    /// Waits in line for a buffer of the smallest size that fits, and cuts it to `len` bytes.
+    ///
+    /// Fails at once if no size fits.
+    pub fn get(&self, len: usize) -> GetBuffer {
+        GetBuffer {
+            class: self.fitting(len).map(|classes| Arc::clone(&classes[0])),
+            len,
+            ticket: None,
+        }
+    }
+
+    /// The smallest free buffer that fits, cut to `len` bytes, or `None` if none is free.
+    ///
+    /// Fails if no size fits.
+    pub fn try_get(&self, len: usize) -> Result<Option<Buffer>, Error> {
+        Ok(self.fitting(len)?.iter().find_map(|class| {
+            let region = class.stock.lock().free.pop()?;
+            Some(class.lend(region, len))
+        }))
+    }
+
+    /// The state of each size, smallest first.
+    pub fn stats(&self) -> Vec<PoolStats> {
+        let stats = |class: &Arc<Class>| {
+            let stock = class.stock.lock();
+            PoolStats {
+                size: class.size,
+                count: class.count,
+                free: stock.free.len(),
+                waiting: stock.waiting.len(),
+            }
+        };
+        self.classes.iter().map(stats).collect()
+    }
+
+    fn fitting(&self, len: usize) -> Result<&[Arc<Class>], Error> {
+        match &self.classes[self.classes.partition_point(|class| class.size < len)..] {
+            [] => {
+                let message = format!(
+                    "{len} bytes do not fit the pool's longest buffers, of {}",
+                    self.max_len()
+                );
+                Err(Error::new(ErrorKind::TooLarge, message))
+            }
+            classes => Ok(classes),
+        }
+    }
+}
+
+impl Class {
+    fn lend(self: &Arc<Self>, region: Box<Region>, len: usize) -> Buffer {
+        Buffer::new(region, len, Some(Arc::clone(self) as Arc<dyn Home>))
+    }
+}
+
+impl Home for Class {
+    fn take_back(&self, region: Box<Region>) {
+        let mut stock = self.stock.lock();
+        let Some((ticket, waker)) = stock.waiting.pop_first() else {
+            return stock.free.push(region);
+        };
+        stock.granted.insert(ticket, region);
+        drop(stock);
+        waker.wake();
+    }
+}
+
+impl Future for GetBuffer {
+    type Output = Result<Buffer, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { class, len, ticket } = self.get_mut();
+        let class = class.as_ref().map_err(Error::clone)?;
+        // Wakers are the user's code, so they are cloned and dropped outside the lock.
+        let (waker, _replaced);
+        waker = cx.waker().clone();
+        let mut stock = class.stock.lock();
+        let region = match ticket {
+            Some(ticket) => stock.granted.remove(ticket),
+            None => stock.free.pop(),
+        };
+        if let Some(region) = region {
+            *ticket = None;
+            return Poll::Ready(Ok(class.lend(region, *len)));
+        }
+        stock.next_ticket += 1;
+        let ticket = *ticket.get_or_insert(Ticket(stock.next_ticket));
+        _replaced = stock.waiting.insert(ticket, waker);
+        Poll::Pending
+    }
+}
+
+impl Drop for GetBuffer {
+    fn drop(&mut self) {
+        let (Ok(class), Some(ticket)) = (&self.class, self.ticket) else { return };
+        let mut stock = class.stock.lock();
+        let (_waker, granted) = (stock.waiting.remove(&ticket), stock.granted.remove(&ticket));
+        drop(stock);
+        if let Some(region) = granted {
+            class.take_back(region);
+        }
+    }
+}

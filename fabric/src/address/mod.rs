@@ -1,0 +1,88 @@
+//! Where an endpoint listens.
+
+mod parse;
+mod resolve;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+pub(crate) use resolve::usable_ip;
+
+/// The address of an endpoint: `sm://NAME`, `tcp://HOST:PORT` or `sim://NAME`.
+///
+/// To listen, parts may be left out: `sm` picks a free name, and `tcp` a free port on every
+/// interface. Printing an address and parsing it again gives the same address.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Address {
+    /// The ways to the endpoint, in the order to try them. Never empty.
+    pub(crate) routes: Vec<Route>,
+}
+
+/// One way to an endpoint.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Route {
+    /// An abstract name, or a path if it starts with `/`.
+    Sm(Option<String>),
+    Tcp(Host, Option<u16>),
+    Sim(Option<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Host {
+    Unnamed,
+    Ip(IpAddr),
+    /// A host name or an interface name.
+    Name(String),
+}
+
+impl Route {
+    pub fn tcp(socket: SocketAddr) -> Self {
+        Self::Tcp(Host::Ip(socket.ip().to_canonical()), Some(socket.port()))
+    }
+}
+
+impl From<Route> for Address {
+    fn from(route: Route) -> Self {
+        Self { routes: vec![route] }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sm(None) => f.write_str("sm"),
+            Self::Sm(Some(name)) => write!(f, "sm://{name}"),
+            Self::Sim(None) => f.write_str("sim"),
+            Self::Sim(Some(name)) => write!(f, "sim://{name}"),
+            Self::Tcp(Host::Unnamed, None) => f.write_str("tcp"),
+            Self::Tcp(host, None) => write!(f, "tcp://{host}"),
+            Self::Tcp(host, Some(port)) => write!(f, "tcp://{host}:{port}"),
+        }
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unnamed => Ok(()),
+            Self::Ip(IpAddr::V4(ip)) => write!(f, "{ip}"),
+            Self::Ip(IpAddr::V6(ip)) => write!(f, "[{ip}]"),
+            Self::Name(name) => f.write_str(name),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, route) in self.routes.iter().enumerate() {
+            write!(f, "{}{route}", if index == 0 { "" } else { "#" })?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,84 @@
+//! The grammar of addresses.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::str::FromStr;
+
+use super::{Address, Host, Route};
+use crate::{Error, ErrorKind};
+
+/// An address travels in the greeting and in descriptors.
+const MAX_TEXT: usize = 1024;
+/// What fits a Unix socket's address, with room for a prefix.
+const MAX_NAME: usize = 96;
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let routes = match text.len() {
+            0 => Err("it is empty; try `sm://NAME` or `tcp://HOST:PORT`".into()),
+            1..=MAX_TEXT => text.split('#').map(route).collect(),
+            _ => Err(format!("it is longer than {MAX_TEXT} bytes")),
+        };
+        routes.map(|routes| Self { routes }).map_err(|why| {
+            Error::new(ErrorKind::InvalidAddress, format_args!("invalid address {text:?}: {why}"))
+        })
+    }
+}
+
+fn route(text: &str) -> Result<Route, String> {
+    let (scheme, rest) = text.split_once("://").unwrap_or((text, ""));
+    match scheme {
+        "sm" | "na+sm" => name(rest).map(Route::Sm),
+        "sim" => name(rest).map(Route::Sim),
+        "tcp" => host_and_port(rest).map(|(host, port)| Route::Tcp(host, port)),
+        _ => Err(format!("{scheme:?} is not a transport; use `sm://NAME` or `tcp://HOST:PORT`")),
+    }
+}
+
+fn name(text: &str) -> Result<Option<String>, String> {
+    if text.len() > MAX_NAME {
+        Err(format!("a name has at most {MAX_NAME} bytes"))
+    } else if text.chars().any(|c| c.is_control() || c.is_whitespace()) {
+        Err("a name cannot hold white space or control characters".into())
+    } else {
+        Ok((!text.is_empty()).then(|| text.into()))
+    }
+}
+
+fn host_and_port(text: &str) -> Result<(Host, Option<u16>), String> {
+    if let Some(bracketed) = text.strip_prefix('[') {
+        let (ip, rest) = bracketed.split_once(']').ok_or("the `[` has no `]`")?;
+        let ip: Ipv6Addr = ip.parse().map_err(|_| format!("{ip:?} is not an IPv6 address"))?;
+        let port = match rest {
+            "" => None,
+            _ => Some(port(rest.strip_prefix(':').ok_or("only `:PORT` may follow the `]`")?)?),
+        };
+        return Ok((Host::Ip(ip.into()), port));
+    }
+    match text.split_once(':') {
+        None => Ok((host(text)?, None)),
+        Some((_, rest)) if rest.contains(':') => {
+            Err("an IPv6 address needs brackets, as in `tcp://[::1]:7000`".into())
+        }
+        Some((name, number)) => Ok((host(name)?, Some(port(number)?))),
+    }
+}
+
+fn host(text: &str) -> Result<Host, String> {
+    if text.is_empty() {
+        Ok(Host::Unnamed)
+    } else if text.chars().all(|c| c.is_ascii_digit() || c == '.') {
+        // The resolver would read `10.1` as 10.0.0.1.
+        text.parse::<IpAddr>().map(Host::Ip).map_err(|_| format!("{text:?} is not an IP address"))
+    } else if text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
+        Ok(Host::Name(text.into()))
+    } else {
+        Err(format!("{text:?} is not a host name"))
+    }
+}
+
+fn port(text: &str) -> Result<u16, String> {
+    text.parse().map_err(|_| format!("the port {text:?} is not a number from 0 to 65535"))
+}

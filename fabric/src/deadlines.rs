@@ -1,0 +1,106 @@
+//! Deadlines for the entries of a slab.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use crate::Time;
+
+/// At most one deadline for each small index.
+///
+/// Most deadlines are cleared long before they come, and their index is used again for a later
+/// one. So the heap holds only a reminder that is no later than an index's deadline, and setting
+/// or clearing one usually leaves the heap alone.
+#[derive(Debug, Default)]
+pub struct Deadlines {
+    entries: Vec<Entry>,
+    reminders: BinaryHeap<Reverse<(Time, usize)>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    due: Time,
+    reminder: Time,
+}
+
+impl Deadlines {
+    /// Replaces the deadline of `index`. [`Time::NEVER`] clears it.
+    #[inline]
+    pub fn set(&mut self, index: usize, due: Time) {
+        if index >= self.entries.len() {
+            self.entries.resize(index + 1, Entry { due: Time::NEVER, reminder: Time::NEVER });
+        }
+        let entry = &mut self.entries[index];
+        entry.due = due;
+        if due < entry.reminder {
+            self.remind(index);
+        }
+    }
+
+    /// Clears and returns an index whose deadline has come, earliest first.
+    #[inline]
+    pub fn pop_expired(&mut self, now: Time) -> Option<usize> {
+        let &Reverse((soonest, _)) = self.reminders.peek()?;
+        if soonest > now || self.earliest() > now {
+            return None;
+        }
+        let Reverse((_, index)) = self.reminders.pop()?;
+        self.entries[index] = Entry { due: Time::NEVER, reminder: Time::NEVER };
+        Some(index)
+    }
+
+    /// The earliest deadline, exactly, so that a sleeper never wakes for one that was cleared.
+    pub fn earliest(&mut self) -> Time {
+        while let Some(&Reverse((at, index))) = self.reminders.peek() {
+            let entry = &mut self.entries[index];
+            if entry.reminder == at && entry.due == at {
+                return at;
+            }
+            self.reminders.pop();
+            if entry.reminder == at {
+                entry.reminder = Time::NEVER;
+                let due = entry.due;
+                self.set(index, due);
+            }
+        }
+        Time::NEVER
+    }
+
+    fn remind(&mut self, index: usize) {
+        let entry = &mut self.entries[index];
+        entry.reminder = entry.due;
+        self.reminders.push(Reverse((entry.due, index)));
+        if self.reminders.len() > 2 * self.entries.len() + 16 {
+            self.reminders.clear();
+            let set = self.entries.iter().enumerate().filter(|(_, e)| e.reminder != Time::NEVER);
+            self.reminders.extend(set.map(|(index, entry)| Reverse((entry.reminder, index))));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    #[test]
+    fn deadlines_expire_as_a_plain_list_says() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut deadlines, mut model) = (Deadlines::default(), [Time::NEVER; 8]);
+        let mut now = Time::ZERO;
+        for _ in 0..100_000 {
+            let (index, span) = (random.usize(..8), Duration::from_nanos(random.u64(..200)));
+            model[index] = if random.bool() { now + span } else { Time::NEVER };
+            deadlines.set(index, model[index]);
+            now = now + Duration::from_nanos(random.u64(..3));
+            while let Some(index) = deadlines.pop_expired(now) {
+                assert!(model[index] <= now);
+                model[index] = Time::NEVER;
+            }
+            assert!(model.iter().all(|due| *due > now));
+            if random.u8(..50) == 0 {
+                assert_eq!(deadlines.earliest(), model.into_iter().min().unwrap());
+            }
+            assert!(deadlines.reminders.len() <= 32);
+        }
+    }
+}

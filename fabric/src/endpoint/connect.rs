@@ -1,0 +1,206 @@
+//! How links come and go.
+
+use std::time::Duration;
+
+use super::{Endpoint, Entry, entry};
+use crate::address::Route;
+use crate::link::{Context, Link, Role};
+use crate::sys::Interest;
+use crate::transport::{Kind, Origin, Ready};
+use crate::{Address, EndpointId, Error, ErrorKind, Events, LinkId, Settings, Time};
+
+const ACCEPTS_PER_POLL: usize = 64;
+/// A listener that cannot accept stays readable, so it has to rest or it would spin.
+const LISTENER_PAUSE: Duration = Duration::from_millis(100);
+
+impl Endpoint {
+    /// An endpoint that also accepts peers at `address`. Blocks only to resolve a host name.
+    ///
+    /// A name or port that is taken is an error.
+    pub fn listen(address: &Address, settings: Settings) -> Result<Self, Error> {
+        let mut endpoint = Self::new(address, settings)?;
+        let mut routes = Vec::<Route>::new();
+        for route in &address.routes {
+            let kind = Kind::of(route);
+            if routes.iter().any(|earlier| Kind::of(earlier) == kind) {
+                let message =
+                    format_args!("cannot listen on {address}: it names one transport twice");
+                return Err(Error::new(ErrorKind::InvalidAddress, message));
+            }
+            let transport = endpoint.transports.for_route(route)?;
+            routes.push(transport.listen(route)?);
+            if let Some(listener) = transport.listener() {
+                let watched = endpoint.bell.watch(listener, Ready::Listener(kind).into());
+                watched.map_err(|cause| {
+                    Error::os(ErrorKind::Io, "cannot watch the listener", cause)
+                })?;
+            }
+        }
+        endpoint.greeting.address = Some(Address { routes });
+        Ok(endpoint)
+    }
+
+    /// The link to `address`: the one that was dialled before if it still stands, or a new one.
+    ///
+    /// An address with a host name must come from [`Address::resolve`]. A new link goes on to an
+    /// [`Event::Opened`](crate::Event::Opened) or an [`Event::Closed`](crate::Event::Closed).
+    pub fn connect(&mut self, address: &Address, now: Time) -> Result<LinkId, Error> {
+        if let Some(link) =
+            self.by_address.get(address).copied().filter(|link| self.is_usable(*link, now))
+        {
+            return Ok(link);
+        }
+        address.routes.iter().try_for_each(Route::check_complete)?;
+        let id = self.next_id();
+        let link = self.dial(id, address.routes.iter().rev().cloned().collect(), now)?;
+        self.by_address.insert(address.clone(), id);
+        self.add(id, link, Some(address.clone()), now);
+        Ok(id)
+    }
+
+    /// A usable link to that endpoint, whichever side opened it.
+    pub fn link_to(&mut self, peer: EndpointId, now: Time) -> Option<LinkId> {
+        let mut after = LinkId::from_bits(0);
+        loop {
+            let later = (std::ops::Bound::Excluded((peer, after)), std::ops::Bound::Unbounded);
+            (_, after) = *self.by_peer.range(later).next().filter(|(id, _)| *id == peer)?;
+            if self.is_usable(after, now) {
+                return Some(after);
+            }
+        }
+    }
+
+    /// Whether `link` is open or opening, and its peer is not known to have gone.
+    ///
+    /// If the link has not been polled just now this asks the system, so that a message for a
+    /// restarted peer is not lost on the link to its predecessor.
+    #[inline]
+    pub fn is_usable(&mut self, link: LinkId, now: Time) -> bool {
+        let Some(entry) = entry(&mut self.links, link) else { return false };
+        if entry.link.peer().is_none() {
+            return !entry.link.is_doomed() || !entry.link.untried.is_empty();
+        }
+        if now >= entry.last_polled + entry.link.habits.trusted_for {
+            if self.transports.get(entry.link.kind).is_broken(link) {
+                return false;
+            }
+            entry.last_polled = now;
+        }
+        !entry.link.is_doomed()
+    }
+
+    fn next_id(&mut self) -> LinkId {
+        self.next_serial = self.next_serial.checked_add(1).unwrap_or(1);
+        LinkId { index: self.links.vacant_key() as u32, serial: self.next_serial }
+    }
+
+    fn dial(&mut self, id: LinkId, mut untried: Vec<Route>, now: Time) -> Result<Link, Error> {
+        loop {
+            let route = untried.pop().expect("an address has a route");
+            match self.transports.for_route(&route).and_then(|transport| transport.dial(id, &route))
+            {
+                Ok(origin) => {
+                    let mut link = self.new_link(Kind::of(&route), Role::Dialler, origin, now);
+                    link.untried = untried;
+                    link.flush(self.transports.get(link.kind), id, &self.domain);
+                    return Ok(link);
+                }
+                Err(error) if untried.is_empty() => return Err(error),
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn new_link(&mut self, kind: Kind, role: Role, origin: Origin, now: Time) -> Link {
+        let habits = self.transports.get(kind).habits();
+        Link::new(kind, habits, role, origin, &self.greeting, now + self.settings.greeting_timeout)
+    }
+
+    fn add(&mut self, id: LinkId, link: Link, dialled: Option<Address>, now: Time) {
+        let (last_polled, last_worked) = (now, now);
+        self.links.insert(Entry {
+            id,
+            link,
+            dialled,
+            is_active: false,
+            is_unflushed: false,
+            last_polled,
+            last_worked,
+        });
+        self.activate(id);
+    }
+
+    pub(super) fn accept(&mut self, kind: Kind, now: Time) {
+        for _ in 0..ACCEPTS_PER_POLL {
+            let id = self.next_id();
+            match self.transports.get(kind).accept(id) {
+                Ok(Some(origin)) => {
+                    let link = self.new_link(kind, Role::Listener, origin, now);
+                    self.add(id, link, None, now);
+                }
+                Ok(None) => return,
+                Err(error) => {
+                    tracing::warn!(%error, "new peers have to wait");
+                    self.watch_listener(kind, Interest::Nothing);
+                    return self.paused.push((kind, now + LISTENER_PAUSE));
+                }
+            }
+        }
+    }
+
+    pub(super) fn resume_listeners(&mut self, now: Time) {
+        while let Some((kind, _)) = self.paused.pop_if(|(_, until)| *until <= now) {
+            self.watch_listener(kind, Interest::Read);
+        }
+    }
+
+    fn watch_listener(&mut self, kind: Kind, interest: Interest) {
+        if let Some(listener) = self.transports.get(kind).listener() {
+            let _ = self.bell.rewatch(listener, Ready::Listener(kind).into(), interest);
+        }
+    }
+
+    /// Ends a link that failed, unless it was still opening and has another route to try.
+    #[cold]
+    pub(super) fn retire(&mut self, id: LinkId, mut error: Error, now: Time, events: &mut Events) {
+        let link = &mut self.links[id.index()].link;
+        let (kind, untried) = (link.kind, std::mem::take(&mut link.untried));
+        link.flush(self.transports.get(kind), id, &self.domain);
+        self.transports.get(kind).close(id);
+        if !untried.is_empty() {
+            match self.dial(id, untried, now) {
+                Ok(next) => {
+                    let link = &mut self.links[id.index()].link;
+                    let failed = std::mem::replace(link, next);
+                    link.succeed(failed);
+                    return self.active.push_back(id);
+                }
+                Err(last) => error = last,
+            }
+        }
+        let Entry { link, dialled, .. } = self.links.remove(id.index());
+        self.deadlines.set(id.index(), Time::NEVER);
+        if let Some(peer) = link.peer() {
+            self.by_peer.remove(&(peer.id, id));
+        }
+        if let Some(address) = dialled.filter(|address| self.by_address.get(address) == Some(&id)) {
+            self.by_address.remove(&address);
+        }
+        let (domain, settings, greeting) = (&self.domain, &self.settings, &self.greeting);
+        let (transport, links, budget) = (self.transports.get(kind), self.links.len(), &mut 0);
+        link.end(
+            error,
+            &mut Context {
+                link: id,
+                now,
+                transport,
+                domain,
+                settings,
+                greeting,
+                links,
+                events,
+                budget,
+            },
+        );
+    }
+}

@@ -1,0 +1,243 @@
+//! The endpoint: its links, and what a user can ask of them.
+
+mod connect;
+mod drive;
+mod events;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fmt;
+use std::sync::Arc;
+
+use slab::Slab;
+
+pub use self::events::{Event, Events};
+use crate::link::{Greeting, Link, MAX_HELLO};
+use crate::transport::{Kind, Ready, Transports};
+use crate::{
+    Address, Bell, Deadlines, Domain, EndpointId, Error, ErrorKind, LinkId, MAX_MESSAGE, PeerInfo,
+    Settings, Time, Transfer, TransferId, sys,
+};
+
+/// One party on the fabric. It starts no thread, and no method but [`Endpoint::listen`] blocks.
+///
+/// Drive it with [`Endpoint::poll`]. To sleep in between, call [`Endpoint::prepare_wait`], wait on
+/// the [`Bell`], and call [`Endpoint::finish_wait`]. Dropping it closes its links and revokes its
+/// exposures.
+pub struct Endpoint {
+    settings: Settings,
+    greeting: Greeting,
+    domain: Domain,
+    bell: Bell,
+    transports: Transports,
+    links: Slab<Entry>,
+    next_serial: u32,
+    by_peer: BTreeSet<(EndpointId, LinkId)>,
+    by_address: foldhash::HashMap<Address, LinkId>,
+    /// The links that each poll looks at. The rest wait for the bell.
+    active: VecDeque<LinkId>,
+    unflushed: Vec<LinkId>,
+    /// Those of the links that are not active.
+    deadlines: Deadlines,
+    ready: Vec<Ready>,
+    next_scan: Time,
+    scan_always_until: Time,
+    /// Listeners that rest because the process is out of descriptors, and until when.
+    paused: Vec<(Kind, Time)>,
+    sleepers: usize,
+}
+
+struct Entry {
+    id: LinkId,
+    link: Link,
+    dialled: Option<Address>,
+    is_active: bool,
+    is_unflushed: bool,
+    last_polled: Time,
+    last_worked: Time,
+}
+
+#[inline]
+fn entry(links: &mut Slab<Entry>, link: LinkId) -> Option<&mut Entry> {
+    links.get_mut(link.index()).filter(|entry| entry.id == link)
+}
+
+#[cold]
+fn not_open() -> Error {
+    Error::new(ErrorKind::PeerLost, "the connection is not open")
+}
+
+impl Endpoint {
+    /// An endpoint that connects to others and does not listen.
+    ///
+    /// `transport` is an address, of which only the scheme counts. Peers on `sm` and `tcp` can be
+    /// reached whichever it is.
+    pub fn new(transport: &Address, settings: Settings) -> Result<Self, Error> {
+        if settings.hello.len() > MAX_HELLO {
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format_args!("a hello has at most {MAX_HELLO} bytes"),
+            ));
+        }
+        let failed = |cause| Error::os(ErrorKind::Io, "cannot create an endpoint", cause);
+        let random =
+            || settings.network.as_ref().map_or_else(sys::random, |network| Ok(network.random()));
+        let id = EndpointId(random().map_err(failed)?);
+        let domain = Domain::new(id, random().map_err(failed)?, settings.pin);
+        let bell = Bell::new().map_err(failed)?;
+        let mut transports = Transports::new(&settings, &domain, &bell);
+        for route in &transport.routes {
+            transports.for_route(route)?;
+        }
+        Ok(Self {
+            greeting: Greeting { id, address: None, hello: settings.hello.clone() },
+            settings,
+            domain,
+            bell,
+            transports,
+            links: Slab::new(),
+            next_serial: 0,
+            by_peer: BTreeSet::new(),
+            by_address: Default::default(),
+            active: VecDeque::new(),
+            unflushed: Vec::new(),
+            deadlines: Deadlines::default(),
+            ready: Vec::new(),
+            next_scan: Time::ZERO,
+            scan_always_until: Time::ZERO,
+            paused: Vec::new(),
+            sleepers: 0,
+        })
+    }
+
+    /// The address that peers can use, if it listens.
+    pub fn address(&self) -> Option<&Address> {
+        self.greeting.address.as_ref()
+    }
+
+    /// The handle through which memory is exposed.
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// The handle to sleep on.
+    pub fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
+    /// The peer of `link`, if it is open.
+    pub fn peer(&self, link: LinkId) -> Option<&Arc<PeerInfo>> {
+        self.links.get(link.index()).filter(|entry| entry.id == link)?.link.peer()
+    }
+
+    /// Queues one message, made of `parts`, on an open link. It leaves by the next flush or poll.
+    ///
+    /// The queue has no limit of its own: bound it with [`Endpoint::backlog`] and
+    /// [`Endpoint::watch_drain`]. Fails if the link is not open or the message is longer than
+    /// [`MAX_MESSAGE`].
+    #[inline]
+    pub fn send(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
+        let len = parts.iter().map(|part| part.len()).sum();
+        if len > MAX_MESSAGE {
+            let message =
+                format_args!("a message of {len} bytes is over the limit of {MAX_MESSAGE}");
+            return Err(Error::new(ErrorKind::TooLarge, message));
+        }
+        let entry = entry(&mut self.links, link)
+            .filter(|entry| entry.link.peer().is_some())
+            .ok_or_else(not_open)?;
+        let before = entry.link.backlog();
+        entry.link.queue(parts, len);
+        if (before..entry.link.backlog()).contains(&entry.link.habits.batch_bytes) {
+            entry.link.flush(self.transports.get(entry.link.kind), link, &self.domain);
+        }
+        if !std::mem::replace(&mut entry.is_unflushed, true) {
+            self.unflushed.push(link);
+        }
+        Ok(())
+    }
+
+    /// How many bytes of messages `link` has yet to write.
+    #[inline]
+    pub fn backlog(&self, link: LinkId) -> usize {
+        self.links
+            .get(link.index())
+            .filter(|entry| entry.id == link)
+            .map_or(0, |entry| entry.link.backlog())
+    }
+
+    /// Asks for an [`Event::Drained`] once what is queued on `link` now has been written.
+    pub fn watch_drain(&mut self, link: LinkId) {
+        self.with_link(link, Link::watch_drain);
+    }
+
+    /// Whether dropping the endpoint now would lose no message that was sent.
+    pub fn is_flushed(&mut self) -> bool {
+        self.links.iter().filter(|(_, entry)| entry.link.peer().is_some()).all(|(_, entry)| {
+            entry.link.backlog() == 0 && self.transports.get(entry.link.kind).is_delivered(entry.id)
+        })
+    }
+
+    /// Starts a transfer, which ends with an [`Event::Transferred`]. The link need not be open yet.
+    ///
+    /// Both sides' memory is checked at each step, so either may be revoked at any time. After a
+    /// failed pull, [`Writes::extent`](crate::Writes::extent) tells what may have been written.
+    pub fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Result<TransferId, Error> {
+        let serial = self.with_link(link, |link| link.submit(transfer)).ok_or_else(not_open)?;
+        Ok(TransferId { link, serial })
+    }
+
+    /// Gives a transfer up. No later poll reports it.
+    pub fn cancel(&mut self, transfer: TransferId) {
+        self.with_link(transfer.link, |link| link.cancel(transfer.serial));
+    }
+
+    /// Closes a link, for the reason that its [`Event::Closed`] will give.
+    pub fn close(&mut self, link: LinkId, why: Error) {
+        self.with_link(link, |link| link.condemn(why));
+    }
+
+    /// Revokes every exposure, closes every link and frees the address, for good.
+    ///
+    /// Replaces `events` with the ends of the links and transfers, each for the reason `why`.
+    pub fn shut_down(&mut self, why: &Error, events: &mut Events) {
+        events.clear();
+        self.domain.revoke_all();
+        for link in self.links.iter().map(|(_, entry)| entry.id).collect::<Vec<_>>() {
+            self.links[link.index()].link.untried.clear();
+            self.retire(link, why.clone(), Time::ZERO, events);
+        }
+        self.active.clear();
+        self.paused.clear();
+        self.transports.close();
+        events.released = self.domain.take_released();
+    }
+
+    /// Whether a message has been sent since the last flush.
+    #[inline]
+    pub fn needs_flush(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
+    /// Changes a link in a way that the next poll has to act on.
+    fn with_link<T>(&mut self, link: LinkId, change: impl FnOnce(&mut Link) -> T) -> Option<T> {
+        let result = change(&mut entry(&mut self.links, link)?.link);
+        self.activate(link);
+        Some(result)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.shut_down(&Error::hung_up(), &mut Events::new());
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut endpoint = f.debug_struct("Endpoint");
+        endpoint
+            .field("id", &self.greeting.id)
+            .field("address", &self.address())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,133 @@
+//! What can go wrong below the RPC layer.
+
+use std::{fmt, io};
+
+/// A failure, with a message that names its cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: Box<str>,
+}
+
+/// The causes that a program may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An address is malformed, does not resolve, or cannot serve its purpose.
+    InvalidAddress,
+    /// The port or name is taken.
+    AddressInUse,
+    /// No link to the peer could be opened.
+    Unreachable,
+    /// An open link broke or was closed.
+    PeerLost,
+    /// The peer sent bytes that break the protocol.
+    Protocol,
+    /// The peer was not admitted, or the exposure does not grant that access.
+    Denied,
+    /// The memory was taken back, or its owner has restarted.
+    Revoked,
+    /// A range reaches past the end of the memory.
+    OutOfRange,
+    /// A transfer made no progress for too long.
+    Stalled,
+    /// The other side gave the transfer up.
+    Cancelled,
+    /// A device still holds the memory.
+    Busy,
+    /// A push into the memory ended half-way.
+    Damaged,
+    /// A size is over its limit.
+    TooLarge,
+    /// The process has run out of descriptors, locked memory or address space.
+    Exhausted,
+    /// Any other failure of the operating system.
+    Io,
+}
+
+impl Error {
+    /// Makes an error whose text is `message`.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string().into() }
+    }
+
+    /// The cause, for matching.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Describes a failed system call, naming the limit if one was reached.
+    #[cold]
+    pub(crate) fn os(
+        kind: ErrorKind,
+        doing: impl fmt::Display,
+        cause: impl Into<io::Error>,
+    ) -> Self {
+        let cause = cause.into();
+        let (kind, hint) = match cause.raw_os_error() {
+            Some(libc::EADDRINUSE) => (ErrorKind::AddressInUse, ""),
+            Some(libc::EMFILE | libc::ENFILE) => {
+                (ErrorKind::Exhausted, "; raise the limit on open files (`ulimit -n`)")
+            }
+            Some(libc::ENOMEM) => (
+                ErrorKind::Exhausted,
+                "; check the limits on address space (`ulimit -v`) and mappings (vm.max_map_count)",
+            ),
+            _ => (kind, ""),
+        };
+        Self::new(kind, format_args!("{doing}: {cause}{hint}"))
+    }
+
+    #[cold]
+    pub(crate) fn protocol(what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Protocol, format_args!("the peer broke the protocol: {what}"))
+    }
+
+    #[cold]
+    pub(crate) fn hung_up() -> Self {
+        Self::new(ErrorKind::PeerLost, "the peer closed the connection")
+    }
+
+    #[cold]
+    pub(crate) fn recast(self, kind: ErrorKind, context: impl fmt::Display) -> Self {
+        Self::new(kind, format_args!("{context}: {self}"))
+    }
+}
+
+/// Why a transfer failed, as one byte on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Revoked = 1,
+    OutOfRange = 2,
+    NotReadable = 3,
+    NotWritable = 4,
+    Cancelled = 5,
+}
+
+impl Fault {
+    pub fn from_wire(byte: u8) -> Option<Self> {
+        use Fault::*;
+        [Revoked, OutOfRange, NotReadable, NotWritable, Cancelled]
+            .into_iter()
+            .find(|fault| *fault as u8 == byte)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        let (kind, message) = match fault {
+            Fault::Revoked => {
+                (ErrorKind::Revoked, "the memory was revoked: its owner took it back")
+            }
+            Fault::OutOfRange => {
+                (ErrorKind::OutOfRange, "the range reaches past the end of the exposed memory")
+            }
+            Fault::NotReadable => (ErrorKind::Denied, "the memory is not exposed for reading"),
+            Fault::NotWritable => (ErrorKind::Denied, "the memory is exposed read-only"),
+            Fault::Cancelled => (ErrorKind::Cancelled, "the peer gave the transfer up"),
+        };
+        Self::new(kind, message)
+    }
+}

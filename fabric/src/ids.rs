@@ -1,0 +1,90 @@
+//! The names of endpoints, links and transfers.
+
+use std::fmt;
+
+/// One life of an endpoint. It is random, so a restarted peer has another.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EndpointId(pub u64);
+
+impl fmt::Debug for EndpointId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// One connection of an endpoint. A new connection to the same peer has another id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkId {
+    pub(crate) index: u32,
+    pub(crate) serial: u32,
+}
+
+impl LinkId {
+    /// The id as one word, for an atomic.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.serial) << 32 | u64::from(self.index)
+    }
+
+    /// Undoes [`LinkId::to_bits`]. Zero names no link.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self { index: bits as u32, serial: (bits >> 32) as u32 }
+    }
+
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.index as usize
+    }
+}
+
+/// A transfer that this endpoint started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TransferId {
+    pub(crate) link: LinkId,
+    pub(crate) serial: u64,
+}
+
+/// A value for each of an endpoint's links, found without hashing.
+#[derive(Debug)]
+pub struct ByLink<T>(Vec<Option<(LinkId, Box<T>)>>);
+
+impl<T> Default for ByLink<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> ByLink<T> {
+    /// Stores the value of `link`.
+    pub fn insert(&mut self, link: LinkId, value: T) -> &mut T {
+        if link.index() >= self.0.len() {
+            self.0.resize_with(link.index() + 1, || None);
+        }
+        &mut self.0[link.index()].insert((link, Box::new(value))).1
+    }
+
+    /// The value of `link`, if it has one.
+    #[inline]
+    pub fn get(&self, link: LinkId) -> Option<&T> {
+        let (id, value) = self.0.get(link.index())?.as_ref()?;
+        (*id == link).then_some(value)
+    }
+
+    /// The value of `link`, if it has one.
+    #[inline]
+    pub fn get_mut(&mut self, link: LinkId) -> Option<&mut T> {
+        let (id, value) = self.0.get_mut(link.index())?.as_mut()?;
+        (*id == link).then_some(value)
+    }
+
+    /// Takes the value of `link` out.
+    pub fn remove(&mut self, link: LinkId) -> Option<T> {
+        Some(*self.0.get_mut(link.index())?.take_if(|(id, _)| *id == link)?.1)
+    }
+
+    /// Every link that has a value.
+    pub fn iter(&self) -> impl Iterator<Item = (LinkId, &T)> {
+        self.0.iter().flatten().map(|(link, value)| (*link, &**value))
+    }
+}

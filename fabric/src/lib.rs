@@ -1,0 +1,54 @@
+//! The lowest layer of caloris: messages and remote memory, moved only by the caller's thread.
+//!
+//! An [`Endpoint`] keeps *links* to its peers. A link carries messages, in order, and transfers
+//! between memory that the two sides have exposed in their [`Domain`]s. Nothing moves outside
+//! [`Endpoint::poll`] and [`Endpoint::flush`], and neither of them blocks.
+//!
+//! ```
+//! use caloris_fabric::{Endpoint, Event, Events, Settings, Time};
+//!
+//! let mut server = Endpoint::listen(&"sm".parse()?, Settings::default())?;
+//! let mut client = Endpoint::new(&"sm".parse()?, Settings::default())?;
+//! client.connect(server.address().unwrap(), Time::now())?;
+//!
+//! let mut events = Events::new();
+//! loop {
+//!     client.poll(Time::now(), &mut events);
+//!     if let Some(Event::Opened(link, _)) = events.get(0) {
+//!         client.send(link, &[b"hello"])?;
+//!         client.flush();
+//!     }
+//!     server.poll(Time::now(), &mut events);
+//!     if events.iter().any(|event| matches!(event, Event::Message(_, b"hello"))) {
+//!         break;
+//!     }
+//! }
+//! # Ok::<(), caloris_fabric::Error>(())
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("caloris runs on 64-bit Linux only");
+
+mod address;
+mod deadlines;
+mod endpoint;
+mod error;
+mod ids;
+mod link;
+mod memory;
+mod settings;
+mod sys;
+mod time;
+mod transport;
+
+pub use address::Address;
+pub use deadlines::Deadlines;
+pub use endpoint::{Endpoint, Event, Events};
+pub use error::{Error, ErrorKind};
+pub use ids::{ByLink, EndpointId, LinkId, TransferId};
+pub use link::{Credentials, Direction, MAX_MESSAGE, PeerInfo, Transfer};
+pub use memory::{Access, Arena, Domain, Exposure, Key, Place, Registration, Span, Writes};
+pub use settings::Settings;
+pub use sys::{Bell, Process, page_size};
+pub use time::{Time, Wait};
+pub use transport::sim;

@@ -1,0 +1,272 @@
+//! All the transfers on one link: which may start, whose turn it is, and when they have stalled.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use super::Context;
+use super::flow::{Flow, Phase, Turn};
+use super::frame::{Control, FlowId};
+use super::outbox::{Mark, Outbox};
+use crate::error::Fault;
+use crate::transport::Habits;
+use crate::{EndpointId, Error, ErrorKind, Place, Time};
+
+/// How many transfers each side may have running on a link. It bounds what a peer can cost.
+const WINDOW: usize = 64;
+/// How often an owner that reads a long push says so.
+const REPORT_EVERY: Duration = Duration::from_millis(10);
+
+/// Which way the bytes go, seen from the side that starts the transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer's memory to this side's.
+    Pull,
+    /// From this side's memory to the peer's.
+    Push,
+}
+
+/// A copy between an exposure here and one in a peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// Which way the bytes go.
+    pub direction: Direction,
+    /// Where they start on this side.
+    pub local: Place,
+    /// Where they start in the peer.
+    pub remote: Place,
+    /// The endpoint that exposed `remote`. If the link leads elsewhere, the transfer fails.
+    pub owner: EndpointId,
+    /// How many bytes there are.
+    pub len: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Flows {
+    running: VecDeque<Flow>,
+    waiting: BTreeMap<u64, Transfer>,
+    next_serial: u64,
+    ours_running: usize,
+    /// A peer's flow counts against its window until its `End` is out.
+    unsent_ends: VecDeque<Mark>,
+    /// `None` while the user waits for nothing.
+    last_progress: Option<Time>,
+    last_report: Time,
+}
+
+impl Flows {
+    pub fn submit(&mut self, transfer: Transfer) -> u64 {
+        self.next_serial += 1;
+        self.waiting.insert(self.next_serial, transfer);
+        self.next_serial
+    }
+
+    pub fn cancel(&mut self, serial: u64, outbox: &mut Outbox) {
+        self.waiting.remove(&serial);
+        if let Some(flow) = self.find(FlowId::Ours(serial)) {
+            flow.is_wanted = false;
+            flow.fail(Fault::Cancelled, outbox);
+        }
+        self.rest_if_idle();
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    #[inline]
+    pub fn has_work(&self, outbox: &Outbox) -> bool {
+        let has_waiting = !self.waiting.is_empty();
+        has_waiting && (self.ours_running < WINDOW || self.last_progress.is_none())
+            || self.running.iter().any(|flow| flow.has_work(outbox))
+    }
+
+    pub fn expects_data(&self) -> bool {
+        self.running.iter().any(|flow| matches!(flow.phase, Phase::Receive) && flow.left > 32 << 10)
+    }
+
+    pub fn find(&mut self, id: FlowId) -> Option<&mut Flow> {
+        self.running.iter_mut().find(|flow| flow.id == id)
+    }
+
+    pub fn progressed(&mut self, now: Time) {
+        self.last_progress = self.last_progress.map(|_| now);
+    }
+
+    fn rest_if_idle(&mut self) {
+        if self.waiting.is_empty() && !self.running.iter().any(|flow| flow.is_wanted) {
+            self.last_progress = None;
+        }
+    }
+
+    pub fn stalls_at(&self, timeout: Duration) -> Time {
+        self.last_progress.map_or(Time::NEVER, |last| last + timeout)
+    }
+
+    /// Ends every transfer that the user waits for.
+    pub fn fail_all(&mut self, error: &Error, outbox: &mut Outbox, cx: &mut Context<'_>) {
+        for flow in &mut self.running {
+            if let (FlowId::Ours(serial), true) = (flow.id, std::mem::take(&mut flow.is_wanted)) {
+                flow.fail(Fault::Cancelled, outbox);
+                cx.report(serial, Err(error.clone()));
+            }
+        }
+        for serial in std::mem::take(&mut self.waiting).into_keys() {
+            cx.report(serial, Err(error.clone()));
+        }
+        self.last_progress = None;
+    }
+
+    pub fn start_waiting(
+        &mut self,
+        peer: EndpointId,
+        habits: Habits,
+        outbox: &mut Outbox,
+        cx: &mut Context<'_>,
+    ) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        self.last_progress.get_or_insert(cx.now);
+        while self.ours_running < WINDOW {
+            let Some((serial, transfer)) = self.waiting.pop_first() else { break };
+            let Transfer { direction, local, remote, owner, len } = transfer;
+            if owner != peer {
+                let message = "the memory was revoked: its owner has restarted";
+                cx.report(serial, Err(Error::new(ErrorKind::Revoked, message)));
+                self.rest_if_idle();
+                continue;
+            }
+            let phase = match direction {
+                Direction::Pull => Phase::read(remote, len),
+                Direction::Push => {
+                    let source = (len > habits.carried_push).then_some(local);
+                    outbox.control(Control::Push { serial, target: remote, len, source });
+                    if source.is_some() { Phase::Offered } else { Phase::Send }
+                }
+            };
+            self.ours_running += 1;
+            self.running.push_back(Flow::new(FlowId::Ours(serial), local, len, phase));
+        }
+    }
+
+    /// Gives the next flow that has work one turn. Returns false if none has.
+    pub fn turn(&mut self, outbox: &mut Outbox, cx: &mut Context<'_>) -> bool {
+        let Some(index) = self.running.iter().position(|flow| flow.has_work(outbox)) else {
+            return false;
+        };
+        let mut flow = self.running.remove(index).expect("the index was just found");
+        let (before, is_reading) = (flow.left, matches!(flow.phase, Phase::Read(_)));
+        let turn = flow.turn(cx.transport, cx.link, cx.domain, outbox);
+        let moved = before - flow.left;
+        cx.charge(moved as usize);
+        if moved > 0 {
+            self.progressed(cx.now);
+        }
+        if matches!(turn, Turn::Finished) {
+            self.finish(flow, outbox, cx);
+            return true;
+        }
+        let is_push = is_reading && matches!(flow.id, FlowId::Theirs(_));
+        if is_push && moved > 0 && outbox.is_empty() && cx.now >= self.last_report + REPORT_EVERY {
+            self.last_report = cx.now;
+            outbox.control(Control::Progress);
+        }
+        self.running.push_back(flow);
+        true
+    }
+
+    fn finish(&mut self, mut flow: Flow, outbox: &mut Outbox, cx: &mut Context<'_>) {
+        let fault = flow.conclude(cx.domain);
+        match flow.id {
+            FlowId::Ours(serial) => {
+                self.ours_running -= 1;
+                self.progressed(cx.now);
+                self.rest_if_idle();
+                if flow.is_wanted {
+                    cx.report(serial, fault.map_or(Ok(()), |fault| Err(fault.into())));
+                }
+            }
+            FlowId::Theirs(_) => {
+                // A sender's `End` went out with its last chunk.
+                if !matches!(flow.phase, Phase::Send) {
+                    outbox.control(Control::End { flow: flow.id, fault });
+                }
+                self.unsent_ends.push_back(outbox.mark());
+            }
+        }
+    }
+
+    /// Acts on a frame from the peer, other than the bytes after a `Data`.
+    pub fn hear(
+        &mut self,
+        control: Control,
+        outbox: &mut Outbox,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Error> {
+        let misplaced = || Error::protocol(format_args!("{control:?} fits no transfer"));
+        match control {
+            Control::Pull { serial, source, len } => {
+                self.admit(Flow::new(FlowId::Theirs(serial), source, len, Phase::Send), outbox)?;
+            }
+            Control::Push { serial, target, len, source } => {
+                let phase = source.map_or(Phase::Receive, |source| Phase::read(source, len));
+                let mut flow = Flow::new(FlowId::Theirs(serial), target, len, phase);
+                drop(flow.lock(cx.domain, outbox));
+                self.admit(flow, outbox)?;
+            }
+            Control::Resume { serial, left } => {
+                let flow = self.find(FlowId::Ours(serial));
+                let flow =
+                    flow.filter(|flow| matches!(flow.phase, Phase::Offered) && left <= flow.left);
+                let flow = flow.ok_or_else(misplaced)?;
+                flow.advance((flow.left - left) as usize);
+                flow.phase = Phase::Send;
+            }
+            Control::Data { flow, len } => {
+                let fits = |flow: &&mut Flow| {
+                    matches!(flow.phase, Phase::Receive) && u64::from(len) <= flow.left
+                };
+                self.find(flow).filter(fits).ok_or_else(misplaced)?;
+            }
+            Control::End { flow: id, fault } => {
+                let can_end = |flow: &Flow| match flow.phase {
+                    Phase::Receive => fault.is_some() || flow.left == 0,
+                    Phase::Offered | Phase::Sent => true,
+                    Phase::Read(_) | Phase::Send => false,
+                };
+                let index = self.running.iter().position(|flow| flow.id == id && can_end(flow));
+                let mut flow =
+                    index.and_then(|index| self.running.remove(index)).ok_or_else(misplaced)?;
+                // A pusher that was only asked to stop learns the cause now.
+                flow.fault = if matches!(flow.phase, Phase::Receive) {
+                    flow.fault.or(fault)
+                } else {
+                    fault.or(flow.fault)
+                };
+                self.finish(flow, outbox, cx);
+            }
+            // The flow may have ended meanwhile.
+            Control::Stop { flow } => {
+                if let Some(flow) = self
+                    .find(flow)
+                    .filter(|flow| matches!(flow.phase, Phase::Send | Phase::Read(_)))
+                {
+                    flow.fail(Fault::Cancelled, outbox);
+                }
+            }
+            Control::Progress => self.progressed(cx.now),
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, flow: Flow, outbox: &Outbox) -> Result<(), Error> {
+        while self.unsent_ends.pop_front_if(|end| outbox.has_written(*end)).is_some() {}
+        let theirs = self.running.len() - self.ours_running + self.unsent_ends.len();
+        if theirs >= WINDOW || self.find(flow.id).is_some() {
+            return Err(Error::protocol("it started too many transfers, or one twice"));
+        }
+        self.running.push_back(flow);
+        Ok(())
+    }
+}

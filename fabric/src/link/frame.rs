@@ -1,0 +1,202 @@
+//! The frames that a link's stream is cut into. All numbers are little-endian.
+
+use bytes::{Buf, BufMut};
+
+use crate::error::Fault;
+use crate::{Error, Key, Place};
+
+/// The length of the longest message.
+pub const MAX_MESSAGE: usize = (64 << 10) + 256;
+/// A frame starts with its kind in one byte and the length of its body in three.
+pub(super) const HEADER: usize = 4;
+
+/// A transfer on a link. Each side numbers those that it starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum FlowId {
+    Ours(u64),
+    Theirs(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Frame<'a> {
+    Hello(&'a [u8]),
+    /// In place of a greeting: why the peer is turned away.
+    Refusal(&'a [u8]),
+    Message(&'a [u8]),
+    Transfer(Control),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Control {
+    /// Asks the owner for bytes.
+    Pull { serial: u64, source: Place, len: u64 },
+    /// Asks the owner to read from `source`; without one, the bytes follow as data.
+    Push { serial: u64, target: Place, len: u64, source: Option<Place> },
+    /// The owner cannot read the source, and asks for its last `left` bytes as data.
+    Resume { serial: u64, left: u64 },
+    /// `len` bytes follow the frame. They count only if the sender's `End` has no fault.
+    Data { flow: FlowId, len: u32 },
+    /// This side is done with the flow. The owner's `End` is a flow's last frame.
+    End { flow: FlowId, fault: Option<Fault> },
+    /// Asks the other side to end early.
+    Stop { flow: FlowId },
+    /// The owner is still reading a push.
+    Progress,
+}
+
+mod kind {
+    pub const HELLO: u8 = 1;
+    pub const REFUSAL: u8 = 2;
+    pub const MESSAGE: u8 = 3;
+    pub const PULL: u8 = 4;
+    pub const PUSH: u8 = 5;
+    pub const OFFER: u8 = 6;
+    pub const RESUME: u8 = 7;
+    pub const DATA: u8 = 8;
+    pub const END: u8 = 9;
+    pub const STOP: u8 = 10;
+    pub const PROGRESS: u8 = 11;
+}
+
+fn header(kind: u8, len: usize) -> [u8; HEADER] {
+    (u32::from(kind) | (len as u32) << 8).to_le_bytes()
+}
+
+#[inline]
+pub(super) fn message_header(len: usize) -> [u8; HEADER] {
+    header(kind::MESSAGE, len)
+}
+
+impl<'a> Frame<'a> {
+    pub fn encode(self, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.put_u32_le(0);
+        let (kind, body) = match self {
+            Self::Hello(body) => (kind::HELLO, body),
+            Self::Refusal(body) => (kind::REFUSAL, body),
+            Self::Message(body) => (kind::MESSAGE, body),
+            Self::Transfer(control) => (control.encode(out), &[][..]),
+        };
+        out.put_slice(body);
+        let header = header(kind, out.len() - start - HEADER);
+        out[start..start + HEADER].copy_from_slice(&header);
+    }
+
+    /// The first frame in `bytes` and its length, or `None` if it has not all arrived.
+    #[inline]
+    pub fn decode(bytes: &'a [u8]) -> Result<Option<(Self, usize)>, Error> {
+        let Some((header, rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
+        let (kind, len) = (header[0], u32::from_le_bytes(*header) as usize >> 8);
+        if len > MAX_MESSAGE {
+            return Err(Error::protocol(format_args!("a frame claims {len} bytes")));
+        }
+        let Some(body) = rest.get(..len) else { return Ok(None) };
+        let frame = match kind {
+            kind::MESSAGE => Self::Message(body),
+            kind::HELLO => Self::Hello(body),
+            kind::REFUSAL => Self::Refusal(body),
+            _ => Self::Transfer(Control::decode(kind, body).ok_or_else(|| {
+                Error::protocol(format_args!("a frame of kind {kind} is unknown or malformed"))
+            })?),
+        };
+        Ok(Some((frame, HEADER + len)))
+    }
+}
+
+impl Control {
+    fn encode(self, out: &mut Vec<u8>) -> u8 {
+        match self {
+            Self::Pull { serial, source, len } => {
+                out.put_u64_le(serial);
+                put_place(out, source);
+                out.put_u64_le(len);
+                kind::PULL
+            }
+            Self::Push { serial, target, len, source } => {
+                out.put_u64_le(serial);
+                put_place(out, target);
+                out.put_u64_le(len);
+                source.inspect(|source| put_place(out, *source)).map_or(kind::PUSH, |_| kind::OFFER)
+            }
+            Self::Resume { serial, left } => {
+                out.put_u64_le(serial);
+                out.put_u64_le(left);
+                kind::RESUME
+            }
+            Self::Data { flow, len } => {
+                put_flow(out, flow);
+                out.put_u32_le(len);
+                kind::DATA
+            }
+            Self::End { flow, fault } => {
+                put_flow(out, flow);
+                // Last, so that the outbox can find it and change its mind.
+                out.put_u8(fault.map_or(0, |fault| fault as u8));
+                kind::END
+            }
+            Self::Stop { flow } => {
+                put_flow(out, flow);
+                kind::STOP
+            }
+            Self::Progress => kind::PROGRESS,
+        }
+    }
+
+    /// Bytes after the known fields are ignored, so that a frame can grow.
+    fn decode(kind: u8, mut body: &[u8]) -> Option<Self> {
+        let body = &mut body;
+        Some(match kind {
+            kind::PULL => {
+                Self::Pull { serial: word(body)?, source: place(body)?, len: word(body)? }
+            }
+            kind::PUSH | kind::OFFER => Self::Push {
+                serial: word(body)?,
+                target: place(body)?,
+                len: word(body)?,
+                source: if kind == kind::OFFER { Some(place(body)?) } else { None },
+            },
+            kind::RESUME => Self::Resume { serial: word(body)?, left: word(body)? },
+            kind::DATA => Self::Data { flow: flow(body)?, len: body.try_get_u32_le().ok()? },
+            kind::END => Self::End {
+                flow: flow(body)?,
+                fault: match body.try_get_u8().ok()? {
+                    0 => None,
+                    byte => Some(Fault::from_wire(byte)?),
+                },
+            },
+            kind::STOP => Self::Stop { flow: flow(body)? },
+            kind::PROGRESS => Self::Progress,
+            _ => return None,
+        })
+    }
+}
+
+fn word(body: &mut &[u8]) -> Option<u64> {
+    body.try_get_u64_le().ok()
+}
+
+fn put_place(out: &mut Vec<u8>, place: Place) {
+    out.put_slice(&place.key.to_bytes());
+    out.put_u64_le(place.offset);
+}
+
+fn place(body: &mut &[u8]) -> Option<Place> {
+    let mut key = [0; 12];
+    body.try_copy_to_slice(&mut key).ok()?;
+    Some(Place { key: Key::from_bytes(key), offset: word(body)? })
+}
+
+/// The byte says who started the flow: 0 for the frame's sender, 1 for its receiver.
+fn put_flow(out: &mut Vec<u8>, flow: FlowId) {
+    let (FlowId::Ours(serial) | FlowId::Theirs(serial)) = flow;
+    out.put_u64_le(serial);
+    out.put_u8(matches!(flow, FlowId::Theirs(_)).into());
+}
+
+fn flow(body: &mut &[u8]) -> Option<FlowId> {
+    match (word(body)?, body.try_get_u8().ok()?) {
+        (serial, 0) => Some(FlowId::Theirs(serial)),
+        (serial, 1) => Some(FlowId::Ours(serial)),
+        _ => None,
+    }
+}

@@ -1,0 +1,161 @@
+//! What a link has yet to write.
+
+use std::io::IoSlice;
+
+use super::frame::{Control, FlowId, Frame, message_header};
+use crate::error::Fault;
+use crate::memory::Intent;
+use crate::transport::Transport;
+use crate::{Domain, Error, LinkId, Place};
+
+static PADDING: [u8; 16 << 10] = [0; 16 << 10];
+const MAX_PIECES: usize = 64;
+
+/// Frames in order, and among them at most one chunk that is written straight from an exposure.
+#[derive(Default)]
+pub(super) struct Outbox {
+    frames: Vec<u8>,
+    /// How much of `frames` has been written.
+    sent: usize,
+    /// How many bytes of frames came before `frames[0]`.
+    dropped: u64,
+    chunk: Option<Chunk>,
+}
+
+struct Chunk {
+    /// Where in `frames` it belongs.
+    at: usize,
+    source: Place,
+    left: usize,
+    /// Where in `frames` the status of the flow's `End` lies, if this is its last chunk.
+    status: Option<usize>,
+}
+
+/// A point in the sequence of frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Mark(u64);
+
+impl Outbox {
+    pub fn starting_with(frames: Vec<u8>) -> Self {
+        Self { frames, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn message(&mut self, parts: &[&[u8]], len: usize) {
+        self.frames.extend_from_slice(&message_header(len));
+        for part in parts {
+            self.frames.extend_from_slice(part);
+        }
+    }
+
+    pub fn frame(&mut self, frame: Frame<'_>) {
+        frame.encode(&mut self.frames);
+    }
+
+    pub fn control(&mut self, control: Control) {
+        self.frame(Frame::Transfer(control));
+    }
+
+    /// Queues `len` bytes of an exposure, and after the last chunk the flow's `End`.
+    pub fn chunk(&mut self, flow: FlowId, source: Place, len: u32, is_last: bool) {
+        debug_assert!(self.chunk.is_none());
+        self.control(Control::Data { flow, len });
+        let at = self.frames.len();
+        let status = is_last.then(|| {
+            self.control(Control::End { flow, fault: None });
+            self.frames.len() - 1
+        });
+        self.chunk = Some(Chunk { at, source, left: len as usize, status });
+    }
+
+    #[inline]
+    pub fn has_chunk(&self) -> bool {
+        self.chunk.is_some()
+    }
+
+    /// The bytes of frames that wait.
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        self.frames.len() - self.sent
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.backlog() == 0 && self.chunk.is_none()
+    }
+
+    /// The end of what is queued now.
+    pub fn mark(&self) -> Mark {
+        Mark(self.dropped + self.frames.len() as u64)
+    }
+
+    pub fn has_written(&self, mark: Mark) -> bool {
+        mark <= Mark(self.dropped + self.sent as u64)
+    }
+
+    /// Writes until all is out or the transport is full, and returns how much that was.
+    #[inline]
+    pub fn flush(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: LinkId,
+        domain: &Domain,
+    ) -> Result<usize, Error> {
+        let (mut total, mut has_room) = (0, true);
+        while has_room && self.chunk.is_some() {
+            let (written, offered) = self.write_chunk(transport, link, domain)?;
+            total += written;
+            has_room = written == offered;
+        }
+        if has_room && self.backlog() > 0 {
+            let written = transport.write(link, &[IoSlice::new(&self.frames[self.sent..])])?;
+            self.sent += written;
+            total += written;
+        }
+        if self.chunk.is_none() && self.sent >= self.backlog() {
+            self.frames.drain(..self.sent);
+            self.dropped += std::mem::take(&mut self.sent) as u64;
+        }
+        Ok(total)
+    }
+
+    /// One write of the frames before the chunk, the chunk, and the frames after it.
+    fn write_chunk(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: LinkId,
+        domain: &Domain,
+    ) -> Result<(usize, usize), Error> {
+        let Some(chunk) = &mut self.chunk else { return Ok((0, 0)) };
+        let source = domain.lock(chunk.source, chunk.left as u64, Intent::Read);
+        if let (Err(_), Some(status)) = (&source, chunk.status) {
+            self.frames[status] = Fault::Revoked as u8;
+        }
+        let before = &self.frames[self.sent..chunk.at];
+        let mut parts = smallvec::SmallVec::<[IoSlice<'_>; 4]>::from_elem(IoSlice::new(before), 1);
+        match &source {
+            Ok(source) => parts.extend(source.pieces().take(MAX_PIECES).map(IoSlice::new)),
+            // The frame has promised its length.
+            Err(_) => parts.push(IoSlice::new(&PADDING[..chunk.left.min(PADDING.len())])),
+        }
+        let payload: usize = parts[1..].iter().map(|part| part.len()).sum();
+        let after = if payload == chunk.left { &self.frames[chunk.at..] } else { &[] };
+        parts.push(IoSlice::new(after));
+        let written = transport.write(link, &parts)?;
+        let of_payload = written.saturating_sub(before.len()).min(payload);
+        let offered = before.len() + payload + after.len();
+        drop(parts);
+        self.sent += written - of_payload;
+        chunk.source.advance(of_payload as u64);
+        chunk.left -= of_payload;
+        self.chunk.take_if(|chunk| chunk.left == 0);
+        Ok((written, offered))
+    }
+
+    /// An idle link keeps only a little memory.
+    pub fn slim(&mut self) {
+        if self.frames.is_empty() && self.frames.capacity() > 4 << 10 {
+            self.frames = Vec::new();
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Reading a link's stream: cutting it into frames, and landing data in exposures.
+
+use super::frame::{Control, FlowId, Frame, HEADER, MAX_MESSAGE};
+use super::{Context, Link, Stage, greeting};
+use crate::Error;
+
+const READ: usize = 64 << 10;
+/// Ahead of a long chunk, reading little spares copying it twice.
+const SHORT_READ: usize = 1 << 10;
+/// The room that a read needs in the batch of events.
+pub(crate) const ROOM_TO_READ: usize = READ + HEADER + MAX_MESSAGE;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// The start of a frame whose rest has not arrived.
+    partial: Vec<u8>,
+    /// The flow whose bytes come next, and how many of them.
+    chunk: Option<(FlowId, usize)>,
+}
+
+impl Inbox {
+    pub fn slim(&mut self) {
+        if self.partial.is_empty() {
+            self.partial = Vec::new();
+        }
+    }
+}
+
+impl Link {
+    /// Reads a bounded amount, and returns whether there was anything.
+    #[inline]
+    pub(super) fn receive(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
+        let mut has_read = false;
+        while cx.has_budget() {
+            let was_in_chunk = self.inbox.chunk.is_some();
+            if (if was_in_chunk { self.read_chunk(cx)? } else { self.read_frames(cx)? }) == 0 {
+                break;
+            }
+            has_read = true;
+            // Messages are handed over before looking for more.
+            if !was_in_chunk && self.inbox.chunk.is_none() {
+                break;
+            }
+        }
+        Ok(has_read)
+    }
+
+    #[inline]
+    fn read_frames(&mut self, cx: &mut Context<'_>) -> Result<usize, Error> {
+        let kept = self.inbox.partial.len();
+        let wanted = if kept == 0 && self.flows.expects_data() { SHORT_READ } else { READ };
+        let read = cx.transport.read(cx.link, &mut cx.events.spare()[kept..kept + wanted])?;
+        if read == 0 {
+            return Ok(0);
+        }
+        cx.charge(read);
+        if kept > 0 {
+            cx.events.spare()[..kept].copy_from_slice(&self.inbox.partial);
+            self.inbox.partial.clear();
+        }
+        let (bytes, start) = cx.events.lend_bytes();
+        let parsed = self.parse(&bytes[start..start + kept + read], start, cx);
+        cx.events.return_bytes(bytes);
+        parsed.map(|()| read)
+    }
+
+    /// `offset` is where `bytes` lie in the batch of events.
+    #[inline]
+    fn parse(&mut self, bytes: &[u8], offset: usize, cx: &mut Context<'_>) -> Result<(), Error> {
+        let mut at = 0;
+        while at < bytes.len() {
+            let rest = &bytes[at..];
+            let used = if self.inbox.chunk.is_some() {
+                self.land(cx, |_, into| {
+                    let len = into.len().min(rest.len());
+                    into[..len].copy_from_slice(&rest[..len]);
+                    Ok(len)
+                })?
+            } else if let Stage::Preamble = self.stage {
+                let Some(len) = greeting::check_preamble(rest)? else { break };
+                self.stage = Stage::Greeting;
+                len
+            } else {
+                let Some((frame, len)) = Frame::decode(rest)? else { break };
+                match (frame, &self.stage) {
+                    (Frame::Message(_), Stage::Open(_)) => {
+                        cx.events.push_message(cx.link, offset + at + HEADER..offset + at + len);
+                    }
+                    (Frame::Transfer(control), Stage::Open(_)) => self.hear(control, cx)?,
+                    _ => self.hear_greeting(frame, cx)?,
+                }
+                len
+            };
+            at += used;
+        }
+        self.inbox.partial.extend_from_slice(&bytes[at..]);
+        Ok(())
+    }
+
+    fn hear(&mut self, control: Control, cx: &mut Context<'_>) -> Result<(), Error> {
+        self.flows.hear(control, &mut self.outbox, cx)?;
+        if let Control::Data { flow, len: len @ 1.. } = control {
+            self.inbox.chunk = Some((flow, len as usize));
+        }
+        Ok(())
+    }
+
+    fn read_chunk(&mut self, cx: &mut Context<'_>) -> Result<usize, Error> {
+        let read = self.land(cx, |cx, into| cx.transport.read(cx.link, into))?;
+        cx.charge(read);
+        Ok(read)
+    }
+
+    /// Lets `fill` write the chunk's next bytes: into the exposure, or nowhere if the flow has failed.
+    fn land(
+        &mut self,
+        cx: &mut Context<'_>,
+        fill: impl FnOnce(&mut Context<'_>, &mut [u8]) -> Result<usize, Error>,
+    ) -> Result<usize, Error> {
+        let (id, left) = self.inbox.chunk.expect("the caller checked");
+        let flow = self.flows.find(id).expect("a receiving flow ends only by a frame");
+        let landed = match flow.lock(cx.domain, &mut self.outbox) {
+            Some(mut target) => {
+                let into = target.first_mut();
+                let len = into.len().min(left);
+                let landed = fill(cx, &mut into[..len])?;
+                if landed > 0 {
+                    target.wrote(landed);
+                    flow.note_writes(&mut target);
+                }
+                landed
+            }
+            None => fill(cx, &mut [0; 16 << 10][..left.min(16 << 10)])?,
+        };
+        flow.advance(landed);
+        self.inbox.chunk = (landed < left).then_some((id, left - landed));
+        if landed > 0 {
+            self.flows.progressed(cx.now);
+        }
+        Ok(landed)
+    }
+}

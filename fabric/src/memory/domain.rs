@@ -1,0 +1,140 @@
+//! An endpoint's memory, as a handle that any thread may use.
+
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::table::Table;
+use super::{Arena, SlotIndex};
+use crate::{EndpointId, Error};
+
+/// Registers and exposes memory for one endpoint. It needs no access to the endpoint itself, so
+/// any thread can use it while another polls.
+#[derive(Clone)]
+pub struct Domain {
+    pub(super) inner: Arc<Inner>,
+}
+
+pub(super) struct Inner {
+    id: EndpointId,
+    pub pin: bool,
+    pub pinned_bytes: AtomicUsize,
+    pub table: Table,
+    pub is_closed: AtomicBool,
+    shares: Mutex<Vec<Share>>,
+    share_count: AtomicUsize,
+    /// What devices have let go of. Dropping it may run user code, so a poll hands it out.
+    released: Mutex<Vec<Box<dyn Send>>>,
+    has_released: AtomicBool,
+}
+
+/// A mapping that local peers need in order to read exposures by themselves.
+#[derive(Clone)]
+pub(crate) struct Share {
+    pub kind: ShareKind,
+    pub number: usize,
+    pub arena: Weak<Arena>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ShareKind {
+    TablePage,
+    Arena,
+}
+
+impl Share {
+    /// Bounds the mappings that one peer can cause. Further arenas are read in a slower way.
+    pub const MAX: usize = 256;
+}
+
+impl Domain {
+    pub(crate) fn new(id: EndpointId, seed: u64, pin: bool) -> Self {
+        let inner = Inner {
+            id,
+            pin,
+            pinned_bytes: AtomicUsize::new(0),
+            table: Table::new(seed),
+            is_closed: AtomicBool::new(false),
+            shares: Mutex::default(),
+            share_count: AtomicUsize::new(0),
+            released: Mutex::default(),
+            has_released: AtomicBool::new(false),
+        };
+        Self { inner: Arc::new(inner) }
+    }
+
+    /// The endpoint that this domain belongs to.
+    #[inline]
+    pub fn id(&self) -> EndpointId {
+        self.inner.id
+    }
+
+    /// How many spans are exposed now, those of transfers in flight included.
+    pub fn exposed_spans(&self) -> usize {
+        self.inner.table.in_use()
+    }
+
+    #[inline]
+    pub(super) fn take_slot(&self) -> Result<(SlotIndex, u64), Error> {
+        self.inner.table.take(|number, page| {
+            self.add_share(&mut self.inner.shares.lock(), ShareKind::TablePage, number, page);
+        })
+    }
+
+    /// The number by which peers know `arena`, if they can map it.
+    pub(super) fn share(&self, arena: &Arc<Arena>) -> Option<usize> {
+        arena.file()?;
+        let mut shares = self.inner.shares.lock();
+        let known = shares.iter().position(|share| share.arena.as_ptr() == Arc::as_ptr(arena));
+        known.or_else(|| {
+            let number = shares.len();
+            (number < Share::MAX).then(|| {
+                self.add_share(&mut shares, ShareKind::Arena, number, arena);
+                number
+            })
+        })
+    }
+
+    fn add_share(
+        &self,
+        shares: &mut Vec<Share>,
+        kind: ShareKind,
+        number: usize,
+        arena: &Arc<Arena>,
+    ) {
+        shares.push(Share { kind, number, arena: Arc::downgrade(arena) });
+        self.inner.share_count.store(shares.len(), Release);
+    }
+
+    /// The shares in the order in which they arose.
+    #[inline]
+    pub(crate) fn nth_share(&self, index: usize) -> Option<Share> {
+        (index < self.inner.share_count.load(Acquire))
+            .then(|| self.inner.shares.lock()[index].clone())
+    }
+
+    pub(super) fn drop_later(&self, things: impl IntoIterator<Item = Box<dyn Send>>) {
+        self.inner.released.lock().extend(things);
+        self.inner.has_released.store(true, Release);
+    }
+
+    #[inline]
+    pub(crate) fn has_released(&self) -> bool {
+        self.inner.has_released.load(Acquire)
+    }
+
+    pub(crate) fn take_released(&self) -> Vec<Box<dyn Send>> {
+        let mut released = self.inner.released.lock();
+        self.inner.has_released.store(false, Release);
+        std::mem::take(&mut released)
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Domain").field("id", &self.id()).finish_non_exhaustive()
+    }
+}

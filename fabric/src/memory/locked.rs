@@ -1,0 +1,165 @@
+//! The only ways to the bytes of an exposure: a brief lock, or a hold for a device.
+
+use std::ptr::NonNull;
+
+use parking_lot::MutexGuard;
+
+use super::exposure::State;
+use super::{Access, Domain, Key, Place, SlotIndex};
+use crate::error::Fault;
+
+/// What an access is for, which decides whether the exposure allows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Intent {
+    Read,
+    /// Writing for a peer's push.
+    Push,
+    /// Writing for this endpoint's own pull.
+    Pull,
+}
+
+/// A checked range of a live exposure, which cannot be revoked meanwhile.
+pub(crate) struct Locked<'a> {
+    domain: &'a Domain,
+    state: MutexGuard<'a, State>,
+    place: Place,
+    len: u64,
+    intent: Intent,
+}
+
+/// Keeps memory from being taken back while a device writes to it.
+pub(crate) struct Hold {
+    domain: Domain,
+    slot: SlotIndex,
+    bytes: NonNull<[u8]>,
+}
+
+// SAFETY: the bytes belong to the slot, not to a thread, and are accessed under the slot's lock.
+unsafe impl Send for Hold {}
+
+impl Domain {
+    /// Checks an access that may have come from a peer.
+    #[inline]
+    pub(crate) fn lock(&self, place: Place, len: u64, intent: Intent) -> Result<Locked<'_>, Fault> {
+        let state = self.live(place.key).ok_or(Fault::Revoked)?;
+        match (intent, state.access) {
+            (Intent::Read, Access::Landing) => return Err(Fault::NotReadable),
+            (Intent::Push, Access::Landing) | (Intent::Push | Intent::Pull, Access::Read) => {
+                return Err(Fault::NotWritable);
+            }
+            _ => {}
+        }
+        if place.offset.checked_add(len).is_none_or(|end| end > state.len) {
+            return Err(Fault::OutOfRange);
+        }
+        Ok(Locked { domain: self, state, place, len, intent })
+    }
+
+    #[inline]
+    fn live(&self, key: Key) -> Option<MutexGuard<'_, State>> {
+        let state = self.inner.table.get(key.slot)?.1.lock();
+        (key.generation != 0 && state.generation == key.generation).then_some(state)
+    }
+}
+
+impl Locked<'_> {
+    fn raw(&self) -> impl Iterator<Item = NonNull<[u8]>> {
+        let (from, to) = (self.place.offset, self.place.offset + self.len);
+        let pieces = &self.state.pieces;
+        let first = pieces.partition_point(|piece| piece.start <= from).saturating_sub(1);
+        pieces[first..].iter().take_while(move |piece| piece.start < to).map(move |piece| {
+            let skip = from.saturating_sub(piece.start) as usize;
+            let end = piece.span.bytes.len().min((to - piece.start) as usize);
+            // SAFETY: `Domain::lock` checked the range, so `skip` is within the span.
+            let start = unsafe { piece.span.bytes.cast::<u8>().add(skip) };
+            NonNull::slice_from_raw_parts(start, end - skip)
+        })
+    }
+
+    /// The range, one contiguous piece at a time.
+    pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: whoever exposed the spans keeps them valid and leaves them alone until they are
+        // revoked, which needs the lock that `self` holds.
+        self.raw().map(|bytes| unsafe { bytes.as_ref() })
+    }
+
+    fn first_writable(&self) -> NonNull<[u8]> {
+        assert_ne!(self.intent, Intent::Read);
+        self.raw().next().unwrap_or(NonNull::from(&mut []))
+    }
+
+    /// The first contiguous piece of the range. Follow a write with [`Locked::wrote`].
+    pub fn first_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `pieces`; and for this intent `Domain::lock` found the exposure writable.
+        unsafe { self.first_writable().as_mut() }
+    }
+
+    /// Records a write at the start of the range, and moves past it.
+    pub fn wrote(&mut self, len: usize) {
+        let (start, end) = (self.place.offset, self.place.offset + len as u64);
+        let written = &mut self.state.written;
+        *written = match written.is_empty() {
+            true => start..end,
+            false => written.start.min(start)..written.end.max(end),
+        };
+        self.place.offset = end;
+        self.len -= len as u64;
+    }
+
+    /// Where the rest of the range starts.
+    pub fn offset(&self) -> u64 {
+        self.place.offset
+    }
+
+    /// The exposure counts as damaged from now until the matching [`Locked::end_push`].
+    pub fn begin_push(&mut self) {
+        self.state.unfinished_pushes += 1;
+    }
+
+    pub fn end_push(&mut self) {
+        self.state.unfinished_pushes -= 1;
+    }
+
+    /// Lends the first contiguous piece to a device, unless the memory is borrowed.
+    pub fn hold(&mut self) -> Option<Hold> {
+        if !self.state.may_be_held {
+            return None;
+        }
+        let bytes = self.first_writable();
+        self.wrote(bytes.len());
+        self.state.holds += 1;
+        Some(Hold { domain: self.domain.clone(), slot: self.place.key.slot, bytes })
+    }
+}
+
+impl Hold {
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Lets `write` change the bytes, as the device would.
+    pub fn write(&mut self, write: impl FnOnce(&mut [u8])) {
+        let _state = self.domain.inner.table.own(self.slot).1.lock();
+        // SAFETY: the memory is not released while it is held, and the lock keeps others out.
+        write(unsafe { self.bytes.as_mut() });
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut state = self.domain.inner.table.own(self.slot).1.lock();
+        state.holds -= 1;
+        if state.holds > 0 || state.generation != 0 {
+            return;
+        }
+        let mut released = std::mem::take(&mut state.parked);
+        let pieces = state.is_orphan.then(|| std::mem::take(&mut state.pieces));
+        drop(state);
+        if let Some(pieces) = pieces {
+            self.domain.free_slots(self.slot, &pieces);
+            // Registrations go before their memory.
+            released.insert(0, Box::new(pieces));
+        }
+        self.domain.drop_later(released);
+    }
+}

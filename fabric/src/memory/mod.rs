@@ -1,0 +1,103 @@
+//! Memory that peers may reach: where it lives, what registering it means, and who may touch it.
+
+mod arena;
+mod domain;
+mod exposure;
+mod locked;
+mod pin;
+mod registration;
+mod slot;
+mod table;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub use arena::Arena;
+pub use domain::Domain;
+pub(crate) use domain::{Share, ShareKind};
+pub use exposure::{Exposure, Writes};
+pub(crate) use locked::{Hold, Intent, Locked};
+pub use registration::Registration;
+pub(crate) use slot::{Notice, Segment, SlotIndex};
+
+/// The name of an exposure, as peers know it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub(crate) slot: SlotIndex,
+    /// Never zero for a live exposure, and never used twice.
+    pub(crate) generation: u64,
+}
+
+impl Key {
+    /// The key as it travels.
+    pub fn to_bytes(self) -> [u8; 12] {
+        let mut bytes = [0; 12];
+        bytes[..4].copy_from_slice(&self.slot.0.to_le_bytes());
+        bytes[4..].copy_from_slice(&self.generation.to_le_bytes());
+        bytes
+    }
+
+    /// Undoes [`Key::to_bytes`]. A made-up key is refused when it is used.
+    pub fn from_bytes(bytes: [u8; 12]) -> Self {
+        let [a, b, c, d, generation @ ..] = bytes;
+        let slot = SlotIndex(u32::from_le_bytes([a, b, c, d]));
+        Self { slot, generation: u64::from_le_bytes(generation) }
+    }
+}
+
+/// A position in an exposure.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// The exposure.
+    pub key: Key,
+    /// Bytes from its start.
+    pub offset: u64,
+}
+
+impl Place {
+    /// Offsets may come from a peer; one that saturates fails the next range check.
+    pub(crate) fn advance(&mut self, bytes: u64) {
+        self.offset = self.offset.saturating_add(bytes);
+    }
+}
+
+/// What an exposure allows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Peers may pull from it, and this endpoint may push from it.
+    #[default]
+    Read = 1,
+    /// Peers may pull from it and push to it.
+    ReadWrite = 2,
+    /// Only this endpoint's own pulls may write to it.
+    Landing = 3,
+}
+
+/// One contiguous piece of an exposure.
+#[derive(Debug)]
+pub struct Span {
+    bytes: NonNull<[u8]>,
+    arena: Option<Arc<Arena>>,
+    /// Held so that the memory stays registered while it is exposed.
+    _registration: Option<Arc<Registration>>,
+}
+
+// SAFETY: a span is only an address; `Domain::expose` states what its use requires.
+unsafe impl Send for Span {}
+
+impl Span {
+    /// Describes `bytes`. Naming the arena that holds them lets local peers copy them directly.
+    #[inline]
+    pub fn new(
+        bytes: NonNull<[u8]>,
+        arena: Option<Arc<Arena>>,
+        registration: Option<Arc<Registration>>,
+    ) -> Self {
+        Self { bytes, arena, _registration: registration }
+    }
+
+    fn address(&self) -> usize {
+        self.bytes.addr().get()
+    }
+}

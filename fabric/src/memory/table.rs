@@ -1,0 +1,90 @@
+//! The table of slots: which are free, and where each one's two halves lie.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::exposure::State;
+use super::{Arena, Notice, SlotIndex};
+use crate::{Error, ErrorKind};
+
+pub(super) struct Table {
+    pages: [OnceLock<Page>; SlotIndex::PAGES],
+    vacancies: Mutex<Vacancies>,
+}
+
+struct Page {
+    public: Arc<Arena>,
+    private: Box<[Mutex<State>]>,
+}
+
+struct Vacancies {
+    returned: Vec<SlotIndex>,
+    never_used: SlotIndex,
+    generation: u64,
+}
+
+impl Table {
+    pub fn new(seed: u64) -> Self {
+        // With the top bit clear, counting up never wraps to zero.
+        let vacancies =
+            Vacancies { returned: Vec::new(), never_used: SlotIndex(0), generation: seed >> 1 };
+        Self { pages: Default::default(), vacancies: Mutex::new(vacancies) }
+    }
+
+    /// Takes a slot and a fresh generation. `on_growth` hears of a new page before anyone uses it.
+    #[inline]
+    pub fn take(
+        &self,
+        on_growth: impl FnOnce(usize, &Arc<Arena>),
+    ) -> Result<(SlotIndex, u64), Error> {
+        let mut vacancies = self.vacancies.lock();
+        let slot = match vacancies.returned.pop() {
+            Some(slot) => slot,
+            None => {
+                let slot = vacancies.never_used;
+                if let (page, 0) = slot.locate() {
+                    on_growth(page, self.grow(page)?);
+                }
+                vacancies.never_used.0 += 1;
+                slot
+            }
+        };
+        vacancies.generation += 1;
+        Ok((slot, vacancies.generation))
+    }
+
+    #[cold]
+    fn grow(&self, page: usize) -> Result<&Arc<Arena>, Error> {
+        let full = || Error::new(ErrorKind::Exhausted, "too many segments are exposed at once");
+        let place = self.pages.get(page).ok_or_else(full)?;
+        let slots = SlotIndex::slots_in_page(page);
+        let public = Arc::new(Arena::shared(slots * Notice::BYTES)?);
+        let private = (0..slots).map(|_| Mutex::default()).collect();
+        Ok(&place.get_or_init(|| Page { public, private }).public)
+    }
+
+    #[inline]
+    pub fn give_back(&self, slot: SlotIndex) {
+        self.vacancies.lock().returned.push(slot);
+    }
+
+    pub fn in_use(&self) -> usize {
+        let vacancies = self.vacancies.lock();
+        vacancies.never_used.0 as usize - vacancies.returned.len()
+    }
+
+    /// Both halves of a slot, whose number may have come from a peer.
+    #[inline]
+    pub fn get(&self, slot: SlotIndex) -> Option<(Notice<'_>, &Mutex<State>)> {
+        let (page, position) = slot.locate();
+        let page = self.pages.get(page)?.get()?;
+        Some((Notice::at(&page.public.mapping, position)?, &page.private[position]))
+    }
+
+    /// Both halves of a slot that [`Table::take`] gave out.
+    #[inline]
+    pub fn own(&self, slot: SlotIndex) -> (Notice<'_>, &Mutex<State>) {
+        self.get(slot).expect("a slot that was taken lies in a page")
+    }
+}

@@ -1,0 +1,39 @@
+//! What the user may choose about an endpoint.
+
+use std::time::Duration;
+
+use crate::sim::Network;
+
+/// The settings of an [`Endpoint`](crate::Endpoint). Start from `default()` and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// How long a new link may take to connect and greet. 30 s.
+    pub greeting_timeout: Duration,
+    /// How long the transfers on a link may go without progress. 10 s.
+    pub stall_timeout: Duration,
+    /// How long a peer's host may be silent before the link counts as lost. 30 s.
+    pub silence_timeout: Duration,
+    /// How many links may be open before further peers are turned away. 2^20.
+    pub max_links: usize,
+    /// Whether registering memory faults its pages in and locks them. Off.
+    pub pin: bool,
+    /// Bytes that each peer receives with the greeting, at most 1 KiB. None.
+    pub hello: Vec<u8>,
+    /// The network that `sim://` addresses belong to. None.
+    pub network: Option<Network>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            greeting_timeout: Duration::from_secs(30),
+            stall_timeout: Duration::from_secs(10),
+            silence_timeout: Duration::from_secs(30),
+            max_links: 1 << 20,
+            pin: false,
+            hello: Vec::new(),
+            network: None,
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! This host's network interfaces.
+
+use std::ffi::CStr;
+use std::net::IpAddr;
+
+/// The name and IP address of every interface that is running; none if they cannot be listed.
+pub(crate) fn interfaces() -> Vec<(String, IpAddr)> {
+    let mut first = std::ptr::null_mut();
+    // SAFETY: `first` is a writable pointer.
+    if unsafe { libc::getifaddrs(&mut first) } != 0 {
+        return Vec::new();
+    }
+    let (mut found, mut next) = (Vec::new(), first);
+    // SAFETY: `getifaddrs` made a null-terminated list, which lives until `freeifaddrs`. Each
+    // name is a C string, and each address is null or of the type that its family says.
+    unsafe {
+        while let Some(entry) = next.as_ref() {
+            next = entry.ifa_next;
+            let address = entry.ifa_addr;
+            if address.is_null() || entry.ifa_flags & libc::IFF_RUNNING as u32 == 0 {
+                continue;
+            }
+            let ip = match i32::from((*address).sa_family) {
+                libc::AF_INET => {
+                    (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into()
+                }
+                libc::AF_INET6 => (*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into(),
+                _ => continue,
+            };
+            found.push((CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(), ip));
+        }
+        libc::freeifaddrs(first);
+    }
+    found
+}

@@ -1,0 +1,146 @@
+//! Mapped memory that another process may change at any time.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Protection {
+    ReadOnly,
+    Writable,
+}
+
+/// A mapping. It never hands out a slice: its bytes are copied, or accessed as atomic words.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    protection: Protection,
+    /// Set if a forked child lacks the mapping, and so must not unmap whatever is there.
+    only_in: Option<u32>,
+}
+
+// SAFETY: a mapping belongs to no thread, and every method allows for concurrent change.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+/// A memfd that keeps its size, so that no access to a mapping of it raises SIGBUS.
+pub(crate) fn sealed_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+impl Mapping {
+    /// Fresh zeroed memory of this process alone.
+    pub fn private(len: usize) -> io::Result<Self> {
+        let flags = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, flags, MapFlags::PRIVATE)? };
+        Self::new(start.cast(), len, Protection::Writable, None)
+    }
+
+    /// The whole of a sealed memfd, which may have come from a peer. `fork` does not inherit it.
+    pub fn shared(file: BorrowedFd<'_>, protection: Protection) -> io::Result<Self> {
+        // A hole in a file of huge pages raises SIGBUS when the host has none left.
+        let is_tmpfs = fs::fstatfs(file)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
+        if !is_tmpfs || !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the file is not a sealed memfd"));
+        }
+        let len = fs::fstat(file)?.st_size as usize;
+        let flags = match protection {
+            Protection::ReadOnly => ProtFlags::READ,
+            Protection::Writable => ProtFlags::READ | ProtFlags::WRITE,
+        };
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, flags, MapFlags::SHARED, file, 0)? };
+        let mapping = Self::new(start.cast(), len, protection, Some(std::process::id()))?;
+        mapping.advise(Advice::LinuxDontFork)?;
+        Ok(mapping)
+    }
+
+    fn new(
+        start: *mut u8,
+        len: usize,
+        protection: Protection,
+        only_in: Option<u32>,
+    ) -> io::Result<Self> {
+        let start = NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, len, protection, only_in })
+    }
+
+    /// Gives advice that leaves this process's view of the bytes as it is.
+    pub fn advise(&self, advice: Advice) -> io::Result<()> {
+        use Advice::{LinuxDontFork, LinuxHugepage, LinuxWipeOnFork};
+        assert!(matches!(advice, LinuxDontFork | LinuxHugepage | LinuxWipeOnFork));
+        // SAFETY: the range is this mapping, and none of that advice changes it.
+        Ok(unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, advice) }?)
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the caller is a forked child that lacks the mapping.
+    pub fn is_absent(&self) -> bool {
+        self.only_in.is_some_and(|process| process != std::process::id())
+    }
+
+    #[inline]
+    pub fn contains(&self, offset: usize, len: usize) -> bool {
+        offset <= self.len && len <= self.len - offset
+    }
+
+    /// The word at `offset`. In a read-only mapping, only relaxed loads are allowed.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        &self.words::<1>(offset)[0]
+    }
+
+    #[inline]
+    pub fn words<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
+        assert!(offset.is_multiple_of(8) && self.contains(offset, 8 * N));
+        // SAFETY: the words are aligned and mapped while `self` lives; atomics allow change.
+        unsafe { self.start.add(offset).cast().as_ref() }
+    }
+
+    /// The one routine that reads a peer's bytes. They may be torn; the caller checks afterwards.
+    #[inline]
+    pub fn copy_out(&self, offset: usize, into: &mut [u8]) {
+        assert!(self.contains(offset, into.len()));
+        // SAFETY: the source is mapped, every byte value is valid, and no reference to it is
+        // formed. `into` is an exclusive borrow, so it is not the source.
+        unsafe {
+            self.start.add(offset).as_ptr().copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
+        }
+    }
+
+    #[inline]
+    pub fn copy_in(&mut self, offset: usize, from: &[u8]) {
+        assert!(self.protection == Protection::Writable && self.contains(offset, from.len()));
+        // SAFETY: the destination is mapped and writable, and `&mut self` shows that this
+        // process holds no reference into it.
+        unsafe {
+            self.start.add(offset).as_ptr().copy_from_nonoverlapping(from.as_ptr(), from.len())
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !self.is_absent() {
+            // SAFETY: the range is this mapping, and every reference into it borrowed `self`.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
+    }
+}

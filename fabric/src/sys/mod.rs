@@ -1,0 +1,45 @@
+//! The calls to Linux that need `unsafe`, behind safe functions.
+
+mod interfaces;
+mod mapping;
+mod poller;
+mod process;
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+pub(crate) use interfaces::interfaces;
+pub(crate) use mapping::{Mapping, Protection, sealed_memfd};
+pub use poller::Bell;
+pub(crate) use poller::{Interest, Token, has_hung_up};
+pub use process::Process;
+pub(crate) use process::{credentials, read_process};
+
+/// The size of a page of memory.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+#[inline]
+pub(crate) fn monotonic_nanos() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a writable timespec, and every Linux has this clock.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// A word from the kernel's random source.
+pub(crate) fn random() -> std::io::Result<u64> {
+    let mut bytes = [0; 8];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// How many bytes a TCP socket has taken and not yet put on the wire.
+pub(crate) fn unsent_bytes(socket: BorrowedFd<'_>) -> usize {
+    const SIOCOUTQNSD: libc::Ioctl = 0x894b;
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int, or fails and leaves it alone.
+    unsafe { libc::ioctl(socket.as_raw_fd(), SIOCOUTQNSD, &mut bytes) };
+    bytes as usize
+}

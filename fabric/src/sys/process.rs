@@ -1,0 +1,72 @@
+//! Telling processes apart, and reading another one's memory.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::mm::Advice;
+
+use super::{Mapping, page_size};
+use crate::Credentials;
+
+/// Remembers the process that made it, so that a forked child can leave its parent's things alone.
+#[derive(Debug)]
+pub struct Process {
+    id: u32,
+    /// A page that `fork` zeroes, which spares a system call. Linux has them since 4.14.
+    mark: Option<Mapping>,
+}
+
+impl Process {
+    /// The calling process.
+    pub fn current() -> Self {
+        let mark = Mapping::private(page_size()).ok().filter(|page| {
+            page.word(0).store(1, Relaxed);
+            page.advise(Advice::LinuxWipeOnFork).is_ok()
+        });
+        Self { id: std::process::id(), mark }
+    }
+
+    /// Whether the caller is a forked child of that process.
+    #[inline]
+    pub fn has_forked(&self) -> bool {
+        match &self.mark {
+            Some(page) => page.word(0).load(Relaxed) == 0,
+            None => std::process::id() != self.id,
+        }
+    }
+}
+
+/// Who holds the other end of a Unix socket. The pid is 0 across pid namespaces.
+pub(crate) fn credentials(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (socket, into) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `into` points to `len` writable bytes.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
+        0 => Ok(Credentials { pid: peer.pid as u32, uid: peer.uid, gid: peer.gid }),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Fills `into` from `address` in process `pid`, and returns that process's word at `witness`.
+///
+/// Both come from one system call, so the word shows whether the pid still meant the process
+/// that the caller had in mind.
+pub(crate) fn read_process(
+    pid: u32,
+    address: u64,
+    into: &mut [u8],
+    witness: u64,
+) -> io::Result<u64> {
+    let mut word = [0; 8];
+    let iovec = |base: *mut u8, iov_len| libc::iovec { iov_base: base.cast(), iov_len };
+    let local = [iovec(into.as_mut_ptr(), into.len()), iovec(word.as_mut_ptr(), 8)];
+    let remote = [iovec(address as *mut u8, into.len()), iovec(witness as *mut u8, 8)];
+    // SAFETY: the local vectors cover two exclusive borrows; the kernel checks the remote ones.
+    match unsafe { libc::process_vm_readv(pid as i32, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        read if read as usize == into.len() + 8 => Ok(u64::from_ne_bytes(word)),
+        _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+    }
+}

@@ -1,0 +1,55 @@
+//! Time as a value, so that protocol logic runs alike on the real clock and a virtual one.
+
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+/// A point on a monotonic clock. Arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Time(u64);
+
+impl Time {
+    /// Earlier than every other time.
+    pub const ZERO: Self = Self(0);
+    /// A deadline that never comes.
+    pub const NEVER: Self = Self(u64::MAX);
+
+    /// Reads the system's monotonic clock.
+    #[inline]
+    pub fn now() -> Self {
+        Self(crate::sys::monotonic_nanos())
+    }
+
+    /// The time left at `now`, or `None` for [`Time::NEVER`].
+    #[inline]
+    pub fn left(self, now: Self) -> Option<Duration> {
+        (self != Self::NEVER).then(|| self - now)
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+impl Sub for Time {
+    type Output = Duration;
+
+    #[inline]
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// A layer's answer to "may this thread sleep?".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[must_use]
+pub enum Wait {
+    /// There is work: do not sleep.
+    Busy,
+    /// Sleep until the file descriptor is readable, but no longer than this.
+    Until(Time),
+}

@@ -1,0 +1,244 @@
+//! One endpoint's attachment to a simulated network.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::wire::{End, Side, Wire};
+use super::{Network, State};
+use crate::address::Route;
+use crate::error::Fault;
+use crate::memory::{Hold, Intent, Locked};
+use crate::transport::{
+    Cursor, Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport,
+};
+use crate::{ByLink, EndpointId, Error, ErrorKind, LinkId, Place, Time, Wait};
+
+pub(crate) struct Node {
+    network: Network,
+    id: EndpointId,
+    ports: ByLink<Port>,
+    reads: Vec<DeviceRead>,
+}
+
+struct Port {
+    end: End,
+    writing: bool,
+}
+
+/// A remote read. Once begun, it lands whatever happens to its link or its transfer.
+struct DeviceRead {
+    link: LinkId,
+    owner: EndpointId,
+    source: Place,
+    target: Hold,
+    due: Time,
+    result: Arc<OnceLock<Step>>,
+}
+
+impl Node {
+    pub(super) fn new(network: Network, id: EndpointId) -> Self {
+        Self { network, id, ports: ByLink::default(), reads: Vec::new() }
+    }
+
+    fn end(&self, link: LinkId) -> End {
+        self.ports.get(link).expect(KNOWN).end
+    }
+
+    fn read_due(&self, state: &State, read: &DeviceRead) -> Time {
+        if state.partitions.contains(&(self.id, read.owner)) { Time::NEVER } else { read.due }
+    }
+}
+
+impl State {
+    fn room(&mut self, end: End) -> usize {
+        let capacity: usize = if self.weather.choppy { 3000 } else { 1 << 20 };
+        capacity.saturating_sub(self.wires[end.wire].inbox(end.side.other()).bytes)
+    }
+
+    fn next_work(&mut self, port: &Port) -> Time {
+        if port.writing && self.room(port.end) > 0 {
+            Time::ZERO
+        } else if self.is_cut(port.end) {
+            Time::NEVER
+        } else {
+            self.wires[port.end.wire].inbox(port.end.side).next_news()
+        }
+    }
+}
+
+impl DeviceRead {
+    fn land(mut self, state: &State) {
+        let len = self.target.len();
+        let owner = state.hosts.get(&self.owner).ok_or(Fault::Revoked);
+        let source =
+            owner.and_then(|owner| owner.domain.lock(self.source, len as u64, Intent::Read));
+        let bytes = source.map(|source| source.pieces().collect::<Vec<_>>().concat());
+        self.target.write(|into| match &bytes {
+            Ok(bytes) => into.copy_from_slice(bytes),
+            Err(_) => into.fill(0),
+        });
+        let _ = self.result.set(bytes.map_or_else(Step::Failed, |_| Step::Copied(len)));
+    }
+}
+
+impl Transport for Node {
+    fn habits(&self) -> Habits {
+        Habits {
+            polling: Polling::Needless,
+            batch_bytes: 1 << 10,
+            carried_push: 64,
+            trusted_for: Duration::ZERO,
+        }
+    }
+
+    fn listen(&mut self, route: &Route) -> Result<Route, Error> {
+        let Route::Sim(name) = route else { unreachable!("routes are sorted by kind") };
+        let name = name.clone().unwrap_or_else(|| format!("{:?}", self.id));
+        if *self.network.0.lock().names.entry(name.clone()).or_insert(self.id) != self.id {
+            let message = format_args!("cannot listen on {route}: the name is already in use");
+            return Err(Error::new(ErrorKind::AddressInUse, message));
+        }
+        Ok(Route::Sim(Some(name)))
+    }
+
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn dial(&mut self, link: LinkId, route: &Route) -> Result<Origin, Error> {
+        let Route::Sim(Some(name)) = route else {
+            unreachable!("routes are checked before dialling")
+        };
+        let state = &mut *self.network.0.lock();
+        let Some(host) = state.names.get(name).and_then(|id| state.hosts.get_mut(id)) else {
+            return Err(Error::new(ErrorKind::Unreachable, "cannot connect: Connection refused"));
+        };
+        let wire = state.wires.insert(Wire::new(self.id, host.domain.id()));
+        host.callers.push_back(End { wire, side: Side::Listener });
+        self.ports.insert(link, Port { end: End { wire, side: Side::Dialler }, writing: false });
+        state.wake_all();
+        Ok(Origin { label: route.to_string(), credentials: None })
+    }
+
+    fn accept(&mut self, link: LinkId) -> Result<Option<Origin>, Error> {
+        let mut state = self.network.0.lock();
+        let caller = state.hosts.get_mut(&self.id).and_then(|host| host.callers.pop_front());
+        Ok(caller.map(|end| {
+            self.ports.insert(link, Port { end, writing: false });
+            let label = format!("{:?} on sim", state.wires[end.wire].hosts[Side::Dialler as usize]);
+            Origin { label, credentials: None }
+        }))
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let port = self.ports.remove(link).expect(KNOWN);
+        self.network.0.lock().hang_up(port.end);
+    }
+
+    fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
+        let (end, mut state) = (self.end(link), self.network.0.lock());
+        if state.is_cut(end) {
+            return Ok(0);
+        }
+        let (now, len) = (state.now, state.chop(into.len()));
+        let taken = state.wires[end.wire].inbox(end.side).take(now, &mut into[..len]);
+        if taken.is_some_and(|bytes| bytes > 0) {
+            state.wake_all();
+        }
+        taken.ok_or_else(Error::hung_up)
+    }
+
+    fn write(&mut self, link: LinkId, parts: &[IoSlice<'_>]) -> Result<usize, Error> {
+        let (end, mut state) = (self.end(link), self.network.0.lock());
+        let fits = state.room(end).min(parts.iter().map(|part| part.len()).sum());
+        let (len, arrival) = (state.chop(fits), state.arrival());
+        let mut packet = VecDeque::with_capacity(len);
+        for part in parts {
+            packet.extend(&part[..part.len().min(len - packet.len())]);
+        }
+        state.wires[end.wire].inbox(end.side.other()).put(arrival, packet);
+        state.wake_all();
+        Ok(len)
+    }
+
+    fn read_remote(&mut self, link: LinkId, read: &mut RemoteRead, into: &mut Locked<'_>) -> Step {
+        if let Cursor::Device(result) = &read.cursor {
+            let Some(&step) = result.get() else { return Step::Pending };
+            read.cursor = Cursor::Start;
+            return step;
+        }
+        let (end, mut state) = (self.end(link), self.network.0.lock());
+        let Some(target) = state.weather.remote_reads.then(|| into.hold()).flatten() else {
+            return Step::Unavailable;
+        };
+        let (owner, result) =
+            (state.wires[end.wire].hosts[end.side.other() as usize], Arc::default());
+        read.cursor = Cursor::Device(Arc::clone(&result));
+        self.reads.push(DeviceRead {
+            link,
+            owner,
+            source: read.source,
+            target,
+            due: state.arrival(),
+            result,
+        });
+        Step::Pending
+    }
+
+    fn is_broken(&mut self, link: LinkId) -> bool {
+        let (end, mut state) = (self.end(link), self.network.0.lock());
+        let now = state.now;
+        !state.is_cut(end)
+            && state.wires[end.wire].inbox(end.side).ends_at.is_some_and(|at| at <= now)
+    }
+
+    fn arm(&mut self, link: LinkId, writing: bool) -> bool {
+        self.ports.get_mut(link).expect(KNOWN).writing = writing;
+        true
+    }
+
+    fn poll(&mut self, _now: Time, ready: &mut Vec<Ready>) {
+        let mut state = self.network.0.lock();
+        for read in std::mem::take(&mut self.reads) {
+            if self.read_due(&state, &read) <= state.now {
+                ready.push(Ready::Link(read.link));
+                read.land(&state);
+            } else {
+                self.reads.push(read);
+            }
+        }
+        if !state.hosts[&self.id].callers.is_empty() {
+            ready.push(Ready::Listener(Kind::Sim));
+        }
+        let busy = self.ports.iter().filter(|(_, port)| state.next_work(port) <= state.now);
+        ready.extend(busy.map(|(link, _)| Ready::Link(link)));
+    }
+
+    fn prepare_wait(&mut self, _now: Time) -> Wait {
+        let mut state = self.network.0.lock();
+        let reads = self.reads.iter().map(|read| self.read_due(&state, read)).min();
+        let ports = self.ports.iter().map(|(_, port)| state.next_work(port)).min();
+        let (now, next) = (state.now, reads.into_iter().chain(ports).min().unwrap_or(Time::NEVER));
+        let host = state.hosts.get_mut(&self.id).expect("a node is attached while it lives");
+        host.is_asleep = next > now && host.callers.is_empty();
+        if host.is_asleep { Wait::Until(next) } else { Wait::Busy }
+    }
+
+    fn finish_wait(&mut self) {
+        if let Some(host) = self.network.0.lock().hosts.get_mut(&self.id) {
+            host.is_asleep = false;
+        }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut state = self.network.0.lock();
+        state.names.retain(|_, id| *id != self.id);
+        let callers = state.hosts.remove(&self.id).map(|host| host.callers).unwrap_or_default();
+        callers.into_iter().for_each(|end| state.hang_up(end));
+    }
+}

@@ -1,0 +1,190 @@
+//! One non-blocking TCP connection for each link.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt,
+};
+
+use super::{Habits, KNOWN, Origin, Polling, Ready, Transport};
+use crate::address::{Host, Route, usable_ip};
+use crate::sys::{self, Interest};
+use crate::{Bell, ByLink, Error, ErrorKind, LinkId, Settings};
+
+const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+pub(super) struct Tcp {
+    bell: Bell,
+    silence_timeout: Duration,
+    listener: Option<OwnedFd>,
+    connections: ByLink<Connection>,
+}
+
+struct Connection {
+    socket: OwnedFd,
+    interest: Interest,
+}
+
+impl Tcp {
+    pub fn new(settings: &Settings, bell: &Bell) -> Self {
+        let silence_timeout = settings.silence_timeout;
+        Self { bell: bell.clone(), silence_timeout, listener: None, connections: ByLink::default() }
+    }
+
+    fn adopt(&mut self, link: LinkId, socket: OwnedFd) -> io::Result<()> {
+        const PROBES: u32 = 3;
+        let pause = (self.silence_timeout / (PROBES + 1)).as_secs().clamp(1, 32767);
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(pause))?;
+        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(pause))?;
+        sockopt::set_tcp_keepcnt(&socket, PROBES)?;
+        self.bell.watch(socket.as_fd(), Ready::Link(link).into())?;
+        self.connections.insert(link, Connection { socket, interest: Interest::Read });
+        Ok(())
+    }
+
+    fn socket(&self, link: LinkId) -> BorrowedFd<'_> {
+        self.connections.get(link).expect(KNOWN).socket.as_fd()
+    }
+}
+
+fn socket_for(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?)
+}
+
+fn bind(address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+    let socket = socket_for(address)?;
+    // A restarted server must not have to wait out its old connections.
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.is_ipv6() && address.ip().is_unspecified() {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    net::bind(&socket, &address)?;
+    net::listen(&socket, i32::MAX)?;
+    let bound = net::getsockname(&socket)?.try_into()?;
+    Ok((socket, bound))
+}
+
+fn moved(result: rustix::io::Result<usize>) -> Result<usize, Error> {
+    match result {
+        Ok(bytes) => Ok(bytes),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        Err(cause) => Err(Error::os(ErrorKind::PeerLost, "the connection failed", cause)),
+    }
+}
+
+impl Transport for Tcp {
+    fn habits(&self) -> Habits {
+        Habits {
+            polling: Polling::SystemCall,
+            batch_bytes: 64 << 10,
+            carried_push: u64::MAX,
+            trusted_for: Duration::from_micros(25),
+        }
+    }
+
+    fn listen(&mut self, route: &Route) -> Result<Route, Error> {
+        let Route::Tcp(host, port) = route else { unreachable!("routes are sorted by kind") };
+        let (socket, bound) =
+            bind(SocketAddr::new(host.local_ip()?, port.unwrap_or(0))).map_err(|cause| {
+                Error::os(
+                    ErrorKind::InvalidAddress,
+                    format_args!("cannot listen on {route}"),
+                    cause,
+                )
+            })?;
+        self.listener = Some(socket);
+        Ok(Route::tcp(SocketAddr::new(usable_ip(bound.ip()), bound.port())))
+    }
+
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        self.listener.as_ref().map(AsFd::as_fd)
+    }
+
+    fn dial(&mut self, link: LinkId, route: &Route) -> Result<Origin, Error> {
+        let &Route::Tcp(Host::Ip(ip), Some(port)) = route else {
+            let message = format_args!("`{route}` has to be resolved before connecting");
+            return Err(Error::new(ErrorKind::InvalidAddress, message));
+        };
+        let address = SocketAddr::new(ip, port);
+        let mut connect = || {
+            let socket = socket_for(address)?;
+            match net::connect(&socket, &address) {
+                // The first read or write tells how it went.
+                Ok(()) | Err(Errno::INPROGRESS) => self.adopt(link, socket),
+                Err(cause) => Err(cause.into()),
+            }
+        };
+        connect().map_err(|cause| Error::os(ErrorKind::Unreachable, "cannot connect", cause))?;
+        Ok(Origin { label: route.to_string(), credentials: None })
+    }
+
+    fn accept(&mut self, link: LinkId) -> Result<Option<Origin>, Error> {
+        let failed = |cause| Error::os(ErrorKind::Io, "cannot accept a connection", cause);
+        let Some(listener) = &self.listener else { return Ok(None) };
+        let (socket, from) = match net::acceptfrom_with(listener, FLAGS) {
+            Ok(accepted) => accepted,
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(None),
+            Err(cause) => return Err(failed(io::Error::from(cause))),
+        };
+        self.adopt(link, socket).map_err(failed)?;
+        let from = from.and_then(|from| SocketAddr::try_from(from).ok());
+        let label = from.map_or("tcp".into(), |from| Route::tcp(from).to_string());
+        Ok(Some(Origin { label, credentials: None }))
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let connection = self.connections.remove(link).expect(KNOWN);
+        self.bell.unwatch(connection.socket.as_fd());
+        let _ = net::shutdown(&connection.socket, Shutdown::Both);
+    }
+
+    fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
+        match net::recv(self.socket(link), into, RecvFlags::empty()) {
+            Ok((0, _)) => Err(Error::hung_up()),
+            other => moved(other.map(|(bytes, _)| bytes)),
+        }
+    }
+
+    fn write(&mut self, link: LinkId, parts: &[IoSlice<'_>]) -> Result<usize, Error> {
+        let socket = self.socket(link);
+        moved(match parts {
+            [only] => net::send(socket, only, SendFlags::NOSIGNAL),
+            _ => net::sendmsg(socket, parts, &mut Default::default(), SendFlags::NOSIGNAL),
+        })
+    }
+
+    fn is_broken(&mut self, link: LinkId) -> bool {
+        sys::has_hung_up(self.socket(link))
+    }
+
+    fn is_delivered(&mut self, link: LinkId) -> bool {
+        sys::unsent_bytes(self.socket(link)) == 0
+    }
+
+    fn arm(&mut self, link: LinkId, writing: bool) -> bool {
+        let connection = self.connections.get_mut(link).expect(KNOWN);
+        let interest = if writing { Interest::ReadWrite } else { Interest::Read };
+        let (socket, token) = (connection.socket.as_fd(), Ready::Link(link).into());
+        if connection.interest != interest && self.bell.rewatch(socket, token, interest).is_ok() {
+            connection.interest = interest;
+        }
+        connection.interest == interest
+    }
+}
+
+impl Drop for Tcp {
+    fn drop(&mut self) {
+        // Frees the port even if a forked child holds a copy of the descriptor.
+        if let Some(listener) = &self.listener {
+            self.bell.unwatch(listener.as_fd());
+            let _ = net::shutdown(listener, Shutdown::Both);
+        }
+    }
+}
