@@ -259,7 +259,7 @@ mod tests {
         let source: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(8 << 20).collect();
         for largest in [100, 3000, 300_000] {
             let (mut writer, mut reader) = pair();
-            let (mut sent, mut received) = (0, Vec::new());
+            let (mut sent, mut received) = (0, Vec::<u8>::new());
             let (mut writer_sleeps, mut reader_sleeps) = (false, false);
             while received.len() < source.len() {
                 assert!(

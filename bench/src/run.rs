@@ -1,0 +1,157 @@
+//! The main workloads: latency, call rate and bulk bandwidth.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use caloris::{Buffer, Engine, Peer, RemoteBulk, Rpc};
+
+use crate::measure::Samples;
+use crate::process::{Cpus, Server, pin_to};
+use crate::report::{Report, Row};
+use crate::service::{self, ECHO, Kind, Pattern, Way};
+
+const IN_FLIGHT: u64 = 32;
+const SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 8 << 20];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where the server listens, such as sm or tcp://127.0.0.1
+    #[arg(long, value_name = "ADDRESS", default_value = "sm")]
+    transport: String,
+    /// Measure against a server that `caloris-bench serve` runs there, instead of starting one
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "transport")]
+    server: Option<String>,
+    /// The client's CPU and the server's, as in 0,1
+    #[arg(long)]
+    cpus: Option<Cpus>,
+    /// Never sleep
+    #[arg(long)]
+    spin: bool,
+    /// How long each workload runs
+    #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
+    time: Duration,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+}
+
+pub struct Client {
+    pub engine: Engine,
+    pub server: Peer,
+    pub span: Duration,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let own_server;
+    let address = match &options.server {
+        Some(address) => address,
+        None => {
+            let flags: &[&str] = if options.spin { &["--spin"] } else { &[] };
+            own_server =
+                Server::start(&options.transport, options.cpus.map(|cpus| cpus.server), flags)?;
+            &own_server.address
+        }
+    };
+    options.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
+    let engine = Engine::new_with(address, service::config(options.spin))?;
+    let client = Client { server: engine.peer(address)?, engine, span: options.time };
+    client.echo(ECHO, 0)?;
+
+    let report =
+        Report::new(options.server.as_ref().unwrap_or(&options.transport), options.json, 13);
+    report.heading(&format!("caloris at {address}"))?;
+    report.add(client.latency("latency", ECHO)?)?;
+    report.add(Row::new("rate", 8).figure("calls_per_s", client.rate(ECHO, IN_FLIGHT)?))?;
+    report.add(
+        Row::new("rate_unbatched", 8).figure("calls_per_s", client.rate_unbatched(IN_FLIGHT)?),
+    )?;
+    for (name, way) in [("pull", Way::Pull), ("push", Way::Push)] {
+        SIZES
+            .into_iter()
+            .try_for_each(|size| report.add(client.bulk::<Buffer>(name, way, size)?))?;
+    }
+    for (name, way) in [("pull_vec", Way::Pull), ("push_vec", Way::Push)] {
+        report.add(client.bulk::<Vec<u8>>(name, way, 1 << 20)?)?;
+    }
+    Ok(())
+}
+
+fn check_echo(sent: u64, received: u64) -> Result<()> {
+    ensure!(sent == received, "the server echoed {sent} as {received}");
+    Ok(())
+}
+
+impl Client {
+    pub fn echo(&self, rpc: Rpc<u64, u64>, value: u64) -> Result<()> {
+        check_echo(value, self.server.call(rpc, &value).wait()?)
+    }
+
+    pub fn latency(&self, name: &'static str, rpc: Rpc<u64, u64>) -> Result<Row> {
+        let mut value = 0;
+        let samples = Samples::of(self.span, || {
+            value += 1;
+            self.echo(rpc, value)
+        })?;
+        Ok(Row::new(name, 8).figure("p50_us", samples.p50_us()).figure("p99_us", samples.p99_us()))
+    }
+
+    /// Calls a second, from so many futures in one `block_on`.
+    pub fn rate(&self, rpc: Rpc<u64, u64>, futures: u64) -> Result<f64> {
+        let (started, begun, is_over) = (Instant::now(), Cell::new(0u64), Cell::new(false));
+        let caller = async || {
+            while !is_over.get() {
+                let value = begun.replace(begun.get() + 1);
+                check_echo(value, self.server.call(rpc, &value).await?)?;
+                // Reading the clock for each call would be a good part of what is measured.
+                if value.is_multiple_of(64) && started.elapsed() >= self.span {
+                    is_over.set(true);
+                }
+            }
+            anyhow::Ok(())
+        };
+        self.engine.block_on(futures::future::try_join_all((0..futures).map(|_| caller())))??;
+        Ok(begun.get() as f64 / started.elapsed().as_secs_f64())
+    }
+
+    /// Calls a second, waiting for the oldest and starting another.
+    pub fn rate_unbatched(&self, in_flight: u64) -> Result<f64> {
+        let (started, mut done) = (Instant::now(), 0u64);
+        let start = |value: u64| self.server.call(ECHO, &value).start();
+        let mut calls = (0..in_flight).map(start).collect::<Result<VecDeque<_>, _>>()?;
+        let mut is_over = false;
+        while let Some(oldest) = calls.pop_front() {
+            check_echo(done, oldest.wait()?)?;
+            is_over |= done.is_multiple_of(64) && started.elapsed() >= self.span;
+            if !is_over {
+                calls.push_back(start(done + in_flight)?);
+            }
+            done += 1;
+        }
+        Ok(done as f64 / started.elapsed().as_secs_f64())
+    }
+
+    fn bulk<M: Kind>(&self, name: &'static str, way: Way, len: usize) -> Result<Row> {
+        let (ours, theirs) = (Pattern { len, seed: 1 }, Pattern { len, seed: 2 });
+        self.server.call(M::FILL, &theirs).wait()?;
+        let memory: M = ours.make(&self.engine)?;
+        let (samples, is_right) = match way {
+            Way::Pull => {
+                let exposed = self.engine.expose(memory)?;
+                (self.moves::<M>(way, exposed.remote())?, self.server.call(M::CHECK, &ours).wait()?)
+            }
+            Way::Push => {
+                let exposed = self.engine.expose_mut(memory)?;
+                (self.moves::<M>(way, exposed.remote())?, theirs.is_in(&exposed.take_back()?))
+            }
+        };
+        ensure!(is_right, "{name} of {len} bytes delivered the wrong bytes");
+        Ok(Row::new(name, len).figure("gb_per_s", samples.gb_per_s(len)))
+    }
+
+    fn moves<M: Kind>(&self, way: Way, remote: RemoteBulk) -> Result<Samples> {
+        let (len, arguments) = (remote.len(), (way, remote));
+        Samples::of(self.span, || check_echo(len, self.server.call(M::MOVE, &arguments).wait()?))
+    }
+}

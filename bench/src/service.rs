@@ -1,0 +1,132 @@
+//! The server that the workloads call.
+
+use std::ops::DerefMut;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use caloris::{Buffer, Config, Engine, Error, MemoryMut, RemoteBulk, Rpc, Waiting};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde::{Deserialize, Serialize};
+
+pub const ECHO: Rpc<u64, u64> = Rpc::new("echo");
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where to listen, such as sm or tcp://HOST:PORT
+    address: String,
+    /// The CPU to run on
+    #[arg(long)]
+    cpu: Option<usize>,
+    /// Never sleep
+    #[arg(long)]
+    spin: bool,
+    #[arg(long, hide = true)]
+    die_with_parent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Way {
+    Pull,
+    Push,
+}
+
+/// Bytes that either side can make and check by itself.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Pattern {
+    pub len: usize,
+    pub seed: u64,
+}
+
+impl Pattern {
+    fn bytes(self) -> impl Iterator<Item = u8> {
+        (0..self.len as u64)
+            .map(move |at| ((at ^ self.seed << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8)
+    }
+
+    pub fn make<M: Kind>(self, engine: &Engine) -> caloris::Result<M> {
+        let mut memory = M::allocate(engine, self.len)?;
+        memory.iter_mut().zip(self.bytes()).for_each(|(byte, value)| *byte = value);
+        Ok(memory)
+    }
+
+    pub fn is_in(self, memory: &[u8]) -> bool {
+        memory.iter().copied().eq(self.bytes())
+    }
+}
+
+/// A kind of memory. The server keeps one piece of each, and has three RPCs for it.
+pub trait Kind: MemoryMut + Sized + Sync + DerefMut<Target = [u8]> {
+    const FILL: Rpc<Pattern, ()>;
+    const MOVE: Rpc<(Way, RemoteBulk), u64>;
+    const CHECK: Rpc<Pattern, bool>;
+
+    fn allocate(engine: &Engine, len: usize) -> caloris::Result<Self>;
+}
+
+impl Kind for Buffer {
+    const FILL: Rpc<Pattern, ()> = Rpc::new("fill");
+    const MOVE: Rpc<(Way, RemoteBulk), u64> = Rpc::new("move");
+    const CHECK: Rpc<Pattern, bool> = Rpc::new("check");
+
+    fn allocate(engine: &Engine, len: usize) -> caloris::Result<Self> {
+        engine.buffer(len)
+    }
+}
+
+impl Kind for Vec<u8> {
+    const FILL: Rpc<Pattern, ()> = Rpc::new("fill_vec");
+    const MOVE: Rpc<(Way, RemoteBulk), u64> = Rpc::new("move_vec");
+    const CHECK: Rpc<Pattern, bool> = Rpc::new("check_vec");
+
+    fn allocate(_: &Engine, len: usize) -> caloris::Result<Self> {
+        Ok(vec![0; len])
+    }
+}
+
+struct Shelf<M>(Mutex<Option<M>>);
+
+impl<M> Shelf<M> {
+    fn put(&self, memory: M) {
+        *self.0.lock().expect("nothing panics under this lock") = Some(memory);
+    }
+
+    fn take(&self) -> caloris::Result<M> {
+        let memory = self.0.lock().expect("nothing panics under this lock").take();
+        memory.ok_or_else(|| Error::handler("the server measures for one client at a time"))
+    }
+}
+
+fn serve_bulk<M: Kind>(engine: &Engine) -> caloris::Result<()> {
+    const LARGEST: usize = 1 << 30;
+    let shelf = Arc::new(Shelf::<M>(Mutex::new(None)));
+    let (to_fill, to_move) = (Arc::clone(&shelf), Arc::clone(&shelf));
+    engine.handle_async(M::FILL, async move |request, pattern| {
+        to_fill.put(Pattern { len: pattern.len.min(LARGEST), ..pattern }.make(request.engine())?);
+        Ok(())
+    })?;
+    engine.handle_async(M::MOVE, async move |request, (way, remote)| {
+        to_move.put(match way {
+            Way::Pull => request.pull(&remote, to_move.take()?).await?,
+            Way::Push => request.push(&remote, to_move.take()?).await?,
+        });
+        Ok(remote.len())
+    })?;
+    engine.handle(M::CHECK, move |pattern| shelf.take().is_ok_and(|memory| pattern.is_in(&memory)))
+}
+
+pub fn config(spin: bool) -> Config {
+    if spin { Config::default().waiting(Waiting::Spin) } else { Config::default() }
+}
+
+pub fn serve(options: &Options) -> Result<()> {
+    if options.die_with_parent {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+    }
+    options.cpu.map(crate::process::pin_to).transpose()?;
+    let engine = Engine::listen_with(&options.address, config(options.spin))?;
+    engine.handle(ECHO, |value| value)?;
+    serve_bulk::<Buffer>(&engine)?;
+    serve_bulk::<Vec<u8>>(&engine)?;
+    println!("{}", engine.address().context("a listening engine has an address")?);
+    Ok(engine.serve()?)
+}

@@ -1,0 +1,89 @@
+//! Allocating memory, exposing it and taking it back.
+
+use std::fmt;
+
+use super::lift;
+use crate::{
+    Buffer, CacheStats, Engine, Exposed, Memory, MemoryError, MemoryMut, Number, RemoteBulk, Result,
+};
+
+/// Memory that peers may pull from and push to. Dropping it revokes that.
+#[must_use = "dropping it revokes the exposure"]
+pub struct ExposedMut<M: MemoryMut>(pub(super) caloris_bulk::ExposedMut<M>);
+
+impl Engine {
+    /// A zeroed, page-aligned library buffer: the kind that peers on `sm` read fastest.
+    ///
+    /// A freed one is used again, still registered. Fails if the process is out of address space.
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        Ok(self.shared.bulk.buffer(len)?)
+    }
+
+    /// Like [`Engine::buffer`], on transparent huge pages if the host grants them.
+    pub fn huge_buffer(&self, len: usize) -> Result<Buffer> {
+        Ok(self.shared.bulk.huge_buffer(len)?)
+    }
+
+    /// Lets peers pull from `memory` until it is taken back or dropped.
+    ///
+    /// Blocks only if the memory has to be pinned. If that fails, the error holds the memory.
+    #[inline]
+    pub fn expose<M: Memory>(&self, memory: M) -> Result<Exposed<M>, MemoryError<M>> {
+        self.shared.bulk.expose(memory).map_err(lift)
+    }
+
+    /// Like [`Engine::expose`], and peers may push to it as well. A push needs this engine to be driven.
+    #[inline]
+    pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
+        self.shared.bulk.expose_mut(memory).map(ExposedMut).map_err(lift)
+    }
+
+    /// Lets peers pull from a borrowed slice while `scope` runs. Its registration is not cached.
+    pub fn with_exposed<N: Number, T>(
+        &self,
+        slice: &[N],
+        scope: impl FnOnce(RemoteBulk) -> Result<T>,
+    ) -> Result<T> {
+        self.shared.bulk.with_exposed(slice, scope)?
+    }
+
+    /// Lets peers pull from a borrowed slice and push to it while `scope` runs.
+    ///
+    /// Fails as [`Damaged`](crate::ErrorKind::Damaged) if a push ended half-way.
+    pub fn with_exposed_mut<N: Number, T>(
+        &self,
+        slice: &mut [N],
+        scope: impl FnOnce(RemoteBulk) -> Result<T>,
+    ) -> Result<T> {
+        self.shared.bulk.with_exposed_mut(slice, scope)?
+    }
+
+    /// The counters of the registration cache.
+    pub fn cache_stats(&self) -> CacheStats {
+        self.shared.bulk.cache_stats()
+    }
+}
+
+impl<M: MemoryMut> ExposedMut<M> {
+    /// The descriptor to send to peers.
+    pub fn remote(&self) -> RemoteBulk {
+        self.0.remote()
+    }
+
+    /// Revokes the exposure and returns the memory, still registered. Never waits for a peer, and
+    /// no transfer writes to the memory afterwards.
+    ///
+    /// Fails as [`Damaged`](crate::ErrorKind::Damaged) if a push ended half-way, and as
+    /// [`Busy`](crate::ErrorKind::Busy) if a network card is still writing one. The error holds the
+    /// memory.
+    #[inline]
+    pub fn take_back(self) -> Result<M, MemoryError<M>> {
+        self.0.take_back().map_err(lift)
+    }
+}
+
+impl<M: MemoryMut> fmt::Debug for ExposedMut<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

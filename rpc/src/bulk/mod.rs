@@ -1,0 +1,21 @@
+//! The bulk layer as an engine offers it: with deadlines, futures and this crate's errors.
+
+mod expose;
+mod parcel;
+mod pool;
+mod transfer;
+
+pub use self::expose::ExposedMut;
+pub(crate) use self::parcel::{Parcel, fetch};
+pub use self::pool::{BufferPool, GetBuffer};
+pub use self::transfer::{PendingTransfer, Transfer};
+use crate::{Error, Memory};
+
+/// An [`Error`] together with the memory that the failed operation had taken.
+///
+/// `into_memory` gives the memory back, and `?` turns it into a plain error.
+pub type MemoryError<M> = caloris_bulk::MemoryError<M, Error>;
+
+fn lift<M: Memory>(error: caloris_bulk::MemoryError<M>) -> MemoryError<M> {
+    error.map(Error::from)
+}

@@ -1,0 +1,116 @@
+//! Pools of registered buffers, with waits that drive the engine.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use caloris_fabric::Time;
+
+use crate::engine::Shared;
+use crate::{Buffer, Engine, Error, ErrorKind, PoolStats, Result, Sleep};
+
+/// A fixed set of buffers that are registered ahead, in one or more sizes. Clones share them.
+///
+/// Dropping a buffer returns it. It is not cleared, so it holds what its last user left there.
+#[derive(Clone)]
+pub struct BufferPool {
+    shared: Arc<Shared>,
+    pool: caloris_bulk::BufferPool,
+}
+
+/// The wait for a pool's buffer. Await it, or call [`wait`](Self::wait).
+#[must_use = "it does nothing until it is awaited or waited for"]
+pub struct GetBuffer {
+    shared: Arc<Shared>,
+    get: caloris_bulk::GetBuffer,
+    deadline: Time,
+    /// Started only if no buffer is free.
+    timer: Option<Sleep>,
+}
+
+impl Engine {
+    /// A pool of `count` library buffers of `size` bytes. Blocks to register them.
+    pub fn buffer_pool(&self, count: usize, size: usize) -> Result<BufferPool> {
+        self.buffer_pool_set(&[(count, size)])
+    }
+
+    /// A pool with several sizes of buffers, given as `(count, size)`. Blocks to register them.
+    pub fn buffer_pool_set(&self, classes: &[(usize, usize)]) -> Result<BufferPool> {
+        Ok(BufferPool { shared: Arc::clone(&self.shared), pool: self.shared.bulk.pool(classes)? })
+    }
+}
+
+impl BufferPool {
+    /// Waits in line for a buffer of the smallest size that fits, cut to `len` bytes.
+    ///
+    /// Fails at once as [`ErrorKind::TooLarge`] if no size fits.
+    pub fn get(&self, len: usize) -> GetBuffer {
+        GetBuffer {
+            shared: Arc::clone(&self.shared),
+            get: self.pool.get(len),
+            deadline: Time::NEVER,
+            timer: None,
+        }
+    }
+
+    /// The smallest free buffer that fits, cut to `len` bytes, or `None` if none is free.
+    pub fn try_get(&self, len: usize) -> Result<Option<Buffer>> {
+        Ok(self.pool.try_get(len)?)
+    }
+
+    /// The length of the longest buffers.
+    pub fn max_len(&self) -> usize {
+        self.pool.max_len()
+    }
+
+    /// The state of each size, smallest first.
+    pub fn stats(&self) -> Vec<PoolStats> {
+        self.pool.stats()
+    }
+}
+
+impl GetBuffer {
+    /// Fails as [`ErrorKind::TimedOut`] if no buffer comes within `timeout` from now.
+    pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.deadline = timeout.into().map_or(Time::NEVER, |timeout| self.shared.now() + timeout);
+        self
+    }
+
+    /// Blocks until there is a buffer, driving the engine unless another thread does.
+    pub fn wait(mut self) -> Result<Buffer> {
+        Arc::clone(&self.shared).wait(Pin::new(&mut self))?
+    }
+}
+
+impl Future for GetBuffer {
+    type Output = Result<Buffer>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Buffer>> {
+        let Self { shared, get, deadline, timer } = self.get_mut();
+        if let Poll::Ready(buffer) = Pin::new(get).poll(cx) {
+            return Poll::Ready(Ok(buffer?));
+        }
+        // Even without a deadline, the timer tells when the engine closes.
+        ready!(
+            Pin::new(timer.get_or_insert_with(|| Sleep::until(shared, *deadline, None))).poll(cx)
+        )?;
+        Poll::Ready(Err(Error::new(
+            ErrorKind::TimedOut,
+            "timed out waiting for a buffer from the pool",
+        )))
+    }
+}
+
+impl fmt::Debug for BufferPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BufferPool").field(&self.stats()).finish()
+    }
+}
+
+impl fmt::Debug for GetBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GetBuffer").finish_non_exhaustive()
+    }
+}

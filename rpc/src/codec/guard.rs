@@ -1,0 +1,251 @@
+//! Limits on what decoding may cost.
+//!
+//! bincode checks a claimed length against the input only for strings. A few bytes can still nest
+//! deeply enough to overflow the stack, claim 2^60 elements that take no bytes, or swell into
+//! large elements. [`Guarded`] wraps each of serde's roles and charges for those.
+
+use std::cell::Cell;
+use std::fmt;
+
+use serde::de::{
+    DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
+};
+
+/// A message may decode into this much, plus so many times its length.
+const BASE_BYTES: usize = 64 << 20;
+const SWELLING: usize = 64;
+/// An element that takes no memory still takes time.
+const EMPTY_ELEMENT: usize = 64;
+
+/// How many levels a value may still nest.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Depth(pub u32);
+
+pub(super) struct Budget {
+    input: usize,
+    depth: Depth,
+    bytes: Cell<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Allowance<'a> {
+    budget: &'a Budget,
+    depth: Depth,
+    /// Whether the elements at this level are a collection's, whose number the peer chose.
+    is_collection: bool,
+}
+
+pub(super) struct Guarded<'a, T> {
+    inner: T,
+    allowance: Allowance<'a>,
+}
+
+impl Budget {
+    #[inline]
+    pub fn new(input: usize, depth: Depth) -> Self {
+        Self {
+            input,
+            depth,
+            bytes: Cell::new(input.saturating_mul(SWELLING).saturating_add(BASE_BYTES)),
+        }
+    }
+
+    #[inline]
+    pub fn guard<T>(&self, inner: T) -> Guarded<'_, T> {
+        Allowance { budget: self, depth: self.depth, is_collection: false }.guard(inner)
+    }
+}
+
+impl<'a> Allowance<'a> {
+    #[inline]
+    fn guard<T>(self, inner: T) -> Guarded<'a, T> {
+        Guarded { inner, allowance: self }
+    }
+
+    #[inline]
+    fn descend<T, E: Error>(self, visitor: T, is_collection: bool) -> Result<Guarded<'a, T>, E> {
+        let too_deep =
+            || E::custom(format_args!("it nests deeper than `max_depth`, {}", self.budget.depth.0));
+        let depth = Depth(self.depth.0.checked_sub(1).ok_or_else(too_deep)?);
+        Ok(Self { depth, is_collection, ..self }.guard(visitor))
+    }
+
+    #[inline]
+    fn charge<T, E: Error>(self) -> Result<(), E> {
+        if self.is_collection {
+            let cost = if size_of::<T>() == 0 { EMPTY_ELEMENT } else { size_of::<T>() };
+            let left = self.budget.bytes.get().checked_sub(cost);
+            self.budget
+                .bytes
+                .set(left.ok_or_else(|| E::custom("it has far more elements than bytes"))?);
+        }
+        Ok(())
+    }
+
+    /// Collections reserve room by the hint.
+    fn plausible(self, hint: Option<usize>) -> Option<usize> {
+        hint.map(|claimed| claimed.min(self.budget.input))
+    }
+}
+
+macro_rules! forward_leaves {
+    ($($method:ident)*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+            self.inner.$method(visitor)
+        }
+    )*};
+}
+
+macro_rules! forward_nested {
+    ($($method:ident($($argument:ident: $kind:ty),*) $is_collection:literal)*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, $($argument: $kind,)* visitor: V) -> Result<V::Value, Self::Error> {
+            self.inner.$method($($argument,)* self.allowance.descend(visitor, $is_collection)?)
+        }
+    )*};
+}
+
+type Names = &'static [&'static str];
+
+impl<'de, D: Deserializer<'de>> Deserializer<'de> for Guarded<'_, D> {
+    type Error = D::Error;
+
+    forward_leaves! {
+        deserialize_any deserialize_bool deserialize_char deserialize_f32 deserialize_f64
+        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
+        deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
+        deserialize_str deserialize_string deserialize_bytes deserialize_byte_buf
+        deserialize_unit deserialize_identifier deserialize_ignored_any
+    }
+
+    forward_nested! {
+        deserialize_seq() true
+        deserialize_map() true
+        deserialize_option() false
+        deserialize_tuple(len: usize) false
+        deserialize_newtype_struct(name: &'static str) false
+        deserialize_tuple_struct(name: &'static str, len: usize) false
+        deserialize_struct(name: &'static str, fields: Names) false
+        deserialize_enum(name: &'static str, variants: Names) false
+    }
+
+    fn deserialize_unit_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, D::Error> {
+        self.inner.deserialize_unit_struct(name, visitor)
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+impl<'de, V: Visitor<'de>> Visitor<'de> for Guarded<'_, V> {
+    type Value = V::Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.expecting(f)
+    }
+
+    fn visit_none<E: Error>(self) -> Result<V::Value, E> {
+        self.inner.visit_none()
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, value: D) -> Result<V::Value, D::Error> {
+        self.inner.visit_some(self.allowance.guard(value))
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, value: D) -> Result<V::Value, D::Error> {
+        self.inner.visit_newtype_struct(self.allowance.guard(value))
+    }
+
+    #[inline]
+    fn visit_seq<A: SeqAccess<'de>>(self, elements: A) -> Result<V::Value, A::Error> {
+        self.inner.visit_seq(self.allowance.guard(elements))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<V::Value, A::Error> {
+        self.inner.visit_map(self.allowance.guard(entries))
+    }
+
+    fn visit_enum<A: EnumAccess<'de>>(self, choice: A) -> Result<V::Value, A::Error> {
+        self.inner.visit_enum(self.allowance.guard(choice))
+    }
+}
+
+impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Guarded<'_, S> {
+    type Value = S::Value;
+
+    #[inline]
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
+        self.allowance.charge::<S::Value, _>()?;
+        self.inner.deserialize(self.allowance.guard(deserializer))
+    }
+}
+
+impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Guarded<'_, A> {
+    type Error = A::Error;
+
+    #[inline]
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, A::Error> {
+        self.inner.next_element_seed(self.allowance.guard(seed))
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        self.allowance.plausible(self.inner.size_hint())
+    }
+}
+
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for Guarded<'_, A> {
+    type Error = A::Error;
+
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, A::Error> {
+        self.inner.next_key_seed(self.allowance.guard(seed))
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
+        self.inner.next_value_seed(self.allowance.guard(seed))
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        self.allowance.plausible(self.inner.size_hint())
+    }
+}
+
+impl<'a, 'de, A: EnumAccess<'de>> EnumAccess<'de> for Guarded<'a, A> {
+    type Error = A::Error;
+    type Variant = Guarded<'a, A::Variant>;
+
+    fn variant_seed<S: DeserializeSeed<'de>>(
+        self,
+        seed: S,
+    ) -> Result<(S::Value, Self::Variant), A::Error> {
+        self.inner.variant_seed(seed).map(|(name, variant)| (name, self.allowance.guard(variant)))
+    }
+}
+
+impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Guarded<'_, A> {
+    type Error = A::Error;
+
+    forward_nested! {
+        tuple_variant(len: usize) false
+        struct_variant(fields: Names) false
+    }
+
+    fn unit_variant(self) -> Result<(), A::Error> {
+        self.inner.unit_variant()
+    }
+
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, A::Error> {
+        self.inner.newtype_variant_seed(self.allowance.guard(seed))
+    }
+}

@@ -1,0 +1,112 @@
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::num::NonZeroU8;
+
+use proptest::prelude::*;
+use serde::Deserialize;
+
+use super::fingerprint::fingerprint;
+use super::*;
+use crate::RemoteBulk;
+
+const DEPTH: Depth = Depth(128);
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+enum Tree {
+    Pair(Box<Tree>, Box<Tree>),
+    Named { children: BTreeMap<String, Tree> },
+    Leaf(Option<u8>),
+}
+
+fn shape<T: DeserializeOwned>() -> String {
+    tracer::trace::<T>().expect("the type can be traced").to_string()
+}
+
+fn complaint<T: DeserializeOwned + std::fmt::Debug>(bytes: &[u8]) -> String {
+    decode::<T>(bytes, DEPTH).unwrap_err().to_string()
+}
+
+#[test]
+fn a_shape_covers_every_variant_of_nested_and_recursive_types() {
+    assert_eq!(shape::<(i32, String, NonZeroU8)>(), "tuple(i32,str,u8)");
+    assert_eq!(
+        shape::<Result<Result<(), u8>, Vec<f64>>>(),
+        "enum(Ok:enum(Ok:unit,Err:u8),Err:seq(f64))"
+    );
+    assert_eq!(
+        shape::<Tree>(),
+        "enum(Pair:tuple(^0,^0),Named:struct(children:map(str,^0)),Leaf:option(u8))"
+    );
+    assert_ne!(fingerprint::<(RemoteBulk, SocketAddr, std::time::Duration)>(), 0);
+}
+
+#[test]
+fn fingerprints_ignore_the_names_of_types_but_not_of_fields() {
+    #[derive(Serialize, Deserialize)]
+    struct Read {
+        offset: u64,
+        len: u64,
+    }
+    #[derive(Serialize, Deserialize)]
+    struct Renamed {
+        offset: Offset,
+        len: usize,
+    }
+    #[derive(Serialize, Deserialize)]
+    struct Offset(u64);
+    #[derive(Serialize, Deserialize)]
+    struct Swapped {
+        len: u64,
+        offset: u64,
+    }
+    assert_eq!(fingerprint::<Read>(), fingerprint::<Renamed>());
+    assert_ne!(fingerprint::<Read>(), fingerprint::<Swapped>());
+    assert_eq!(fingerprint::<Bytes>(), fingerprint::<Vec<u8>>());
+    assert_ne!(fingerprint::<u64>(), fingerprint::<i64>());
+}
+
+#[test]
+fn a_type_that_validates_its_values_has_no_fingerprint() {
+    #[derive(Deserialize)]
+    #[serde(try_from = "u8")]
+    struct Even;
+    impl TryFrom<u8> for Even {
+        type Error = &'static str;
+        fn try_from(number: u8) -> Result<Self, Self::Error> {
+            number.is_multiple_of(2).then_some(Self).ok_or("odd")
+        }
+    }
+    assert_eq!(fingerprint::<Vec<Even>>(), 0);
+}
+
+#[test]
+fn the_hash_is_fnv_1a() {
+    assert_eq!(stable_hash(b"foobar"), 0x8594_4171_f739_67e8);
+}
+
+#[test]
+fn borrowed_twins_encode_as_their_owners_do() {
+    assert_eq!(*encode::<String>("ab").unwrap(), *encode::<String>(&"ab".to_owned()).unwrap());
+    assert_eq!(*encode::<Bytes>(&b"ab"[..]).unwrap(), [2, 0, 0, 0, 0, 0, 0, 0, b'a', b'b']);
+}
+
+#[test]
+fn hostile_claims_are_refused_by_name() {
+    let huge = (1u64 << 60).to_le_bytes();
+    assert!(complaint::<Vec<()>>(&huge).contains("more elements than bytes"));
+    assert!(complaint::<BTreeMap<(), ()>>(&huge).contains("more elements than bytes"));
+    assert!(complaint::<Bytes>(&huge).contains("end too early"));
+    assert!(complaint::<Tree>(&vec![0; 1 << 20]).contains("max_depth"));
+    assert!(complaint::<u8>(&[1, 2]).contains("bytes remaining"));
+    let nones = [&huge[..], &[0; 100_000]].concat();
+    assert!(complaint::<Vec<Option<[[u64; 32]; 32]>>>(&nones).contains("more elements than bytes"));
+}
+
+proptest! {
+    #[test]
+    fn whatever_decodes_survives_a_round_trip(bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => 0..3u8], 0..24)) {
+        if let Ok(tree) = decode::<Tree>(&bytes, DEPTH) {
+            prop_assert_eq!(decode::<Tree>(&encode::<Tree>(&tree).unwrap(), DEPTH).unwrap(), tree);
+        }
+    }
+}

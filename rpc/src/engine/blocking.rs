@@ -1,0 +1,124 @@
+//! The ways in which a thread lends itself to an engine.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use caloris_fabric::{Time, Wait};
+
+use super::driver::{Role, Visit};
+use super::signal::Signal;
+use super::turn::{Batch, Driving, is_worker};
+use super::{Engine, Shared};
+use crate::{Error, ErrorKind, Result};
+
+impl Engine {
+    /// Drives the engine on this thread until it has shut down. Threads that wait meanwhile sleep.
+    ///
+    /// Fails as [`ErrorKind::WouldBlock`] inside a handler.
+    pub fn serve(&self) -> Result<()> {
+        check_may_drive()?;
+        self.shared.run_until(Role::Server, pin!(self.shared.closed()))
+    }
+
+    /// Runs `future` on this thread, and drives the engine meanwhile unless another thread does.
+    ///
+    /// The calls that one poll of the future starts are sent together. Fails as
+    /// [`ErrorKind::WouldBlock`] on a thread that is driving an engine already.
+    pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
+        self.shared.wait(pin!(future.into_future()))
+    }
+
+    /// Does the work that is ready, waiting up to `timeout` for some. Returns whether there was any.
+    ///
+    /// Handlers run on this thread, inside this call. If another thread is driving, this one only
+    /// waits. Fails as [`ErrorKind::WouldBlock`] inside a handler.
+    pub fn progress(&self, timeout: Duration) -> Result<bool> {
+        check_may_drive()?;
+        let _driving = Driving::begin()?;
+        let until = if timeout.is_zero() { Time::ZERO } else { self.shared.now() + timeout };
+        Ok(Signal::with(|signal| {
+            let mut visit = Visit::new(&self.shared, signal, Role::Waiter);
+            loop {
+                signal.lower();
+                let worked = visit.attend(until);
+                if worked || timeout.is_zero() || self.is_closed() || self.shared.now() >= until {
+                    return worked;
+                }
+            }
+        }))
+    }
+
+    /// Flushes, and says how long an event loop may sleep on the engine's file descriptor:
+    /// zero for "not at all", and `None` for "until it is readable".
+    ///
+    /// Always follow it with [`finish_wait`](Self::finish_wait) and then
+    /// [`progress`](Self::progress). Between the two, whatever leaves work or an earlier deadline
+    /// makes the descriptor readable.
+    #[must_use = "sleeping longer loses wake-ups"]
+    pub fn prepare_wait(&self) -> Option<Duration> {
+        let now = self.shared.now();
+        match self.shared.prepare_wait(now) {
+            Wait::Busy => Some(Duration::ZERO),
+            Wait::Until(deadline) => deadline.left(now),
+        }
+    }
+
+    /// Ends the wait that [`prepare_wait`](Self::prepare_wait) began.
+    pub fn finish_wait(&self) {
+        self.shared.finish_wait();
+    }
+}
+
+/// The descriptor to wait on after [`Engine::prepare_wait`].
+impl AsFd for Engine {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.bell.as_fd()
+    }
+}
+
+fn check_may_drive() -> Result<()> {
+    match is_worker() {
+        true => Err(Error::new(
+            ErrorKind::WouldBlock,
+            "a pool's worker cannot drive an engine; use another thread",
+        )),
+        false => Ok(()),
+    }
+}
+
+impl Shared {
+    /// Blocks until `future` is ready. If that is not allowed, it has not been polled.
+    #[inline]
+    pub fn wait<F: Future>(self: &Arc<Self>, future: Pin<&mut F>) -> Result<F::Output> {
+        self.run_until(if is_worker() { Role::Worker } else { Role::Waiter }, future)
+    }
+
+    #[inline]
+    fn run_until<F: Future>(
+        self: &Arc<Self>,
+        role: Role,
+        mut future: Pin<&mut F>,
+    ) -> Result<F::Output> {
+        let _driving = Driving::begin()?;
+        Ok(Signal::with(|signal| {
+            let mut visit = Visit::new(self, signal, role);
+            loop {
+                signal.lower();
+                let batch = Batch::begin(self);
+                if let Poll::Ready(output) =
+                    future.as_mut().poll(&mut Context::from_waker(signal.waker()))
+                {
+                    return output;
+                }
+                drop(batch);
+                visit.attend(Time::NEVER);
+                while !signal.is_raised() {
+                    visit.attend(Time::NEVER);
+                }
+            }
+        }))
+    }
+}

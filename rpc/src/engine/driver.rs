@@ -1,0 +1,223 @@
+//! The driver's seat, which one thread has at a time, and the step that it repeats.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use caloris_fabric::{Events, Time, Wait};
+
+use super::Shared;
+use super::patience::Patience;
+use super::signal::Signal;
+use super::turn::Batch;
+use crate::Waiting;
+use crate::protocol::{Later, Work};
+
+/// Who drives, and who would.
+pub(super) struct Seat {
+    /// Whoever takes this is the driver.
+    kit: Option<Box<Kit>>,
+    /// The threads that have come to serve. While there is one, mere waiters leave the seat to it.
+    servers: usize,
+    /// The threads to tell when the seat is left, each by the address of its signal.
+    standing: Vec<(usize, Waker)>,
+}
+
+/// What a driver works with. It is kept, so that a step allocates nothing.
+struct Kit {
+    events: Events,
+    work: Vec<Work>,
+    later: Later,
+    patience: Patience,
+}
+
+/// Why a thread has come to the engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Server,
+    Waiter,
+    /// A pool's worker, which never drives.
+    Worker,
+}
+
+/// One thread's stay at an engine. It drives when it can, and stands by when it cannot.
+pub(super) struct Visit<'a> {
+    shared: &'a Arc<Shared>,
+    signal: &'a Signal,
+    role: Role,
+    kit: Option<Box<Kit>>,
+    has_stood: bool,
+}
+
+impl Seat {
+    pub fn new(waiting: Waiting) -> Self {
+        let kit = Kit {
+            events: Events::new(),
+            work: Vec::new(),
+            later: Later::default(),
+            patience: Patience::new(waiting),
+        };
+        Self { kit: Some(Box::new(kit)), servers: 0, standing: Vec::new() }
+    }
+}
+
+impl<'a> Visit<'a> {
+    #[inline]
+    pub fn new(shared: &'a Arc<Shared>, signal: &'a Signal, role: Role) -> Self {
+        if role == Role::Server {
+            let mut core = shared.lock();
+            core.state().seat.servers += 1;
+            // A waiter that is asleep in the seat has to get up.
+            core.wake_sleepers();
+        }
+        Self { shared, signal, role, kit: None, has_stood: false }
+    }
+
+    /// Drives or stands by until something has happened, the signal is raised, or it is `until`.
+    ///
+    /// Returns whether this thread did any work.
+    #[inline]
+    pub fn attend(&mut self, until: Time) -> bool {
+        if self.kit.is_none() && !self.take_seat_or_stand(until) {
+            return false;
+        }
+        loop {
+            let Some(kit) = &mut self.kit else { return false };
+            let now = self.shared.now();
+            let (worked, must_leave) = kit.step(self.shared, now, self.role);
+            if worked {
+                kit.patience.found_work(now);
+            }
+            if worked || must_leave || self.signal.is_raised() || now >= until {
+                kit.patience.interrupt();
+                if must_leave {
+                    self.leave();
+                }
+                return worked;
+            }
+            if self.shared.config.network.is_some() || !kit.patience.should_spin(now) {
+                self.sleep(now, until);
+            }
+        }
+    }
+
+    #[inline]
+    fn take_seat_or_stand(&mut self, until: Time) -> bool {
+        let mut core = self.shared.lock();
+        let seat = &mut core.state().seat;
+        if self.role == Role::Server || self.role == Role::Waiter && seat.servers == 0 {
+            self.kit = seat.kit.take();
+        }
+        if self.kit.is_some() {
+            return true;
+        }
+        // If nobody drives, a worker's call must still time out.
+        let is_undriven = seat.kit.is_some() && seat.servers == 0;
+        let id = std::ptr::from_ref(self.signal).addr();
+        if !seat.standing.iter().any(|(known, _)| *known == id) {
+            seat.standing.push((id, self.signal.waker().clone()));
+        }
+        self.has_stood = true;
+        let (now, mut until) = (self.shared.now(), until);
+        if is_undriven {
+            core.expire(now);
+            until = until.min(core.next_deadline());
+        }
+        core.endpoint.flush();
+        drop(core);
+        self.signal.park(until.left(now));
+        false
+    }
+
+    fn sleep(&self, now: Time, until: Time) {
+        if let Wait::Until(deadline) = self.shared.prepare_wait(now) {
+            match (&self.shared.config.network, deadline.min(until).left(now)) {
+                (Some(network), Some(span)) => network.advance(span),
+                // A server that came before the preparation did not ring.
+                _ if self.role == Role::Waiter && self.shared.lock().state().seat.servers > 0 => {}
+                (_, timeout) => self.signal.sleep_on(&self.shared.bell, timeout),
+            }
+        }
+        self.shared.finish_wait();
+    }
+
+    /// Gives the seat up, and tells whoever may want it.
+    #[inline]
+    fn leave(&mut self) {
+        let mut core = self.shared.lock();
+        let super::shared::State { core: protocol, seat } = core.state();
+        if let Some(kit) = self.kit.take() {
+            seat.kit = Some(kit);
+            // An event loop that sleeps meanwhile has to prepare its wait afresh.
+            protocol.wake_sleepers();
+        }
+        let id = std::ptr::from_ref(self.signal).addr();
+        seat.standing.retain(|(known, _)| *known != id);
+        if seat.kit.is_some() && !seat.standing.is_empty() {
+            protocol.later.wakers.extend(seat.standing.drain(..).map(|(_, waker)| waker));
+        }
+    }
+}
+
+impl Drop for Visit<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.role == Role::Server {
+            self.shared.lock().state().seat.servers -= 1;
+        }
+        if self.kit.is_some() || self.has_stood || self.role == Role::Server {
+            self.leave();
+        }
+    }
+}
+
+impl Kit {
+    /// One turn of the engine. Returns whether anything happened, and whether to leave the seat.
+    #[inline]
+    fn step(&mut self, shared: &Arc<Shared>, now: Time, role: Role) -> (bool, bool) {
+        let _batch = Batch::begin(shared);
+        let mut core = shared.lock();
+        let mut worked = core.poll(now, &mut self.events, &mut self.work);
+        let must_leave = role == Role::Waiter && core.state().seat.servers > 0;
+        if worked {
+            std::mem::swap(&mut core.later, &mut self.later);
+        }
+        drop(core);
+        if worked {
+            let events = ClearOnDrop(&mut self.events);
+            for (position, work) in self.work.drain(..).enumerate() {
+                // The handlers before this one may have taken a while.
+                crate::handler::perform(
+                    shared,
+                    work,
+                    events.0,
+                    if position == 0 { now } else { shared.now() },
+                );
+            }
+            self.later.run();
+        }
+        worked |= shared.tasks.run_runnable();
+        (worked, must_leave)
+    }
+}
+
+/// Clearing may drop the user's memory, so it must not be left to the next poll, under the lock.
+struct ClearOnDrop<'a>(&'a mut Events);
+
+impl Drop for ClearOnDrop<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.clear();
+    }
+}
+
+impl Shared {
+    pub(super) fn prepare_wait(&self, now: Time) -> Wait {
+        let wait = self.lock().prepare_wait(now);
+        if self.tasks.prepare_wait() { wait } else { Wait::Busy }
+    }
+
+    pub(super) fn finish_wait(&self) {
+        self.tasks.finish_wait();
+        self.lock().finish_wait();
+    }
+}

@@ -1,0 +1,118 @@
+//! The engine: the protocol behind one lock, and the threads that take turns to drive it.
+
+mod blocking;
+mod driver;
+mod operation;
+mod patience;
+mod shared;
+mod shutdown;
+mod signal;
+mod sleep;
+mod tasks;
+mod turn;
+
+use std::fmt;
+use std::sync::Arc;
+
+use caloris_fabric::{Address, Endpoint};
+
+pub(crate) use self::operation::Operation;
+pub(crate) use self::shared::Shared;
+pub use self::shutdown::Shutdown;
+pub use self::sleep::Sleep;
+pub(crate) use self::tasks::Tasks;
+pub(crate) use self::turn::{check_may_block, never_drive_on_this_thread};
+use crate::protocol::Target;
+use crate::{Config, Peer, Result};
+
+/// One party in a system of RPCs: it calls peers, serves their calls, and transfers bulk data.
+///
+/// It starts no thread. Work happens while some thread is in [`serve`](Self::serve),
+/// [`progress`](Self::progress), [`block_on`](Self::block_on) or a `wait`. Clones refer to the
+/// same engine, and dropping the last one closes it at once; [`shutdown`](Self::shutdown) is the
+/// gentle way.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) shared: Arc<Shared>,
+    /// Absent from the handles that the engine itself holds, or it could never be dropped.
+    _owner: Option<Arc<Owner>>,
+}
+
+struct Owner(Arc<Shared>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Engine {
+    /// An engine that does not listen, for a transport such as `"sm"` or `"tcp"`.
+    ///
+    /// A peer's whole address will do too. Its peers can call it back over the connections that it
+    /// opens. Does not block.
+    pub fn new(transport: &str) -> Result<Self> {
+        Self::new_with(transport, Config::default())
+    }
+
+    /// An engine that listens at `address`: `sm`, `sm://NAME`, `tcp` or `tcp://HOST[:PORT]`.
+    ///
+    /// Fails if the address is malformed or taken. Blocks only to resolve a host name.
+    pub fn listen(address: &str) -> Result<Self> {
+        Self::listen_with(address, Config::default())
+    }
+
+    /// Like [`Engine::new`], with other settings.
+    pub fn new_with(transport: &str, config: Config) -> Result<Self> {
+        config.check()?;
+        Self::around(Endpoint::new(&transport.parse()?, config.for_fabric())?, config)
+    }
+
+    /// Like [`Engine::listen`], with other settings.
+    pub fn listen_with(address: &str, config: Config) -> Result<Self> {
+        config.check()?;
+        Self::around(Endpoint::listen(&address.parse()?, config.for_fabric())?, config)
+    }
+
+    fn around(endpoint: Endpoint, config: Config) -> Result<Self> {
+        let shared = Arc::new(Shared::new(endpoint, config));
+        Ok(Self { _owner: Some(Arc::new(Owner(Arc::clone(&shared)))), shared })
+    }
+
+    /// A handle that does not keep the engine open.
+    #[inline]
+    pub(crate) fn unowned(shared: &Arc<Shared>) -> Self {
+        Self { shared: Arc::clone(shared), _owner: None }
+    }
+
+    /// The address that peers can use, if it listens.
+    pub fn address(&self) -> Option<&str> {
+        self.shared.address.as_deref()
+    }
+
+    /// The peer at `address`. It is connected on first use, and again after it has restarted.
+    ///
+    /// Fails if the address is malformed or does not resolve. Blocks only to resolve a host name.
+    pub fn peer(&self, address: &str) -> Result<Peer> {
+        Ok(Peer::new(self.clone(), Target::at(&address.parse::<Address>()?)?))
+    }
+
+    /// Runs `calls`, and sends all the calls that it starts together, when it returns.
+    pub fn batch<T>(&self, calls: impl FnOnce() -> T) -> T {
+        let _batch = turn::Batch::begin(&self.shared);
+        calls()
+    }
+
+    /// Runs `future` on whichever thread drives the engine, until it ends or the engine closes.
+    ///
+    /// It must not block. A panic ends only that future.
+    pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
+        self.shared.tasks.spawn(future).schedule();
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("address", &self.address()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,142 @@
+//! What all handles to an engine share, and its lock.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use caloris_bulk::Bulk;
+use caloris_fabric::{Bell, Endpoint, Time};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::driver::Seat;
+use super::shutdown::Ending;
+use super::tasks::Tasks;
+use super::turn::Batch;
+use crate::codec::{Depth, Fingerprints, Types};
+use crate::protocol::Core;
+use crate::{Config, ThreadPool};
+
+pub(crate) struct Shared {
+    pub config: Config,
+    pub address: Option<String>,
+    pub bulk: Bulk,
+    pub tasks: Tasks,
+    pub pools: Mutex<Vec<ThreadPool>>,
+    pub(super) bell: Bell,
+    pub(super) ending: Ending,
+    congested: Arc<AtomicUsize>,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub core: Core,
+    pub seat: Seat,
+}
+
+/// The engine's lock. Releasing it sends what was queued, and runs what had to wait for that.
+pub(crate) struct Locked<'a> {
+    shared: &'a Shared,
+    /// Absent only while it is dropped.
+    state: Option<MutexGuard<'a, State>>,
+}
+
+impl Shared {
+    pub(super) fn new(endpoint: Endpoint, config: Config) -> Self {
+        let (bell, address) =
+            (endpoint.bell().clone(), endpoint.address().map(ToString::to_string));
+        let bulk = Bulk::new(&endpoint, config.for_bulk());
+        let core = Core::new(endpoint, &config);
+        Self {
+            address,
+            bulk,
+            tasks: Tasks::new(bell.clone()),
+            pools: Mutex::default(),
+            bell,
+            ending: Ending::default(),
+            congested: Arc::clone(&core.congested),
+            state: Mutex::new(State { core, seat: Seat::new(config.waiting) }),
+            config,
+        }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.config.network.as_ref().map_or_else(Time::now, |network| network.now())
+    }
+
+    #[inline]
+    pub fn depth(&self) -> Depth {
+        Depth(self.config.max_depth)
+    }
+
+    /// Whether any peer has to read some replies before more of its requests run.
+    #[inline]
+    pub fn has_congestion(&self) -> bool {
+        self.congested.load(Relaxed) > 0
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Locked<'_> {
+        Locked { shared: self, state: Some(self.state.lock()) }
+    }
+
+    /// The lock, and the fingerprints of `types`, which are traced outside it on first use.
+    #[inline]
+    pub fn lock_with_fingerprints(&self, types: Option<Types>) -> (Locked<'_>, Fingerprints) {
+        let core = self.lock();
+        let Some(types) = types else { return (core, Fingerprints::default()) };
+        if let Some(&known) = core.fingerprints.get(&types.id) {
+            return (core, known);
+        }
+        drop(core);
+        let traced = (types.trace)();
+        let mut core = self.lock();
+        core.fingerprints.insert(types.id, traced);
+        (core, traced)
+    }
+}
+
+impl Locked<'_> {
+    #[inline]
+    pub(super) fn state(&mut self) -> &mut State {
+        self.state.as_mut().expect("it is held until dropped")
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Core;
+
+    #[inline]
+    fn deref(&self) -> &Core {
+        &self.state.as_ref().expect("it is held until dropped").core
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Core {
+        &mut self.state().core
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.endpoint.needs_flush() && !Batch::defers(self.shared) {
+            self.endpoint.flush();
+        }
+        if !self.later.is_empty() {
+            self.unlock_and_run_later();
+        }
+    }
+}
+
+impl Locked<'_> {
+    #[cold]
+    fn unlock_and_run_later(&mut self) {
+        let mut later = std::mem::take(&mut self.later);
+        self.state = None;
+        later.run();
+    }
+}

@@ -1,0 +1,133 @@
+//! Ending an engine: gently through [`Engine::shutdown`], or at once when it is dropped.
+
+use std::fmt;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use caloris_fabric::Time;
+use parking_lot::Mutex;
+use slab::Slab;
+
+use super::{Engine, Shared, Sleep};
+use crate::Result;
+use crate::protocol::Phase;
+
+/// The kernel does not tell when a socket has drained, so shutdown has to look.
+const LOOK_EVERY: Duration = Duration::from_millis(1);
+
+/// Those who wait for the engine to close; `None` once it has.
+pub(super) struct Ending(Mutex<Option<Slab<Waker>>>);
+
+impl Default for Ending {
+    fn default() -> Self {
+        Self(Mutex::new(Some(Slab::new())))
+    }
+}
+
+/// A shutdown that is under way. Wait for it, await it, or drop it and leave it to whoever drives.
+pub struct Shutdown {
+    engine: Engine,
+    key: Option<usize>,
+}
+
+impl Engine {
+    /// Begins to shut down, and returns at once. Any thread or handler may ask, any number of times.
+    ///
+    /// New requests are refused. Running handlers, calls in flight and unsent messages get until
+    /// [`shutdown_timeout`](crate::Config::shutdown_timeout). Then what remains fails, exposures are
+    /// revoked, the handlers are dropped, and the address is free again.
+    pub fn shutdown(&self) -> Shutdown {
+        let mut core = self.shared.lock();
+        if core.phase == Phase::Running {
+            core.phase = Phase::Draining;
+            let (shared, mark) = (Arc::clone(&self.shared), core.mark());
+            drop(core);
+            let deadline = shared.now() + shared.config.shutdown_timeout;
+            self.spawn(async move {
+                shared.drain(mark, deadline).await;
+                shared.close();
+            });
+        }
+        Shutdown { engine: self.clone(), key: None }
+    }
+
+    /// Whether the engine has finished shutting down.
+    pub fn is_closed(&self) -> bool {
+        self.shared.ending.0.lock().is_none()
+    }
+}
+
+impl Shared {
+    async fn drain(self: &Arc<Self>, mark: u64, deadline: Time) {
+        loop {
+            // The first pause also lets the handler that asked for the shutdown send its reply.
+            let pause = Sleep::until(self, self.now() + LOOK_EVERY, None).await;
+            if pause.is_err() || self.lock().is_drained(mark) {
+                return;
+            }
+            if self.now() >= deadline {
+                return tracing::warn!(
+                    "`shutdown_timeout` is over, and work under way is cut short"
+                );
+            }
+        }
+    }
+
+    pub(super) fn close(&self) {
+        let mut core = self.lock();
+        if core.phase == Phase::Closed {
+            return;
+        }
+        core.close();
+        drop(core);
+        self.tasks.close();
+        let pools = std::mem::take(&mut *self.pools.lock());
+        pools.iter().for_each(|pool| pool.close());
+        let waiters = self.ending.0.lock().take();
+        waiters.into_iter().flatten().for_each(|(_, waker)| waker.wake());
+    }
+
+    pub(super) fn closed(self: &Arc<Self>) -> Shutdown {
+        Shutdown { engine: Engine::unowned(self), key: None }
+    }
+}
+
+impl Shutdown {
+    /// Blocks until the engine has closed, driving it unless another thread does.
+    ///
+    /// A handler must not wait: shutdown waits for the handler.
+    pub fn wait(self) -> Result<()> {
+        Arc::clone(&self.engine.shared).wait(pin!(self))
+    }
+}
+
+impl Future for Shutdown {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let Self { engine, key } = self.get_mut();
+        let mut waker = cx.waker().clone();
+        let Some(waiters) = &mut *engine.shared.ending.0.lock() else { return Poll::Ready(()) };
+        match key {
+            Some(key) => std::mem::swap(&mut waiters[*key], &mut waker),
+            None => *key = Some(waiters.insert(waker)),
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for Shutdown {
+    fn drop(&mut self) {
+        let _waker = self
+            .key
+            .and_then(|key| self.engine.shared.ending.0.lock().as_mut().map(|all| all.remove(key)));
+    }
+}
+
+impl fmt::Debug for Shutdown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shutdown").field("is_closed", &self.engine.is_closed()).finish()
+    }
+}

@@ -1,0 +1,102 @@
+//! Waking a blocked thread, whether it is parked or asleep on an engine's descriptor.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use caloris_fabric::Bell;
+use crossbeam::sync::{Parker, Unparker};
+use parking_lot::Mutex;
+
+const AWAKE: u8 = 0;
+const RAISED: u8 = 1;
+const PARKED: u8 = 2;
+const ON_BELL: u8 = 3;
+
+/// A thread's own end of its signal.
+pub(super) struct Signal {
+    flag: Arc<Flag>,
+    waker: Waker,
+    parker: Parker,
+}
+
+struct Flag {
+    state: AtomicU8,
+    unparker: Unparker,
+    /// What the thread sleeps on while the state is `ON_BELL`.
+    bell: Mutex<Option<Bell>>,
+}
+
+impl Signal {
+    fn new() -> Self {
+        let parker = Parker::new();
+        let flag = Arc::new(Flag {
+            state: AtomicU8::new(AWAKE),
+            unparker: parker.unparker().clone(),
+            bell: Mutex::default(),
+        });
+        Self { waker: Arc::clone(&flag).into(), flag, parker }
+    }
+
+    #[inline]
+    pub fn with<T>(mut wait: impl FnMut(&Self) -> T) -> T {
+        thread_local!(static SIGNAL: Signal = Signal::new());
+        SIGNAL.try_with(&mut wait).unwrap_or_else(|_| wait(&Self::new()))
+    }
+
+    #[inline]
+    pub fn waker(&self) -> &Waker {
+        &self.waker
+    }
+
+    #[inline]
+    pub fn is_raised(&self) -> bool {
+        self.flag.state.load(Relaxed) == RAISED
+    }
+
+    /// Call before looking at what the signal is about.
+    #[inline]
+    pub fn lower(&self) {
+        self.flag.state.swap(AWAKE, Acquire);
+    }
+
+    /// May return early.
+    pub fn park(&self, timeout: Option<Duration>) {
+        self.block(PARKED, || {
+            timeout.map_or_else(|| self.parker.park(), |timeout| self.parker.park_timeout(timeout))
+        });
+    }
+
+    /// May return early.
+    pub fn sleep_on(&self, bell: &Bell, timeout: Option<Duration>) {
+        *self.flag.bell.lock() = Some(bell.clone());
+        self.block(ON_BELL, || bell.sleep(timeout));
+        *self.flag.bell.lock() = None;
+    }
+
+    fn block(&self, state: u8, sleep: impl FnOnce()) {
+        if self.flag.state.compare_exchange(AWAKE, state, AcqRel, Relaxed).is_ok() {
+            sleep();
+            let _ = self.flag.state.compare_exchange(state, AWAKE, Relaxed, Relaxed);
+        }
+    }
+}
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        match self.state.swap(RAISED, AcqRel) {
+            PARKED => self.unparker.unpark(),
+            ON_BELL => {
+                let bell = self.bell.lock().clone();
+                bell.iter().for_each(Bell::ring);
+            }
+            _ => {}
+        }
+    }
+}

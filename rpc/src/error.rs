@@ -1,0 +1,185 @@
+//! The one error type.
+
+use std::any::Any;
+use std::{fmt, io};
+
+use caloris_bulk::Memory;
+use caloris_fabric as fabric;
+
+/// A result whose error is caloris's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure. Its text names the operation, the peer and the cause.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    may_have_run: bool,
+}
+
+/// The causes that a program may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An address is malformed, does not resolve, or cannot serve its purpose.
+    InvalidAddress,
+    /// The port or name is taken.
+    AddressInUse,
+    /// A setting has a value that cannot work.
+    InvalidConfig,
+    /// The name, or another with the same hash, is registered already.
+    AlreadyRegistered,
+    /// No connection to the peer could be opened.
+    Unreachable,
+    /// The connection broke, or the peer closed it.
+    PeerLost,
+    /// The peer sent bytes that break the protocol.
+    Protocol,
+    /// The peer was not admitted, or the exposure does not grant that access.
+    Denied,
+    /// The deadline passed, or a transfer made no progress for too long.
+    TimedOut,
+    /// The request that this was done for, or the other side of a transfer, was given up.
+    Cancelled,
+    /// There is no room just now, here or in the peer. It may work later.
+    Overloaded,
+    /// This engine or the peer is shutting down, or has done so.
+    ShutDown,
+    /// The peer has no handler of that name.
+    UnknownRpc,
+    /// The peer has no provider with that id.
+    UnknownProvider,
+    /// The two sides disagree on the RPC's types, or a value cannot be encoded or decoded.
+    TypeMismatch,
+    /// The handler returned an error, panicked, or dropped its responder.
+    Handler,
+    /// A size is over its limit.
+    TooLarge,
+    /// The memory was taken back, or its owner has restarted.
+    Revoked,
+    /// A range reaches past the end of the memory.
+    OutOfRange,
+    /// A network card still holds the memory.
+    Busy,
+    /// A push into the memory ended half-way.
+    Damaged,
+    /// A blocking call was made where it would stall an engine.
+    WouldBlock,
+    /// The process has run out of descriptors, locked memory or address space.
+    Exhausted,
+    /// Any other failure of the operating system.
+    Io,
+}
+
+impl Error {
+    /// An error for a handler to return. Its caller gets the text, as [`ErrorKind::Handler`].
+    ///
+    /// Failures that callers should match on belong in the reply's type instead.
+    pub fn handler(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Handler, message)
+    }
+
+    /// The cause, for matching.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// For a failed call: false if its handler surely did not run, so that it is safe to repeat.
+    pub fn may_have_run(&self) -> bool {
+        self.0.may_have_run
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Box::new(Details { kind, message: message.to_string(), may_have_run: false }))
+    }
+
+    pub(crate) fn shut_down() -> Self {
+        Self::new(ErrorKind::ShutDown, "the engine has shut down")
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the caller gave the request up")
+    }
+
+    pub(crate) fn timed_out() -> Self {
+        Self::new(ErrorKind::TimedOut, "timed out")
+    }
+
+    pub(crate) fn panicked(what: &str, payload: &(dyn Any + Send)) -> Self {
+        let text = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref().copied());
+        Self::handler(format_args!("{what} panicked: {}", text.unwrap_or("with no message")))
+            .ran(true)
+    }
+
+    pub(crate) fn ran(mut self, may_have_run: bool) -> Self {
+        self.0.may_have_run = may_have_run;
+        self
+    }
+
+    /// Says what was being done.
+    #[cold]
+    pub(crate) fn during(mut self, doing: impl fmt::Display) -> Self {
+        self.0.message = format!("{doing}: {}", self.0.message);
+        self
+    }
+
+    #[cold]
+    pub(crate) fn in_call(self, rpc: impl fmt::Display, peer: impl fmt::Display) -> Self {
+        let verdict = if self.may_have_run() { "may have run" } else { "did not run" };
+        let mut error = self.during(format_args!("call of {rpc} on {peer}"));
+        if error.kind() != ErrorKind::Handler {
+            error.0.message += &format!(" (the handler {verdict})");
+        }
+        error
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl From<fabric::Error> for Error {
+    fn from(error: fabric::Error) -> Self {
+        use fabric::ErrorKind as Below;
+        let kind = match error.kind() {
+            Below::InvalidAddress => ErrorKind::InvalidAddress,
+            Below::AddressInUse => ErrorKind::AddressInUse,
+            Below::Unreachable => ErrorKind::Unreachable,
+            Below::PeerLost => ErrorKind::PeerLost,
+            Below::Protocol => ErrorKind::Protocol,
+            Below::Denied => ErrorKind::Denied,
+            Below::Revoked => ErrorKind::Revoked,
+            Below::OutOfRange => ErrorKind::OutOfRange,
+            Below::Stalled => ErrorKind::TimedOut,
+            Below::Cancelled => ErrorKind::Cancelled,
+            Below::Busy => ErrorKind::Busy,
+            Below::Damaged => ErrorKind::Damaged,
+            Below::TooLarge => ErrorKind::TooLarge,
+            Below::Exhausted => ErrorKind::Exhausted,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::new(ErrorKind::Io, error)
+    }
+}
+
+impl<M: Memory> From<crate::MemoryError<M>> for Error {
+    fn from(error: crate::MemoryError<M>) -> Self {
+        error.into_error()
+    }
+}

@@ -1,0 +1,160 @@
+//! Registering handlers. Each runs in one of three places: inline on the driving thread, as a
+//! future polled there, or on a pool of threads.
+
+mod dispatch;
+mod request;
+mod responder;
+
+use std::any::type_name;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+pub(crate) use self::dispatch::perform;
+pub use self::request::Request;
+pub use self::responder::Responder;
+
+use self::responder::Duty;
+use crate::codec::{self, Depth, Fingerprints, Scratch, Types};
+use crate::engine::Tasks;
+use crate::protocol::Phase;
+use crate::rpc::Name;
+use crate::{Engine, Error, Result, Rpc, ThreadPool, Value};
+
+pub(crate) struct Handler {
+    pub name: Name,
+    pub fingerprints: Fingerprints,
+    /// Its types, for people.
+    pub signature: String,
+    pool: Option<ThreadPool>,
+    body: Body,
+}
+
+type InlineBody = dyn Fn(&[u8], Depth) -> Result<Scratch> + Send + Sync;
+type DeferredBody = dyn Fn(&[u8], Duty) + Send + Sync;
+
+/// A handler without its types: it takes encoded arguments.
+enum Body {
+    Inline(Box<InlineBody>),
+    Deferred(Box<DeferredBody>),
+}
+
+impl Handler {
+    #[inline]
+    pub fn is_inline(&self) -> bool {
+        matches!(self.body, Body::Inline(_))
+    }
+}
+
+impl Body {
+    fn deferred<A: Value, R: Value>(
+        handler: impl Fn(Request, A, Responder<R>) + Send + Sync + 'static,
+    ) -> Self {
+        Self::Deferred(Box::new(move |bytes, duty| {
+            match catching(|| codec::decode(bytes, duty.shared().depth())).flatten() {
+                Ok(arguments) => handler(duty.request(), arguments, Responder::new(duty)),
+                Err(error) => duty.discharge(Err(error)),
+            }
+        }))
+    }
+}
+
+/// Turns a panic of the user's code into an error for the caller.
+#[inline]
+fn catching<T>(run: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(run)).map_err(|payload| Error::panicked("the handler", &*payload))
+}
+
+impl Engine {
+    /// Serves `rpc` inline, on the driving thread. For work that is short and never blocks.
+    ///
+    /// Like all the ways to register, it fails as
+    /// [`AlreadyRegistered`](crate::ErrorKind::AlreadyRegistered) if the name has a handler, which
+    /// then stays. A handler that panics fails its call, and the engine goes on.
+    pub fn handle<A: Value, R: Value>(
+        &self,
+        rpc: Rpc<A, R>,
+        handler: impl Fn(A) -> R + Send + Sync + 'static,
+    ) -> Result<()> {
+        let body = move |bytes: &[u8], depth| {
+            let reply = handler(codec::decode(bytes, depth)?);
+            codec::encode::<R>(&reply).map_err(|error| error.ran(true))
+        };
+        self.add_handler(rpc, None, Body::Inline(Box::new(body)))
+    }
+
+    /// Serves `rpc` as a future on the driving thread. For work that awaits transfers or calls.
+    ///
+    /// **The closure is cloned for each call, captures and all.** Capture shared state in an `Arc`:
+    /// a change to a plain capture is lost when the call ends.
+    pub fn handle_async<A: Value, R: Value, F>(
+        &self,
+        rpc: Rpc<A, R>,
+        handler: impl FnOnce(Request, A) -> F + Clone + Send + Sync + 'static,
+    ) -> Result<()>
+    where
+        F: Future<Output = Result<R>> + Send + 'static,
+    {
+        self.handle_deferred(rpc, move |request, arguments, responder| {
+            let (handler, shared) = (handler.clone(), Arc::clone(&request.engine().shared));
+            Tasks::run(shared.tasks.spawn(async move {
+                let mut reply = pin!(async { handler(request, arguments).await });
+                let outcome = poll_fn(|cx| match catching(|| reply.as_mut().poll(cx)) {
+                    Ok(poll) => poll.map(Ok),
+                    Err(panic) => Poll::Ready(Err(panic)),
+                })
+                .await;
+                responder.conclude(outcome);
+            }));
+        })
+    }
+
+    /// Serves `rpc` on a pool of threads. For work that blocks, such as disk I/O.
+    pub fn handle_on<A: Value, R: Value>(
+        &self,
+        pool: &ThreadPool,
+        rpc: Rpc<A, R>,
+        handler: impl Fn(Request, A) -> Result<R> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let body = Body::deferred(move |request, arguments, responder| {
+            responder.conclude(catching(|| handler(request, arguments)));
+        });
+        self.add_handler(rpc, Some(pool.clone()), body)
+    }
+
+    /// Serves `rpc` inline, and leaves the reply to a [`Responder`], which any thread can use later.
+    pub fn handle_deferred<A: Value, R: Value>(
+        &self,
+        rpc: Rpc<A, R>,
+        handler: impl Fn(Request, A, Responder<R>) + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.add_handler(rpc, None, Body::deferred(handler))
+    }
+
+    /// Removes the handler of `rpc`, and returns whether there was one. Requests that it has
+    /// accepted still run.
+    pub fn remove<A, R>(&self, rpc: Rpc<A, R>) -> bool {
+        let removed = self.shared.lock().registry.remove(rpc.name);
+        removed.is_some()
+    }
+
+    fn add_handler<A: Value, R: Value>(
+        &self,
+        rpc: Rpc<A, R>,
+        pool: Option<ThreadPool>,
+        body: Body,
+    ) -> Result<()> {
+        let fingerprints =
+            self.shared.lock_with_fingerprints(rpc.is_checked.then(Types::of::<A, R>)).1;
+        let signature = format!("`{} -> {}`", type_name::<A>(), type_name::<R>());
+        let handler = Arc::new(Handler { name: rpc.name, fingerprints, signature, pool, body });
+        let mut core = self.shared.lock();
+        if core.phase == Phase::Closed {
+            Err(Error::shut_down())
+        } else {
+            core.registry.add(&handler)
+        }
+    }
+}

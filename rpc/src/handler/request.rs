@@ -1,0 +1,104 @@
+//! What a handler knows of its call, and the work that it does on that call's behalf.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::{Target, Ticket};
+use crate::{
+    Call, Credentials, EncodesAs, Engine, Memory, MemoryMut, Peer, RemoteBulk, Rpc, Sleep,
+    Transfer, Value,
+};
+
+/// The call that a handler is serving.
+///
+/// Calls, transfers and timers that are made through it inherit its deadline, and fail when it is
+/// cancelled. The handler itself is never stopped half-way.
+#[derive(Clone)]
+pub struct Request {
+    engine: Engine,
+    pub(crate) ticket: Arc<Ticket>,
+}
+
+impl Request {
+    pub(super) fn new(engine: Engine, ticket: Arc<Ticket>) -> Self {
+        Self { engine, ticket }
+    }
+
+    /// The engine that serves it.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// The caller, which can be called back even if it does not listen.
+    pub fn caller(&self) -> Peer {
+        Peer::new(
+            self.engine.clone(),
+            Target::caller(Arc::clone(&self.ticket.caller), self.ticket.envelope.link),
+        )
+    }
+
+    /// The caller's process and user, as the kernel says. Only on `sm`.
+    pub fn credentials(&self) -> Option<Credentials> {
+        self.ticket.caller.credentials
+    }
+
+    /// The time until the caller's deadline, or `None` if it has none.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.ticket.envelope.deadline.left(self.engine.shared.now())
+    }
+
+    /// Whether the caller has given up, timed out or gone.
+    pub fn is_cancelled(&self) -> bool {
+        self.ticket.is_cancelled() || self.time_left() == Some(Duration::ZERO)
+    }
+
+    /// Ready once the request [is cancelled](Self::is_cancelled).
+    pub async fn cancelled(&self) {
+        let _ =
+            Sleep::until(&self.engine.shared, self.ticket.envelope.deadline, Some(&self.ticket))
+                .await;
+    }
+
+    /// Like [`Engine::sleep`], but it fails as soon as the caller gives up.
+    pub fn sleep(&self, span: Duration) -> Sleep {
+        Sleep::until(&self.engine.shared, self.engine.shared.now() + span, Some(&self.ticket))
+    }
+
+    /// Like [`Peer::call`]. It never waits for room, since that could deadlock: it draws on a
+    /// reserve, or fails as [`Overloaded`](crate::ErrorKind::Overloaded).
+    pub fn call<'a, A: Value, R: Value>(
+        &'a self,
+        peer: &'a Peer,
+        rpc: Rpc<A, R>,
+        arguments: &(impl EncodesAs<A> + ?Sized),
+    ) -> Call<'a, R> {
+        peer.call(rpc, arguments).on_behalf_of(&self.ticket)
+    }
+
+    /// Like [`Engine::pull`].
+    pub fn pull<'a, M: MemoryMut>(&'a self, from: &'a RemoteBulk, into: M) -> Transfer<'a, M> {
+        self.engine.pull(from, into).on_behalf_of(&self.ticket)
+    }
+
+    /// Like [`Engine::push`].
+    pub fn push<'a, M: Memory>(&'a self, to: &'a RemoteBulk, from: M) -> Transfer<'a, M> {
+        self.engine.push(to, from).on_behalf_of(&self.ticket)
+    }
+
+    /// Keeps an exposure, or anything else, until the caller has dropped every descriptor in the
+    /// reply, or has gone. That is how a reply lends memory.
+    pub fn keep(&self, exposure: impl Send + 'static) {
+        let _too_late = self.engine.shared.lock().keep(&self.ticket, Box::new(exposure));
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut request = f.debug_struct("Request");
+        request
+            .field("caller", &self.ticket.caller.label)
+            .field("time_left", &self.time_left())
+            .finish()
+    }
+}

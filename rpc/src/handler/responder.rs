@@ -1,0 +1,119 @@
+//! The obligation to answer a request, exactly once.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::{Request, catching};
+use crate::bulk::Parcel;
+use crate::codec::{self, Scratch};
+use crate::engine::Shared;
+use crate::protocol::{Envelope, Response, Ticket};
+use crate::{EncodesAs, Engine, Error, Result, Value};
+
+/// Answers one request, from any thread. If it is dropped instead, the caller gets an error.
+#[must_use = "dropping it fails the call"]
+pub struct Responder<R> {
+    duty: Duty,
+    reply: PhantomData<fn(R)>,
+}
+
+/// A [`Responder`] without its type.
+pub(super) struct Duty {
+    shared: Arc<Shared>,
+    /// Absent once discharged.
+    ticket: Option<Arc<Ticket>>,
+}
+
+impl<R: Value> Responder<R> {
+    pub(super) fn new(duty: Duty) -> Self {
+        Self { duty, reply: PhantomData }
+    }
+
+    /// Sends the reply. Does not block. If the caller has gone, the reply is dropped.
+    pub fn reply(self, reply: &(impl EncodesAs<R> + ?Sized)) {
+        let encoded = catching(|| codec::encode(reply)).flatten();
+        self.duty.discharge(encoded.map_err(|error| error.ran(true)));
+    }
+
+    /// Fails the call. The caller gets the text, as [`ErrorKind::Handler`](crate::ErrorKind::Handler).
+    pub fn fail(self, error: impl fmt::Display) {
+        self.duty
+            .discharge(Err(Error::handler(format_args!("the handler failed: {error}")).ran(true)));
+    }
+
+    /// Answers with what a handler returned, or with its panic.
+    pub(super) fn conclude(self, outcome: Result<Result<R>>) {
+        match outcome {
+            Ok(Ok(reply)) => self.reply(&reply),
+            Ok(Err(error)) => self.fail(error),
+            Err(panic) => self.duty.discharge(Err(panic)),
+        }
+    }
+}
+
+impl Duty {
+    pub fn new(shared: &Arc<Shared>, ticket: Arc<Ticket>) -> Self {
+        Self { shared: Arc::clone(shared), ticket: Some(ticket) }
+    }
+
+    pub fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    pub fn request(&self) -> Request {
+        Request::new(
+            Engine::unowned(&self.shared),
+            self.ticket.clone().expect("it is discharged only by value"),
+        )
+    }
+
+    pub fn discharge(mut self, reply: Result<Scratch>) {
+        self.answer(reply);
+    }
+
+    fn answer(&mut self, reply: Result<Scratch>) {
+        if let Some(ticket) = self.ticket.take() {
+            respond(&self.shared, ticket.envelope, Some(&ticket), reply);
+        }
+    }
+}
+
+impl Drop for Duty {
+    fn drop(&mut self) {
+        if self.ticket.is_some() {
+            let what = if std::thread::panicking() { "panicked" } else { "dropped its responder" };
+            self.answer(Err(Error::handler(format_args!("the handler {what}")).ran(true)));
+        }
+    }
+}
+
+#[inline]
+pub(super) fn respond(
+    shared: &Shared,
+    envelope: Envelope,
+    ticket: Option<&Ticket>,
+    reply: Result<Scratch>,
+) {
+    let parcel = reply.and_then(|mut bytes| {
+        if envelope.is_one_way {
+            bytes.clear();
+        }
+        Parcel::pack(shared, bytes).map_err(|error| error.ran(true))
+    });
+    match parcel {
+        Ok(Parcel { payload, exposure: None, .. }) => {
+            shared.lock().respond(envelope, ticket, Response::Value(&payload))
+        }
+        Ok(Parcel { payload, size, exposure: Some(exposure) }) => {
+            shared.lock().respond(envelope, ticket, Response::Large(&payload, size, exposure));
+        }
+        Err(error) => shared.lock().respond(envelope, ticket, Response::Failure(&error)),
+    }
+}
+
+impl<R> fmt::Debug for Responder<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Responder").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,58 @@
+//! Another engine, as a caller sees it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::protocol::Target;
+use crate::{Call, EncodesAs, Engine, Rpc, Value};
+
+/// Another engine, or this one. Clones share a connection, as do peers with the same address.
+#[derive(Clone)]
+pub struct Peer(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub engine: Engine,
+    pub target: Target,
+}
+
+impl Peer {
+    pub(crate) fn new(engine: Engine, target: Target) -> Self {
+        Self(Arc::new(Inner { engine, target }))
+    }
+
+    /// Encodes a call. Nothing is sent before its `wait`, `.await` or `start`.
+    #[inline]
+    pub fn call<A: Value, R: Value>(
+        &self,
+        rpc: Rpc<A, R>,
+        arguments: &(impl EncodesAs<A> + ?Sized),
+    ) -> Call<'_, R> {
+        Call::new(self, rpc, arguments)
+    }
+
+    /// Encodes a one-way call, which ends once it is sent and does not wait for the handler.
+    ///
+    /// If the peer then cannot run it, this side logs a warning. [`Engine::shutdown`] waits until
+    /// all one-way calls have run.
+    #[inline]
+    pub fn notify<A: Value>(
+        &self,
+        rpc: Rpc<A, ()>,
+        arguments: &(impl EncodesAs<A> + ?Sized),
+    ) -> Call<'_, ()> {
+        Call::new(self, rpc, arguments).one_way()
+    }
+}
+
+/// Its address or, for a caller that does not listen, where it connected from.
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.target.label())
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Peer({self})")
+    }
+}

@@ -1,0 +1,248 @@
+//! The messages that engines exchange. All numbers are little-endian.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut};
+
+use crate::codec::Fingerprints;
+use crate::rpc::RpcId;
+use crate::{Error, ErrorKind, Provider};
+
+/// A longer value travels as bulk, and the message holds its descriptor.
+pub(crate) const MAX_INLINE: usize = 64 << 10;
+/// Roughly what a server spends on a waiting request besides its payload.
+const REQUEST_OVERHEAD: usize = 512;
+const MAX_ERROR_TEXT: usize = 4096;
+
+/// Names a call on its link. The caller uses it again only after the server is done with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct CallId(pub u32);
+
+/// What an engine tells its peers in the greeting.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// The cost that a peer's unanswered requests may add up to. Nested ones get as much again.
+    pub window: usize,
+    pub max_message: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RequestHeader {
+    pub call: CallId,
+    pub rpc: RpcId,
+    pub fingerprints: Fingerprints,
+    pub time_left: Option<Duration>,
+    pub is_one_way: bool,
+    /// A handler made the call, so it must not wait for room.
+    pub is_nested: bool,
+    pub is_large: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ReplyFlags {
+    pub is_large: bool,
+    /// The value holds descriptors of memory that stays exposed until the caller's release.
+    pub lends: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Message<'a> {
+    Request(RequestHeader, &'a [u8]),
+    /// Each request gets one reply or one failure, even if it is one-way or was cancelled.
+    Reply(CallId, ReplyFlags, &'a [u8]),
+    Failure {
+        call: CallId,
+        kind: ErrorKind,
+        may_have_run: bool,
+        text: &'a [u8],
+    },
+    Cancel(CallId),
+    /// The server has pulled the large arguments.
+    Fetched(CallId),
+    /// The caller is done with a reply that was large or lent memory.
+    Release(CallId),
+}
+
+/// The failures that travel. Each one's code is its position, and an unknown code is the first.
+const FAILURES: [ErrorKind; 10] = [
+    ErrorKind::Handler,
+    ErrorKind::UnknownRpc,
+    ErrorKind::UnknownProvider,
+    ErrorKind::TypeMismatch,
+    ErrorKind::TimedOut,
+    ErrorKind::Cancelled,
+    ErrorKind::Overloaded,
+    ErrorKind::ShutDown,
+    ErrorKind::TooLarge,
+    ErrorKind::Denied,
+];
+
+mod tag {
+    pub const REQUEST: u8 = 1;
+    pub const REPLY: u8 = 2;
+    pub const FAILURE: u8 = 3;
+    pub const CANCEL: u8 = 4;
+    pub const FETCHED: u8 = 5;
+    pub const RELEASE: u8 = 6;
+}
+
+impl Limits {
+    /// Any one request fits.
+    pub const MIN_WINDOW: usize = 128 << 10;
+
+    pub fn encode(self) -> Vec<u8> {
+        [self.window as u64, self.max_message as u64].map(u64::to_le_bytes).concat()
+    }
+
+    pub fn decode(mut hello: &[u8]) -> Option<Self> {
+        let (window, max_message) =
+            (hello.try_get_u64_le().ok()? as usize, hello.try_get_u64_le().ok()? as usize);
+        (window >= Self::MIN_WINDOW).then_some(Self { window, max_message })
+    }
+
+    /// What may be in use after a request is admitted.
+    #[inline]
+    pub fn credit(self, is_nested: bool) -> usize {
+        if is_nested { self.window.saturating_mul(2) } else { self.window }
+    }
+}
+
+impl RequestHeader {
+    /// How much of the window the request takes.
+    #[inline]
+    pub fn cost(&self, payload: &[u8]) -> usize {
+        REQUEST_OVERHEAD + if self.is_large { MAX_INLINE } else { payload.len() }
+    }
+}
+
+impl ReplyFlags {
+    pub fn needs_release(self) -> bool {
+        self.is_large || self.lends
+    }
+}
+
+#[inline]
+fn pack<const N: usize>(flags: [bool; N]) -> u8 {
+    flags.iter().rev().fold(0, |bits, flag| bits << 1 | u8::from(*flag))
+}
+
+#[inline]
+fn unpack<const N: usize>(bits: u8) -> [bool; N] {
+    std::array::from_fn(|index| bits >> index & 1 == 1)
+}
+
+impl<'a> Message<'a> {
+    pub const REQUEST_HEADER: usize = 32;
+
+    /// Hands `send` the message in two parts. Each starts with a tag, flags, a code and the call.
+    #[inline]
+    pub fn encode<T>(self, send: impl FnOnce(&[&[u8]]) -> T) -> T {
+        let mut header = [0; Message::REQUEST_HEADER];
+        let (tag, flags, code, call, payload) = match self {
+            Self::Request(request, payload) => {
+                let mut rest = &mut header[8..];
+                rest.put_u64_le(request.rpc.hash);
+                rest.put_u32_le(request.fingerprints.arguments);
+                rest.put_u32_le(request.fingerprints.reply);
+                rest.put_u64_le(
+                    request
+                        .time_left
+                        .and_then(|left| left.as_nanos().try_into().ok())
+                        .unwrap_or(u64::MAX),
+                );
+                let flags = pack([request.is_large, request.is_one_way, request.is_nested]);
+                (tag::REQUEST, flags, request.rpc.provider.0, request.call, payload)
+            }
+            Self::Reply(call, flags, payload) => {
+                (tag::REPLY, pack([flags.is_large, flags.lends]), 0, call, payload)
+            }
+            Self::Failure { call, kind, may_have_run, text } => {
+                let code = FAILURES.iter().position(|known| *known == kind).unwrap_or(0) as u16;
+                (
+                    tag::FAILURE,
+                    pack([may_have_run]),
+                    code,
+                    call,
+                    &text[..text.len().min(MAX_ERROR_TEXT)],
+                )
+            }
+            Self::Cancel(call) => (tag::CANCEL, 0, 0, call, &[][..]),
+            Self::Fetched(call) => (tag::FETCHED, 0, 0, call, &[][..]),
+            Self::Release(call) => (tag::RELEASE, 0, 0, call, &[][..]),
+        };
+        let first = u64::from(tag)
+            | u64::from(flags) << 8
+            | u64::from(code) << 16
+            | u64::from(call.0) << 32;
+        header[..8].copy_from_slice(&first.to_le_bytes());
+        send(&[&header[..if tag == tag::REQUEST { header.len() } else { 8 }], payload])
+    }
+
+    #[inline]
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
+        let (&[tag, flags, low, high, call @ ..], rest) = bytes.split_first_chunk::<8>()?;
+        let (code, call) = (u16::from_le_bytes([low, high]), CallId(u32::from_le_bytes(call)));
+        Some(match tag {
+            tag::REQUEST => {
+                let (fields, payload) = rest.split_first_chunk::<24>()?;
+                let mut fields = &fields[..];
+                let [is_large, is_one_way, is_nested] = unpack(flags);
+                let rpc = RpcId { hash: fields.get_u64_le(), provider: Provider(code) };
+                let fingerprints =
+                    Fingerprints { arguments: fields.get_u32_le(), reply: fields.get_u32_le() };
+                let time_left = Some(fields.get_u64_le())
+                    .filter(|nanos| *nanos != u64::MAX)
+                    .map(Duration::from_nanos);
+                let header = RequestHeader {
+                    call,
+                    rpc,
+                    fingerprints,
+                    time_left,
+                    is_one_way,
+                    is_nested,
+                    is_large,
+                };
+                Self::Request(header, payload)
+            }
+            tag::REPLY => {
+                let [is_large, lends] = unpack(flags);
+                Self::Reply(call, ReplyFlags { is_large, lends }, rest)
+            }
+            tag::FAILURE => {
+                let ([may_have_run], kind) =
+                    (unpack(flags), *FAILURES.get(usize::from(code)).unwrap_or(&FAILURES[0]));
+                Self::Failure { call, kind, may_have_run, text: rest }
+            }
+            tag::CANCEL => Self::Cancel(call),
+            tag::FETCHED => Self::Fetched(call),
+            tag::RELEASE => Self::Release(call),
+            _ => return None,
+        })
+    }
+}
+
+/// A peer's failure, with its text made safe to print.
+pub(super) fn remote_error(kind: ErrorKind, may_have_run: bool, text: &[u8]) -> Error {
+    let mut safe = String::new();
+    for c in String::from_utf8_lossy(&text[..text.len().min(MAX_ERROR_TEXT)]).chars() {
+        if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    Error::new(kind, safe).ran(may_have_run)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn whatever_decodes_survives_a_round_trip(tag in 0..8u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
+            if let Some(message) = Message::decode(&[&[tag], &rest[..]].concat()) {
+                let bytes = message.encode(|parts| parts.concat());
+                prop_assert_eq!(Message::decode(&bytes), Some(message));
+            }
+        }
+    }
+}

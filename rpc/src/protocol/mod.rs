@@ -1,0 +1,263 @@
+//! The RPC protocol as a state machine: everything that an engine's one lock guards.
+//!
+//! It takes the time as an argument and never runs user code. Whatever might (a waker, a handler,
+//! a `Drop`) is handed to the caller, who deals with it after unlocking.
+
+mod calls;
+mod links;
+mod message;
+mod operations;
+mod registry;
+mod replies;
+mod requests;
+
+use std::any::TypeId;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::task::Waker;
+
+use caloris_fabric::{
+    self as fabric, ByLink, Deadlines, Endpoint, Event, Events, LinkId, Time, TransferId, Wait,
+};
+use slab::Slab;
+
+pub(crate) use self::calls::{Admission, NewCall};
+pub(crate) use self::links::Target;
+pub(crate) use self::message::{CallId, Limits, MAX_INLINE, Message, ReplyFlags, RequestHeader};
+pub(crate) use self::operations::{Answer, OpId};
+pub(crate) use self::replies::Response;
+pub(crate) use self::requests::{Arguments, Arrival, Envelope, Ticket, large_value};
+
+use self::links::LinkState;
+use self::operations::Op;
+use self::registry::Registry;
+use crate::codec::Fingerprints;
+use crate::{Config, Error};
+
+pub(crate) struct Core {
+    pub endpoint: Endpoint,
+    pub registry: Registry,
+    pub fingerprints: foldhash::HashMap<TypeId, Fingerprints>,
+    pub phase: Phase,
+    pub later: Later,
+    limits: Limits,
+    max_queued_bytes: usize,
+    max_buffered_bytes: usize,
+    links: ByLink<LinkState>,
+    /// How many threads or event loops are between `prepare_wait` and `finish_wait`.
+    sleepers: usize,
+    sleep_until: Time,
+
+    ops: Slab<Op>,
+    next_serial: u64,
+    deadlines: Deadlines,
+    transfers: BTreeMap<TransferId, OpId>,
+    spare_replies: Vec<Vec<u8>>,
+    queued_bytes: usize,
+    /// Links whose queued calls may fit now.
+    refilled: Vec<LinkId>,
+
+    /// Requests that have a ticket and no response yet.
+    serving: usize,
+    /// Work for the next step that did not arise in a poll.
+    ready: Vec<Work>,
+    awaiting_budget: VecDeque<Arrival>,
+    large_arguments: usize,
+    large_replies: usize,
+    /// How many links are congested. It is read without the lock.
+    pub congested: Arc<AtomicUsize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    Running,
+    Draining,
+    Closed,
+}
+
+/// What has to wait until the lock is released.
+#[derive(Default)]
+pub(crate) struct Later {
+    pub wakers: Vec<Waker>,
+    pub garbage: Vec<Box<dyn Send>>,
+}
+
+/// What the driver has to do after a poll.
+pub(crate) enum Work {
+    Serve(Arrival),
+    /// Pull a large reply, whose descriptor this is.
+    FetchReply(OpId, Vec<u8>),
+}
+
+impl Later {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.wakers.is_empty() && self.garbage.is_empty()
+    }
+
+    #[inline]
+    pub fn run(&mut self) {
+        self.garbage.clear();
+        self.wakers.drain(..).for_each(Waker::wake);
+    }
+
+    fn discard(&mut self, thing: impl Send + 'static) {
+        self.garbage.push(Box::new(thing));
+    }
+}
+
+impl Core {
+    pub fn new(endpoint: Endpoint, config: &Config) -> Self {
+        Self {
+            endpoint,
+            registry: Registry::default(),
+            fingerprints: Default::default(),
+            phase: Phase::Running,
+            later: Later::default(),
+            limits: config.limits(),
+            max_queued_bytes: config.max_queued_bytes,
+            max_buffered_bytes: config.max_buffered_bytes,
+            links: ByLink::default(),
+            sleepers: 0,
+            sleep_until: Time::ZERO,
+            ops: Slab::new(),
+            next_serial: 0,
+            deadlines: Deadlines::default(),
+            transfers: BTreeMap::new(),
+            spare_replies: Vec::new(),
+            queued_bytes: 0,
+            refilled: Vec::new(),
+            serving: 0,
+            ready: Vec::new(),
+            awaiting_budget: VecDeque::new(),
+            large_arguments: 0,
+            large_replies: 0,
+            congested: Arc::default(),
+        }
+    }
+
+    /// Polls the endpoint and acts on what it tells. Returns whether anything happened.
+    #[inline]
+    pub fn poll(&mut self, now: Time, events: &mut Events, work: &mut Vec<Work>) -> bool {
+        let has_moved = self.endpoint.poll(now, events);
+        self.absorb(events, now, work);
+        self.send_queued(now);
+        if !self.ready.is_empty() {
+            work.append(&mut self.ready);
+        }
+        self.expire(now) || has_moved || !work.is_empty()
+    }
+
+    #[inline]
+    fn absorb(&mut self, events: &Events, now: Time, work: &mut Vec<Work>) {
+        for (index, event) in events.iter().enumerate() {
+            match event {
+                Event::Message(link, bytes) => {
+                    let why = "a message is malformed, fits no call, or exceeds the window";
+                    self.hear(link, index, bytes, now, work)
+                        .unwrap_or_else(|| self.expel(link, why));
+                }
+                Event::Opened(link, peer) => self.open(link, peer, now),
+                Event::Drained(link) => self.review_congestion(link),
+                Event::Transferred(transfer, result) => self.end_transfer(transfer, result),
+                Event::Closed(link, why) => self.lose(link, why),
+                _ => {}
+            }
+        }
+    }
+
+    /// `None` means that the peer broke the protocol.
+    #[inline]
+    fn hear(
+        &mut self,
+        link: LinkId,
+        event: usize,
+        bytes: &[u8],
+        now: Time,
+        work: &mut Vec<Work>,
+    ) -> Option<()> {
+        match Message::decode(bytes)? {
+            Message::Request(header, payload) => {
+                self.admit(link, header, event, payload, now, work)
+            }
+            Message::Cancel(call) => self.hear_cancel(link, call, work),
+            Message::Release(call) => self.hear_release(link, call),
+            Message::Reply(call, flags, payload) => self.hear_reply(link, call, flags, payload),
+            Message::Fetched(call) => self.hear_fetched(link, call),
+            Message::Failure { call, kind, may_have_run, text } => {
+                self.hear_failure(link, call, message::remote_error(kind, may_have_run, text))
+            }
+        }
+    }
+
+    /// A message for a link that has closed is dropped: its end tells everyone concerned.
+    #[inline]
+    fn send(&mut self, link: LinkId, message: Message<'_>) {
+        let _ = message.encode(|parts| self.endpoint.send(link, parts));
+    }
+
+    #[cold]
+    fn expel(&mut self, link: LinkId, why: &str) {
+        let why = fabric::Error::new(
+            fabric::ErrorKind::Protocol,
+            format_args!("the peer broke the protocol: {why}"),
+        );
+        self.endpoint.close(link, why);
+    }
+
+    fn schedule(&mut self, work: Work) {
+        self.ready.push(work);
+        self.wake_sleepers();
+    }
+
+    pub fn wake_sleepers(&self) {
+        if self.sleepers > 0 {
+            self.endpoint.bell().ring();
+        }
+    }
+
+    pub fn prepare_wait(&mut self, now: Time) -> Wait {
+        let own = if self.ready.is_empty() && self.refilled.is_empty() {
+            Wait::Until(self.next_deadline())
+        } else {
+            Wait::Busy
+        };
+        let wait = self.endpoint.prepare_wait(now).min(own);
+        let until = if let Wait::Until(until) = wait { until } else { Time::ZERO };
+        self.sleep_until = if self.sleepers == 0 { until } else { self.sleep_until.max(until) };
+        self.sleepers += 1;
+        wait
+    }
+
+    pub fn finish_wait(&mut self) {
+        self.sleepers = self.sleepers.saturating_sub(1);
+        self.endpoint.finish_wait();
+    }
+
+    /// Whether closing now would cut nothing short, leaving aside calls made after `mark`.
+    pub fn is_drained(&mut self, mark: u64) -> bool {
+        self.serving == 0
+            && self.large_replies == 0
+            && !self.ops.iter().any(|(_, op)| op.holds_up_shutdown(mark))
+            && self.endpoint.is_flushed()
+    }
+
+    /// The mark that sets the operations begun so far apart from later ones.
+    pub fn mark(&self) -> u64 {
+        self.next_serial
+    }
+
+    /// Frees the address, fails whatever remains, and lets go of the handlers.
+    pub fn close(&mut self) {
+        self.phase = Phase::Closed;
+        self.fail_all(&Error::shut_down());
+        let mut events = Events::new();
+        let why = fabric::Error::new(fabric::ErrorKind::PeerLost, Error::shut_down());
+        self.endpoint.shut_down(&why, &mut events);
+        self.absorb(&events, Time::ZERO, &mut Vec::new());
+        let unserved = (std::mem::take(&mut self.ready), std::mem::take(&mut self.awaiting_budget));
+        self.later.discard((events, unserved, std::mem::take(&mut self.registry)));
+        self.wake_sleepers();
+    }
+}

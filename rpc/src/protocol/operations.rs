@@ -1,0 +1,285 @@
+//! Everything that a user can wait for: calls, transfers and timers.
+//!
+//! An operation ends exactly once, through [`Core::complete`]. Its slot is freed when its handle
+//! has gone and the peer is done with it too, so a late reply can never meet another call.
+
+use std::task::Waker;
+
+use caloris_bulk::{Buffer, Memory};
+use caloris_fabric::{self as fabric, Time, TransferId};
+
+use super::calls::CallState;
+use super::{Core, Phase, Ticket};
+use crate::{Error, Result};
+
+/// Replies up to this size reuse their vectors, of which at most so many are kept.
+const SPARE_CAPACITY: usize = 16 << 10;
+const SPARE_COUNT: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OpId {
+    pub(super) index: usize,
+    pub(super) serial: u64,
+}
+
+pub(super) struct Op {
+    pub serial: u64,
+    pub activity: Activity,
+    pub outcome: Outcome,
+    pub has_handle: bool,
+    waker: Option<Waker>,
+}
+
+/// What the engine or a peer still does for an operation.
+pub(super) enum Activity {
+    Nothing,
+    Timer,
+    Transfer(TransferId),
+    Call(CallState),
+}
+
+pub(super) enum Outcome {
+    Pending,
+    Ready(Result<Answer>),
+    Collected,
+}
+
+/// What an operation that succeeded brings.
+#[derive(Default)]
+pub(crate) struct Answer {
+    pub bytes: Vec<u8>,
+    /// In place of `bytes`.
+    pub large: Option<Box<Buffer>>,
+    /// The peer keeps memory exposed until the handle is let go.
+    pub is_lease: bool,
+}
+
+impl Op {
+    #[inline]
+    pub fn is_pending(&self) -> bool {
+        matches!(self.outcome, Outcome::Pending)
+    }
+
+    pub fn holds_up_shutdown(&self, mark: u64) -> bool {
+        match &self.activity {
+            Activity::Call(call) if call.is_one_way => true,
+            Activity::Call(_) | Activity::Transfer(_) => self.is_pending() && self.serial <= mark,
+            Activity::Nothing | Activity::Timer => false,
+        }
+    }
+}
+
+impl Core {
+    /// Whether an operation may begin.
+    #[inline]
+    pub(super) fn may_begin(
+        &self,
+        parent: Option<&Ticket>,
+        deadline: Time,
+        now: Time,
+    ) -> Result<()> {
+        if self.phase == Phase::Closed {
+            Err(Error::shut_down())
+        } else if parent.is_some_and(Ticket::is_cancelled) {
+            Err(Error::cancelled())
+        } else if deadline <= now {
+            Err(Error::timed_out())
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    pub(super) fn begin(
+        &mut self,
+        activity: Activity,
+        deadline: Time,
+        parent: Option<&Ticket>,
+    ) -> OpId {
+        self.next_serial += 1;
+        let serial = self.next_serial;
+        let index = self.ops.insert(Op {
+            serial,
+            activity,
+            outcome: Outcome::Pending,
+            has_handle: true,
+            waker: None,
+        });
+        self.deadlines.set(index, deadline);
+        if self.sleepers > 0 && deadline < self.sleep_until {
+            self.sleep_until = deadline;
+            self.wake_sleepers();
+        }
+        let id = OpId { index, serial };
+        if let Some(parent) = parent {
+            self.adopt(parent, id);
+        }
+        id
+    }
+
+    /// A timer succeeds at its deadline, and fails if its parent is cancelled first.
+    pub fn begin_timer(&mut self, deadline: Time, parent: Option<&Ticket>) -> Result<OpId> {
+        self.may_begin(parent, Time::NEVER, Time::ZERO)?;
+        Ok(self.begin(Activity::Timer, deadline, parent))
+    }
+
+    /// Returns `None` if the transfer is done already.
+    pub fn begin_transfer<M: Memory>(
+        &mut self,
+        transfer: &caloris_bulk::Transfer<M>,
+        deadline: Time,
+        parent: Option<&Ticket>,
+        now: Time,
+    ) -> Result<Option<OpId>> {
+        self.may_begin(parent, deadline, now)?;
+        Ok(transfer.start(&mut self.endpoint, now)?.map(|transfer| {
+            let id = self.begin(Activity::Transfer(transfer), deadline, parent);
+            self.transfers.insert(transfer, id);
+            id
+        }))
+    }
+
+    pub(super) fn end_transfer(
+        &mut self,
+        transfer: TransferId,
+        result: &Result<(), fabric::Error>,
+    ) {
+        if let Some(id) = self.transfers.remove(&transfer) {
+            self.ops[id.index].activity = Activity::Nothing;
+            self.complete(
+                id.index,
+                result.clone().map(|()| Answer::default()).map_err(Error::from),
+            );
+        }
+    }
+
+    pub(super) fn is_pending(&self, id: OpId) -> bool {
+        self.ops.get(id.index).is_some_and(|op| op.serial == id.serial && op.is_pending())
+    }
+
+    /// Ends the operation, unless it has ended, and frees its slot if nobody needs it.
+    #[inline]
+    pub(super) fn complete(&mut self, index: usize, result: Result<Answer>) {
+        let op = &mut self.ops[index];
+        if op.is_pending() {
+            op.outcome = Outcome::Ready(result);
+            self.later.wakers.extend(op.waker.take());
+            self.deadlines.set(index, Time::NEVER);
+        }
+        self.free_if_unneeded(index);
+    }
+
+    #[inline]
+    pub(super) fn free_if_unneeded(&mut self, index: usize) {
+        let op = &self.ops[index];
+        if op.has_handle || !matches!(op.activity, Activity::Nothing) {
+            return;
+        }
+        match self.ops.remove(index).outcome {
+            Outcome::Ready(Ok(Answer { large: Some(buffer), .. })) => {
+                self.later.garbage.push(buffer)
+            }
+            Outcome::Ready(Ok(answer)) => self.keep_spare(answer.bytes),
+            _ => {}
+        }
+    }
+
+    /// Ends a pending operation early, and stops the work that is done for it.
+    pub(super) fn abort(&mut self, index: usize, mut why: Error) {
+        let op = &mut self.ops[index];
+        match op.activity {
+            Activity::Call(_) => why = why.ran(self.withdraw_call(index)),
+            Activity::Transfer(transfer) => {
+                op.activity = Activity::Nothing;
+                self.transfers.remove(&transfer);
+                self.endpoint.cancel(transfer);
+            }
+            Activity::Timer | Activity::Nothing => op.activity = Activity::Nothing,
+        }
+        self.complete(index, Err(why));
+    }
+
+    pub(super) fn fail_all(&mut self, why: &Error) {
+        let pending = self.ops.iter().filter(|(_, op)| op.is_pending());
+        for index in pending.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.abort(index, why.clone());
+        }
+    }
+
+    /// Ends the operations whose deadline has come, and returns whether there were any.
+    #[inline]
+    pub fn expire(&mut self, now: Time) -> bool {
+        let mut has_expired = false;
+        while let Some(index) = self.deadlines.pop_expired(now) {
+            has_expired = true;
+            if let Activity::Timer = self.ops[index].activity {
+                self.ops[index].activity = Activity::Nothing;
+                self.complete(index, Ok(Answer::default()));
+            } else {
+                self.abort(index, Error::timed_out());
+            }
+        }
+        has_expired
+    }
+
+    pub fn next_deadline(&mut self) -> Time {
+        self.deadlines.earliest()
+    }
+
+    /// Takes the result if there is one. Unless it is a lease, that uses the handle up.
+    #[inline]
+    pub fn collect(&mut self, id: OpId) -> Option<Result<Answer>> {
+        let op = Some(&mut self.ops[id.index]).filter(|op| !op.is_pending())?;
+        let Outcome::Ready(result) = std::mem::replace(&mut op.outcome, Outcome::Collected) else {
+            unreachable!("a handle collects once");
+        };
+        op.has_handle = result.as_ref().is_ok_and(|answer| answer.is_lease);
+        self.free_if_unneeded(id.index);
+        Some(result)
+    }
+
+    /// Whether the pending operation will wake `waker` already.
+    #[inline]
+    pub fn will_wake(&self, id: OpId, waker: &Waker) -> bool {
+        self.ops[id.index].waker.as_ref().is_some_and(|known| known.will_wake(waker))
+    }
+
+    /// Returns the waker that it replaces, to be dropped outside the lock.
+    #[inline]
+    pub fn set_waker(&mut self, id: OpId, waker: Waker) -> Option<Waker> {
+        self.ops[id.index].waker.replace(waker)
+    }
+
+    /// The handle has gone. Returns its waker, to be dropped outside the lock.
+    pub fn let_go(&mut self, id: OpId) -> Option<Waker> {
+        let op = &mut self.ops[id.index];
+        let waker = op.waker.take();
+        op.has_handle = false;
+        match &op.activity {
+            Activity::Call(call) if call.outlives_handle => {}
+            _ if op.is_pending() => self.abort(id.index, Error::cancelled()),
+            _ => {
+                self.release_reply(id.index);
+                self.free_if_unneeded(id.index);
+            }
+        }
+        waker
+    }
+
+    #[inline]
+    pub(super) fn spare_copy(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut copy = self.spare_replies.pop().unwrap_or_default();
+        copy.extend_from_slice(bytes);
+        copy
+    }
+
+    #[inline]
+    pub fn keep_spare(&mut self, mut spare: Vec<u8>) {
+        if (1..=SPARE_CAPACITY).contains(&spare.capacity())
+            && self.spare_replies.len() < SPARE_COUNT
+        {
+            spare.clear();
+            self.spare_replies.push(spare);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The server's side, after the handler: responding, and bounding what waits to be sent.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use caloris_fabric::LinkId;
+
+use super::{Arguments, Arrival, CallId, Core, Envelope, Message, Phase, ReplyFlags, Ticket, Work};
+use crate::{Error, ErrorKind};
+
+/// While more than this waits for a peer, its further requests are held.
+const CONGESTED_ABOVE: usize = 4 << 20;
+
+pub(crate) enum Response<'a> {
+    Value(&'a [u8]),
+    /// A value that the caller has to pull: its descriptor, its length and its exposure.
+    Large(&'a [u8], usize, Box<dyn Send>),
+    Failure(&'a Error),
+}
+
+impl Core {
+    /// Keeps `thing` until the caller lets go of the reply. Gives it back if that is too late.
+    pub fn keep(&mut self, ticket: &Ticket, thing: Box<dyn Send>) -> Option<Box<dyn Send>> {
+        let Some(served) = self.served(ticket) else { return Some(thing) };
+        served.kept.push(thing);
+        None
+    }
+
+    #[inline]
+    pub fn respond(&mut self, envelope: Envelope, ticket: Option<&Ticket>, response: Response<'_>) {
+        let kept = ticket.map_or_else(Vec::new, |ticket| self.redeem(ticket));
+        match response {
+            Response::Value(bytes) if kept.is_empty() && bytes.len() <= 1024 => {
+                self.send(
+                    envelope.link,
+                    Message::Reply(envelope.call, ReplyFlags::default(), bytes),
+                );
+            }
+            _ => self.respond_in_full(envelope, kept, response),
+        }
+        if self.endpoint.backlog(envelope.link) > CONGESTED_ABOVE {
+            self.review_congestion(envelope.link);
+        }
+    }
+
+    /// Closes the books on a request, and returns what its handler asked to keep.
+    fn redeem(&mut self, ticket: &Ticket) -> Vec<Box<dyn Send>> {
+        self.serving -= 1;
+        if let charge @ 1.. = ticket.charge.load(Relaxed) {
+            self.large_arguments -= charge;
+            self.grant_budget();
+        }
+        self.leave(ticket.envelope.link, ticket.envelope.call).unwrap_or_default()
+    }
+
+    fn leave(&mut self, link: LinkId, call: CallId) -> Option<Vec<Box<dyn Send>>> {
+        let state = self.links.get_mut(link)?;
+        let served = state.served.remove(&call)?;
+        state.served_cost -= served.cost;
+        state.large_replies -= served.large_reply;
+        self.large_replies -= served.large_reply;
+        Some(served.kept)
+    }
+
+    fn respond_in_full(
+        &mut self,
+        envelope: Envelope,
+        mut kept: Vec<Box<dyn Send>>,
+        response: Response<'_>,
+    ) {
+        let Envelope { link, call, .. } = envelope;
+        let lends = !kept.is_empty() && !envelope.is_one_way;
+        let (bytes, large_reply) = match response {
+            Response::Value(bytes) => (bytes, 0),
+            Response::Large(descriptor, size, exposure) => {
+                kept.push(exposure);
+                (descriptor, size)
+            }
+            Response::Failure(error) => {
+                self.later.garbage.append(&mut kept);
+                return self.send_failure(envelope, error);
+            }
+        };
+        // Holding requests cannot stop the handlers that were running already.
+        let unsent = self.unsent(link);
+        if unsent > 0
+            && unsent + bytes.len() + large_reply > self.max_buffered_bytes.max(CONGESTED_ABOVE * 2)
+        {
+            self.later.garbage.append(&mut kept);
+            let why = "the replies that wait for this caller fill the peer's `max_buffered_bytes`";
+            return self.send_failure(envelope, &Error::new(ErrorKind::Overloaded, why).ran(true));
+        }
+        let flags = ReplyFlags { is_large: large_reply > 0, lends };
+        if let Some(served) = flags.needs_release().then(|| self.enter(envelope)).flatten() {
+            (served.kept, served.large_reply) = (std::mem::take(&mut kept), large_reply);
+            self.links.get_mut(link).expect("the request was just entered").large_replies +=
+                large_reply;
+            self.large_replies += large_reply;
+            self.review_congestion(link);
+        }
+        self.later.garbage.append(&mut kept);
+        self.send(link, Message::Reply(call, flags, bytes));
+    }
+
+    fn send_failure(&mut self, envelope: Envelope, error: &Error) {
+        let (call, kind, may_have_run) = (envelope.call, error.kind(), error.may_have_run());
+        self.send(
+            envelope.link,
+            Message::Failure { call, kind, may_have_run, text: error.to_string().as_bytes() },
+        );
+    }
+
+    pub(super) fn hear_release(&mut self, link: LinkId, call: CallId) -> Option<()> {
+        self.links.get(link)?.served.get(&call).filter(|served| served.ticket.is_none())?;
+        let kept = self.leave(link, call)?;
+        self.later.garbage.extend(kept);
+        self.review_congestion(link);
+        self.grant_budget();
+        Some(())
+    }
+
+    fn unsent(&self, link: LinkId) -> usize {
+        self.endpoint.backlog(link) + self.links.get(link).map_or(0, |state| state.large_replies)
+    }
+
+    /// Only what a peer itself has left unread can congest its link, so no peer holds up another.
+    pub(super) fn review_congestion(&mut self, link: LinkId) {
+        let unsent = self.unsent(link);
+        let Some(state) = self.links.get_mut(link) else { return };
+        let is_over_budget = self.large_arguments + self.large_replies > self.max_buffered_bytes;
+        let is_congested = unsent > CONGESTED_ABOVE || is_over_budget && state.large_replies > 0;
+        if is_congested && unsent > state.large_replies {
+            self.endpoint.watch_drain(link);
+        }
+        match (std::mem::replace(&mut state.is_congested, is_congested), is_congested) {
+            (false, true) => drop(self.congested.fetch_add(1, Relaxed)),
+            (true, false) => {
+                self.congested.fetch_sub(1, Relaxed);
+                self.ready.extend(state.held.drain(..).map(Work::Serve));
+                self.wake_sleepers();
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives the request back, unless its caller has to read some replies first.
+    pub fn hold_if_congested(&mut self, mut arrival: Arrival, arguments: &[u8]) -> Option<Arrival> {
+        let link = arrival.envelope.link;
+        if self.phase == Phase::Closed
+            || !self.links.get(link).is_some_and(|state| state.is_congested)
+        {
+            return Some(arrival);
+        }
+        arrival.ticket = arrival.ticket.or_else(|| self.issue_ticket(arrival.envelope));
+        if let Arguments::InEvent(_) = arrival.arguments {
+            arrival.arguments = Arguments::Copied(arguments.to_vec());
+        }
+        match self.links.get_mut(link).filter(|_| arrival.ticket.is_some()) {
+            Some(state) => state.held.push_back(arrival),
+            None => self.later.discard(arrival),
+        }
+        None
+    }
+}

@@ -1,0 +1,290 @@
+//! The server's side, up to the handler: admission, cancellation and the budget for large arguments.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use caloris_bulk::{Buffer, RemoteBulk};
+use caloris_fabric::{LinkId, PeerInfo, Time};
+
+use super::links::LinkState;
+use super::{CallId, Core, Message, OpId, Phase, RequestHeader, Response, Work};
+use crate::codec::{self, Depth};
+use crate::handler::Handler;
+use crate::{Error, ErrorKind, Result};
+
+/// What it takes to answer a request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Envelope {
+    pub link: LinkId,
+    pub call: CallId,
+    pub deadline: Time,
+    pub is_one_way: bool,
+    pub cost: usize,
+}
+
+/// A request that outlasts the step in which it arrived. It must get exactly one response.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    pub envelope: Envelope,
+    pub caller: Arc<PeerInfo>,
+    /// What its large arguments take of the engine's budget, once they have been granted it.
+    pub(super) charge: AtomicUsize,
+    is_cancelled: AtomicBool,
+}
+
+/// A request on its way to its handler.
+pub(crate) struct Arrival {
+    pub handler: Arc<Handler>,
+    pub envelope: Envelope,
+    /// A request for an inline handler gets by without one, and so without allocating.
+    pub ticket: Option<Arc<Ticket>>,
+    pub arguments: Arguments,
+}
+
+pub(crate) enum Arguments {
+    /// In the message at this index of the step's events.
+    InEvent(usize),
+    Copied(Vec<u8>),
+    /// Still in the caller's memory.
+    Remote(Box<RemoteBulk>),
+    Fetched(Box<Buffer>),
+    /// The caller gave up before the request got a ticket.
+    Withdrawn,
+}
+
+/// A request that counts against its caller's window.
+pub(super) struct Served {
+    pub cost: usize,
+    /// `None` once it is answered, and only waits for the caller's release.
+    pub ticket: Option<Arc<Ticket>>,
+    /// What was begun through the request, and is cancelled with it.
+    pub children: Vec<OpId>,
+    pub kept: Vec<Box<dyn Send>>,
+    pub large_reply: usize,
+}
+
+impl Ticket {
+    #[inline]
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Relaxed)
+    }
+}
+
+impl Arrival {
+    fn large_size(&self) -> usize {
+        if let Arguments::Remote(remote) = &self.arguments { remote.len() as usize } else { 0 }
+    }
+}
+
+impl Core {
+    #[inline]
+    pub(super) fn admit(
+        &mut self,
+        link: LinkId,
+        header: RequestHeader,
+        event: usize,
+        payload: &[u8],
+        now: Time,
+        work: &mut Vec<Work>,
+    ) -> Option<()> {
+        let deadline = header.time_left.map_or(Time::NEVER, |left| now + left);
+        let envelope = Envelope {
+            link,
+            call: header.call,
+            deadline,
+            is_one_way: header.is_one_way,
+            cost: header.cost(payload),
+        };
+        let handler = match self.phase {
+            Phase::Running => self.registry.route(&header).cloned(),
+            _ => Err(Error::new(ErrorKind::ShutDown, "the peer is shutting down")),
+        };
+        let handler = match handler {
+            Ok(handler) => handler,
+            Err(why) => return self.refuse(envelope, &why),
+        };
+        let mut arrival =
+            Arrival { handler, envelope, ticket: None, arguments: Arguments::InEvent(event) };
+        if header.is_large {
+            return self.admit_large(arrival, header.is_nested, payload);
+        }
+        if !arrival.handler.is_inline() {
+            arrival.ticket = Some(self.issue_ticket(envelope)?);
+        }
+        work.push(Work::Serve(arrival));
+        Some(())
+    }
+
+    /// Even refusals cannot pile up for a peer that does not read them.
+    #[cold]
+    fn refuse(&mut self, envelope: Envelope, why: &Error) -> Option<()> {
+        tracing::debug!(%why, "a request is refused");
+        self.respond(envelope, None, Response::Failure(why));
+        (self.endpoint.backlog(envelope.link)
+            <= self.max_buffered_bytes.saturating_add(self.limits.credit(true)))
+        .then_some(())
+    }
+
+    /// `None` if the link has gone, or the request is beyond the caller's credit.
+    pub(super) fn issue_ticket(&mut self, envelope: Envelope) -> Option<Arc<Ticket>> {
+        let caller = Arc::clone(&self.links.get(envelope.link)?.peer.as_ref()?.0);
+        let ticket = Arc::new(Ticket {
+            envelope,
+            caller,
+            charge: AtomicUsize::new(0),
+            is_cancelled: AtomicBool::new(false),
+        });
+        self.enter(envelope)?.ticket = Some(Arc::clone(&ticket));
+        self.serving += 1;
+        Some(ticket)
+    }
+
+    pub(super) fn enter(&mut self, envelope: Envelope) -> Option<&mut Served> {
+        let Envelope { link, call, cost, .. } = envelope;
+        let state = self.links.get(link)?;
+        if state.served_cost + cost > self.limits.credit(true) || state.served.contains_key(&call) {
+            self.expel(link, "its requests exceed the window, or share an id");
+            return None;
+        }
+        let state = self.links.get_mut(link)?;
+        state.served_cost += cost;
+        let served =
+            Served { cost, ticket: None, children: Vec::new(), kept: Vec::new(), large_reply: 0 };
+        Some(state.served.entry(call).or_insert(served))
+    }
+
+    /// The entry of a request that has not been answered.
+    pub(super) fn served(&mut self, ticket: &Ticket) -> Option<&mut Served> {
+        let served =
+            self.links.get_mut(ticket.envelope.link)?.served.get_mut(&ticket.envelope.call)?;
+        served.ticket.as_deref().is_some_and(|known| std::ptr::eq(known, ticket)).then_some(served)
+    }
+
+    #[cold]
+    fn admit_large(
+        &mut self,
+        mut arrival: Arrival,
+        is_nested: bool,
+        descriptor: &[u8],
+    ) -> Option<()> {
+        let remote = match large_value(descriptor, self.limits.max_message) {
+            Ok(remote) => remote,
+            Err(why) => return self.refuse(arrival.envelope, &why),
+        };
+        arrival.arguments = Arguments::Remote(Box::new(remote));
+        if is_nested && !self.has_budget_for(arrival.large_size()) {
+            let why =
+                Error::new(ErrorKind::Overloaded, "the peer's `max_buffered_bytes` is used up");
+            return self.refuse(arrival.envelope, &why);
+        }
+        arrival.ticket = Some(self.issue_ticket(arrival.envelope)?);
+        if is_nested {
+            self.awaiting_budget.push_front(arrival);
+        } else {
+            self.awaiting_budget.push_back(arrival);
+        }
+        self.grant_budget();
+        Some(())
+    }
+
+    /// One request always gets through, however many replies lie unfetched.
+    fn has_budget_for(&self, size: usize) -> bool {
+        self.large_arguments == 0
+            || self.large_arguments + self.large_replies + size <= self.max_buffered_bytes
+    }
+
+    pub(super) fn grant_budget(&mut self) {
+        while self
+            .awaiting_budget
+            .front()
+            .is_some_and(|next| self.has_budget_for(next.large_size()))
+        {
+            let Some(arrival) = self.awaiting_budget.pop_front() else { break };
+            self.large_arguments += arrival.large_size();
+            arrival
+                .ticket
+                .iter()
+                .for_each(|ticket| ticket.charge.store(arrival.large_size(), Relaxed));
+            self.schedule(Work::Serve(arrival));
+        }
+    }
+
+    pub fn report_fetched(&mut self, envelope: Envelope) {
+        self.send(envelope.link, Message::Fetched(envelope.call));
+    }
+
+    pub(super) fn adopt(&mut self, parent: &Ticket, child: OpId) {
+        let Some(served) = self.served(parent) else { return };
+        let mut children = std::mem::take(&mut served.children);
+        if children.len() == children.capacity() {
+            children.retain(|child| self.is_pending(*child));
+            children.reserve(children.len());
+        }
+        children.push(child);
+        self.served(parent).expect("it was just found").children = children;
+    }
+
+    /// The request may have been answered meanwhile.
+    pub(super) fn hear_cancel(
+        &mut self,
+        link: LinkId,
+        call: CallId,
+        work: &mut [Work],
+    ) -> Option<()> {
+        if let Some(served) = self.links.get_mut(link)?.served.get_mut(&call) {
+            let (ticket, children) = (served.ticket.clone(), std::mem::take(&mut served.children));
+            self.cancel(ticket.as_deref(), children);
+            return Some(());
+        }
+        for work in work.iter_mut().rev() {
+            if let Work::Serve(Arrival { envelope, ticket: None, arguments, .. }) = work
+                && (envelope.link, envelope.call) == (link, call)
+            {
+                *arguments = Arguments::Withdrawn;
+                break;
+            }
+        }
+        Some(())
+    }
+
+    fn cancel(&mut self, ticket: Option<&Ticket>, children: Vec<OpId>) {
+        ticket.inspect(|ticket| ticket.is_cancelled.store(true, Relaxed));
+        for child in children {
+            if self.is_pending(child) {
+                self.abort(child.index, Error::cancelled());
+            }
+        }
+    }
+
+    /// The caller has gone. Its one-way requests still run; the rest are cancelled.
+    pub(super) fn abandon_requests(&mut self, state: &mut LinkState) {
+        for served in std::mem::take(&mut state.served).into_values() {
+            if let Some(ticket) = served.ticket.filter(|ticket| !ticket.envelope.is_one_way) {
+                self.cancel(Some(&ticket), served.children);
+            }
+            self.later.garbage.extend(served.kept);
+        }
+        self.large_replies -= state.large_replies;
+        if state.is_congested {
+            self.congested.fetch_sub(1, Relaxed);
+        }
+        self.ready.extend(state.held.drain(..).map(Work::Serve));
+        self.grant_budget();
+    }
+}
+
+/// The descriptor that stands in for a large value.
+pub(crate) fn large_value(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
+    // Without an address, a peer cannot make this side connect to a third party.
+    let remote = codec::decode::<RemoteBulk>(descriptor, Depth(4))?.without_address();
+    match remote.len() {
+        size if size > limit as u64 => {
+            let message = format!(
+                "a value of {size} bytes is over the receiver's `max_message_bytes`, {limit}"
+            );
+            Err(Error::new(ErrorKind::TooLarge, message))
+        }
+        _ => Ok(remote),
+    }
+}
