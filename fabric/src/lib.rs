@@ -43,7 +43,7 @@ mod transport;
 
 pub use address::Address;
 pub use deadlines::Deadlines;
-pub use endpoint::{Endpoint, Event, Events};
+pub use endpoint::{Endpoint, Event, Events, Lookout};
 pub use error::{Error, ErrorKind};
 pub use ids::{ByLink, EndpointId, LinkId, TransferId};
 pub use link::{Credentials, Direction, MAX_MESSAGE, PeerInfo, Transfer};

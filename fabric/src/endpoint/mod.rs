@@ -3,6 +3,7 @@
 mod connect;
 mod drive;
 mod events;
+mod lookout;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 pub use self::events::{Event, Events};
+pub use self::lookout::Lookout;
 use crate::link::{Greeting, Link, MAX_HELLO};
 use crate::transport::{Kind, Ready, Transports};
 use crate::{

@@ -125,11 +125,12 @@ impl Mapping {
         }
     }
 
+    /// # Safety
+    /// No other thread of this process may access that range through this mapping meanwhile.
     #[inline]
-    pub fn copy_in(&mut self, offset: usize, from: &[u8]) {
+    pub unsafe fn copy_in(&self, offset: usize, from: &[u8]) {
         assert!(self.protection == Protection::Writable && self.contains(offset, from.len()));
-        // SAFETY: the destination is mapped and writable, and `&mut self` shows that this
-        // process holds no reference into it.
+        // SAFETY: the destination is mapped and writable, and the caller has it to itself.
         unsafe {
             self.start.add(offset).as_ptr().copy_from_nonoverlapping(from.as_ptr(), from.len())
         }

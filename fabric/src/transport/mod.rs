@@ -14,7 +14,7 @@ use std::time::Duration;
 use crate::address::Route;
 use crate::error::Fault;
 use crate::memory::{Locked, SlotIndex};
-use crate::sys::Token;
+use crate::sys::{Mapping, Token};
 use crate::{Bell, Credentials, Domain, Error, ErrorKind, LinkId, Place, Settings, Time, Wait};
 
 /// A back end. No method blocks. Every `link` is one that it dialled or accepted and has not closed.
@@ -56,6 +56,10 @@ pub(crate) trait Transport: Send {
     fn arm(&mut self, link: LinkId, writing: bool) -> bool;
     /// The link is polled again.
     fn disarm(&mut self, _link: LinkId) {}
+    /// A word that changes when bytes arrive, unless some have.
+    fn tripwire(&mut self, _link: LinkId) -> Option<Tripwire> {
+        None
+    }
     /// The link's own descriptor is ready.
     fn notice(&mut self, _link: LinkId) {}
 
@@ -105,6 +109,13 @@ pub(crate) enum Polling {
     SystemCall,
     /// [`Transport::poll`] names the links that have work.
     Needless,
+}
+
+#[derive(Debug)]
+pub(crate) struct Tripwire {
+    pub mapping: Arc<Mapping>,
+    pub offset: usize,
+    pub at_rest: u64,
 }
 
 /// What a back end knows of a peer before it has greeted.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use caloris_fabric::{Events, Time, Wait};
+use caloris_fabric::{Events, Lookout, Time, Wait};
 
 use super::Shared;
 use super::patience::Patience;
@@ -27,6 +27,7 @@ struct Kit {
     events: Events,
     work: Vec<Work>,
     later: Later,
+    lookout: Lookout,
     patience: Patience,
 }
 
@@ -54,6 +55,7 @@ impl Seat {
             events: Events::new(),
             work: Vec::new(),
             later: Later::default(),
+            lookout: Lookout::default(),
             patience: Patience::new(waiting),
         };
         Self { kit: Some(Box::new(kit)), servers: 0, standing: Vec::new() }
@@ -80,9 +82,9 @@ impl<'a> Visit<'a> {
         if self.kit.is_none() && !self.take_seat_or_stand(until) {
             return false;
         }
+        let mut now = self.shared.now();
         loop {
             let Some(kit) = &mut self.kit else { return false };
-            let now = self.shared.now();
             let (worked, must_leave) = kit.step(self.shared, now, self.role);
             if worked {
                 kit.patience.found_work(now);
@@ -95,8 +97,13 @@ impl<'a> Visit<'a> {
                 return worked;
             }
             if self.shared.config.network.is_some() || !kit.patience.should_spin(now) {
+                kit.lookout.dismiss();
                 self.sleep(now, until);
+            } else if kit.lookout.watch() {
+                // The time is fresh enough, and reading it again would delay the message.
+                continue;
             }
+            now = self.shared.now();
         }
     }
 
@@ -180,6 +187,8 @@ impl Kit {
         let must_leave = role == Role::Waiter && core.state().seat.servers > 0;
         if worked {
             std::mem::swap(&mut core.later, &mut self.later);
+        } else {
+            core.endpoint.post(&mut self.lookout);
         }
         drop(core);
         if worked {

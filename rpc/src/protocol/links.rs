@@ -86,7 +86,10 @@ impl Core {
                 (Some(link), _) => link,
                 (None, Some(address)) => self.endpoint.connect(address, now)?,
                 (None, None) => {
-                    return Err(Error::new(ErrorKind::PeerLost, "it has gone, and does not listen"));
+                    return Err(Error::new(
+                        ErrorKind::PeerLost,
+                        "it has gone, and does not listen",
+                    ));
                 }
             },
         };

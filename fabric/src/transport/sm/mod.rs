@@ -14,7 +14,7 @@ use rustix::net::{self, Shutdown};
 use self::remote::{Miss, Remote};
 use self::ring::{Moved, Rings};
 use self::socket::Note;
-use super::{Habits, KNOWN, Origin, Polling, Ready, RemoteRead, Step, Transport};
+use super::{Habits, KNOWN, Origin, Polling, Ready, RemoteRead, Step, Transport, Tripwire};
 use crate::address::Route;
 use crate::memory::{Locked, Share};
 use crate::{Bell, ByLink, Credentials, Domain, Error, ErrorKind, LinkId, sys};
@@ -236,6 +236,10 @@ impl Transport for Sm {
         if let Some(rings) = &mut self.connection(link).rings {
             rings.disarm();
         }
+    }
+
+    fn tripwire(&mut self, link: LinkId) -> Option<Tripwire> {
+        self.connection(link).rings.as_ref()?.tripwire()
     }
 
     fn notice(&mut self, link: LinkId) {

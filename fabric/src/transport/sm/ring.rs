@@ -6,11 +6,13 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use crate::Error;
 use crate::sys::{Mapping, Protection, sealed_memfd};
+use crate::transport::Tripwire;
 
 const LINE: u64 = 64;
 const HEADER: u64 = 8;
@@ -51,7 +53,7 @@ impl Layout {
 
 /// One side's view of the rings. Positions count bytes since the start and never wrap.
 pub(super) struct Rings {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     outgoing: Layout,
     written: u64,
     /// The last that was heard of the peer's position.
@@ -101,7 +103,7 @@ impl Rings {
     }
 
     fn map(file: BorrowedFd<'_>, outgoing: Layout, incoming: Layout) -> io::Result<Self> {
-        let mapping = Mapping::shared(file, Protection::Writable)?;
+        let mapping = Arc::new(Mapping::shared(file, Protection::Writable)?);
         if mapping.len() != MAPPING_BYTES {
             return Err(io::Error::other("the rings have the wrong size"));
         }
@@ -135,7 +137,8 @@ impl Rings {
                 }
                 let now;
                 (now, part) = part.split_at(part.len().min(len - filled));
-                self.mapping.copy_in(start + filled, now);
+                // SAFETY: only `&mut self` touches the outgoing ring; tripwires watch the other.
+                unsafe { self.mapping.copy_in(start + filled, now) };
                 filled += now.len();
             }
             self.publish(len as u32, self.written + footprint(len as u64));
@@ -217,6 +220,13 @@ impl Rings {
             }
         }
         Ok(Moved { bytes, wake_peer })
+    }
+
+    pub fn tripwire(&self) -> Option<Tripwire> {
+        let offset = self.incoming.at(self.read);
+        let at_rest = self.mapping.word(offset).load(Relaxed);
+        let wire = || Tripwire { mapping: Arc::clone(&self.mapping), offset, at_rest };
+        length(at_rest, self.read).is_none().then(wire)
     }
 
     /// Asks to be woken for bytes, and for room if `writing`. Returns false if either is there.
