@@ -88,13 +88,15 @@ impl Inbox {
 
     /// `None` is the end of the stream.
     pub fn take(&mut self, now: Time, into: &mut [u8]) -> Option<usize> {
-        if self.next_news() > now {
-            return Some(0);
+        let mut len = 0;
+        while len < into.len() && self.next_news() <= now {
+            let Some((_, packet)) = self.packets.front_mut() else {
+                return (len > 0).then_some(len);
+            };
+            let taken = std::io::Read::read(packet, &mut into[len..]).ok()?;
+            (len, self.bytes) = (len + taken, self.bytes - taken);
+            self.packets.pop_front_if(|(_, packet)| packet.is_empty());
         }
-        let (_, packet) = self.packets.front_mut()?;
-        let len = std::io::Read::read(packet, into).ok()?;
-        self.bytes -= len;
-        self.packets.pop_front_if(|(_, packet)| packet.is_empty());
         Some(len)
     }
 }

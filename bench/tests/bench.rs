@@ -1,0 +1,72 @@
+//! The benchmark runs and prints what its readers expect. Nothing here judges a figure.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use serde_json::Value;
+
+fn bench() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_caloris-bench"))
+}
+
+fn rows(arguments: &[&str]) -> Vec<Value> {
+    let output = bench().args(arguments).arg("--json").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
+}
+
+#[test]
+fn run_reports_every_workload() {
+    for transport in ["sm", "tcp://127.0.0.1"] {
+        let rows = rows(&["run", "--transport", transport, "--time", "5ms"]);
+        let mut expected = vec![("latency", 8, "p50_us"), ("latency", 8, "p99_us")];
+        expected.extend(["rate", "rate_unbatched"].map(|workload| (workload, 8, "calls_per_s")));
+        expected.extend(["pull_vec", "push_vec"].map(|workload| (workload, 1 << 20, "gb_per_s")));
+        expected.extend(
+            [12, 16, 20, 23]
+                .iter()
+                .flat_map(|bits| ["pull", "push"].map(|way| (way, 1 << bits, "gb_per_s"))),
+        );
+        for (workload, size, unit) in expected {
+            let row = rows
+                .iter()
+                .find(|row| row["workload"] == workload && row["size"] == size)
+                .expect(workload);
+            assert!(
+                row["system"] == "caloris" && row["transport"] == transport && row[unit].is_f64(),
+                "{row}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_idle_server_does_not_run() {
+    for transport in ["sm", "tcp://127.0.0.1"] {
+        let mut server = bench()
+            .args(["serve", transport, "--die-with-parent"])
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let address =
+            BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let peer = caloris::Engine::new(transport).unwrap().peer(&address).unwrap();
+        assert_eq!(peer.call(caloris::Rpc::<u64, u64>::new("echo"), &1).wait().unwrap(), 1);
+        let activity = || {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
+            status
+                .lines()
+                .filter(|line| line.starts_with("State") || line.contains("ctxt_switches"))
+                .collect::<String>()
+        };
+        let is_still = || {
+            let before = activity();
+            std::thread::sleep(Duration::from_millis(500));
+            before.contains("sleeping") && before == activity()
+        };
+        assert!((0..10).any(|_| is_still()), "it keeps waking up");
+        server.kill().unwrap();
+        server.wait().unwrap();
+    }
+}

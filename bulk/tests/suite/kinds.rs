@@ -1,0 +1,162 @@
+//! Every kind of memory can be exposed and transferred, without a copy.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use caloris_bulk::{Buffer, Extent, Memory, RemoteBulk, SharedBuffer};
+
+use crate::backends::Backend;
+use crate::world::{World, noise};
+
+on_every_backend!(
+    each_kind_can_be_pulled_from_and_pushed_from,
+    numbers_travel_without_a_copy,
+    segments_need_not_match,
+    empty_things_succeed,
+    a_narrowed_descriptor_reaches_only_its_part,
+    the_parts_of_a_split_buffer_fill_at_once,
+    borrowed_slices_are_exposed_only_within_their_scope,
+    a_small_pull_needs_no_owner,
+);
+
+const ALL: Extent = Extent { local_offset: 0, remote_offset: 0, len: None };
+
+fn each_kind_can_be_pulled_from_and_pushed_from(backend: Backend) {
+    fn check<M: Memory>(world: &mut World, memory: M, bytes: &[u8]) {
+        let exposed = world.owner.bulk.expose(memory).unwrap();
+        assert!(world.pull(&exposed.remote(), vec![0u8; bytes.len()], ALL).unwrap() == bytes);
+        let target = world.owner.bulk.expose_mut(vec![0u8; bytes.len()]).unwrap();
+        world.push(&target.remote(), exposed.take_back(), ALL).unwrap();
+        assert!(target.take_back().unwrap() == bytes);
+    }
+    let world = &mut World::new(backend);
+    for bytes in [noise(100, 1), noise(100_000, 2)] {
+        for mut buffer in [
+            world.owner.bulk.buffer(bytes.len()).unwrap(),
+            world.owner.bulk.huge_buffer(bytes.len()).unwrap(),
+        ] {
+            assert!(buffer.as_ptr().addr().is_multiple_of(4096), "O_DIRECT needs aligned memory");
+            buffer.copy_from_slice(&bytes);
+            check(world, buffer, &bytes);
+        }
+        check(world, bytes.clone(), &bytes);
+        check(world, Buffer::from(bytes.clone().into_boxed_slice()), &bytes);
+        check(world, Arc::<[u8]>::from(&bytes[..]), &bytes);
+        check(world, Bytes::from(bytes.clone()), &bytes);
+        check(world, SharedBuffer::from(bytes.clone()).slice(3..bytes.len()), &bytes[3..]);
+    }
+}
+
+fn numbers_travel_without_a_copy(backend: Backend) {
+    let mut world = World::new(backend);
+    let numbers: Vec<f64> = (0..20_000).map(|n| f64::from(n).sqrt()).collect();
+    let exposed = world.owner.bulk.expose(numbers.clone()).unwrap();
+    let into = vec![0.0; numbers.len()];
+    let address = into.as_ptr();
+    let buffer = world.pull(&exposed.remote(), Buffer::adopt_numbers(into), ALL).unwrap();
+    assert_eq!(buffer.as_numbers(), Some(&numbers[..]));
+    let pulled = buffer.into_inner::<Vec<u8>>().unwrap_err().into_inner::<Vec<f64>>().unwrap();
+    assert_eq!((pulled.as_ptr(), &pulled), (address, &*exposed));
+}
+
+fn segments_need_not_match(backend: Backend) {
+    let mut world = World::new(backend);
+    let bytes = noise(300_000, 1);
+    let cut = |lens: &[usize], mut bytes: &[u8]| -> Vec<Vec<u8>> {
+        lens.iter()
+            .cycle()
+            .map_while(|len| {
+                Some(bytes)
+                    .filter(|rest| !rest.is_empty())
+                    .map(|rest| bytes.split_off(..rest.len().min(*len)).unwrap().to_vec())
+            })
+            .collect()
+    };
+    for (theirs, ours) in
+        [(&[0, 7, 100_000][..], &[4096, 0][..]), (&[100], &[300_000]), (&[300_000], &[99, 1])]
+    {
+        let exposed = world.owner.bulk.expose_mut(cut(theirs, &bytes)).unwrap();
+        let extent = Extent { local_offset: 11, remote_offset: 200_001, len: Some(90_000) };
+        let pulled = world.pull(&exposed.remote(), cut(ours, &[0; 100_000]), extent).unwrap();
+        assert!(pulled.concat() == [&[0; 11], &bytes[200_001..290_001], &[0; 9989]].concat());
+        world.push(&exposed.remote(), pulled, Extent { remote_offset: 5, ..extent }).unwrap();
+        assert!(
+            exposed.take_back().unwrap().concat()
+                == [&bytes[..5], &bytes[200_001..290_001], &bytes[90_005..]].concat()
+        );
+    }
+}
+
+fn empty_things_succeed(backend: Backend) {
+    let mut world = World::new(backend);
+    let no_segments = world.owner.bulk.expose_mut(Vec::<Buffer>::new()).unwrap();
+    let no_bytes = world.owner.bulk.expose(world.owner.bulk.buffer(0).unwrap()).unwrap();
+    for remote in [no_segments.remote(), no_bytes.remote(), RemoteBulk::default()] {
+        assert!(remote.is_empty());
+        assert_eq!(world.pull(&remote, vec![1u8], ALL).unwrap(), [1]);
+        assert!(world.push(&remote, Vec::<u8>::new(), ALL).unwrap().is_empty());
+    }
+}
+
+fn a_narrowed_descriptor_reaches_only_its_part(backend: Backend) {
+    let mut world = World::new(backend);
+    for bytes in [noise(1000, 1), noise(100_000, 1)] {
+        let exposed = world.owner.bulk.expose(bytes.clone()).unwrap();
+        let part = exposed.remote().slice(100..).unwrap().slice(10..=19).unwrap();
+        assert_eq!(world.pull(&part, vec![0u8; 10], ALL).unwrap(), bytes[110..120]);
+        assert!(part.slice(..11).is_none() && part.slice(11..).is_none());
+        assert!(world.pull(&part, vec![0u8; 11], Extent { len: Some(11), ..ALL }).is_err());
+    }
+}
+
+fn the_parts_of_a_split_buffer_fill_at_once(backend: Backend) {
+    let mut world = World::new(backend);
+    let exposed = world.owner.bulk.expose(noise(200_000, 1)).unwrap();
+    let mut front = world.holder.bulk.buffer(200_000).unwrap();
+    let back = front.split_off(70_001);
+    let back = world.start_pull(&exposed.remote().slice(70_001..).unwrap(), back);
+    let front = world.start_pull(&exposed.remote().slice(..70_001).unwrap(), front);
+    let (front, mut back) = (world.finish(front).unwrap(), world.finish(back).unwrap());
+    let mut whole = back.join(front).expect_err("that is the wrong order");
+    whole.join(back).unwrap();
+    assert!(*whole == **exposed);
+    assert_eq!(world.holder.bulk.cache_stats().misses, 1);
+}
+
+fn borrowed_slices_are_exposed_only_within_their_scope(backend: Backend) {
+    let mut world = World::new(backend);
+    let (owner, source, mut target) =
+        (world.owner.bulk.clone(), noise(100_000, 1), vec![0u8; 100_000]);
+    let pulled = owner
+        .with_exposed(&source, |remote| world.pull(&remote, vec![0u8; 100_000], ALL).unwrap())
+        .unwrap();
+    let escaped = owner
+        .with_exposed_mut(&mut target, |remote| world.push(&remote, pulled, ALL).map(|_| remote))
+        .unwrap()
+        .unwrap();
+    assert!(world.push(&escaped, vec![0u8; 100_000], ALL).is_err());
+    assert!(target == source);
+
+    let mut escaped = RemoteBulk::default();
+    let scope = std::panic::AssertUnwindSafe(|| {
+        owner.with_exposed_mut(&mut target, |remote| {
+            escaped = remote;
+            panic!("the scope fails");
+        })
+    });
+    assert!(std::panic::catch_unwind(scope).is_err());
+    assert!(world.push(&escaped, vec![0u8; 100_000], ALL).is_err());
+    assert!(target == source);
+}
+
+fn a_small_pull_needs_no_owner(backend: Backend) {
+    let world = World::new(backend);
+    let exposed = [4096, 4097].map(|len| world.owner.bulk.expose(noise(len, 1)).unwrap());
+    let [small, large] = exposed.each_ref().map(|exposed| {
+        let received =
+            bincode::deserialize(&bincode::serialize(&exposed.remote()).unwrap()).unwrap();
+        world.holder.bulk.pull(&received, vec![0u8; exposed.len()], ALL).unwrap()
+    });
+    assert!(small.is_done() && !large.is_done());
+    assert!(small.finish::<caloris_bulk::Error>(Ok(())).unwrap() == noise(4096, 1));
+}

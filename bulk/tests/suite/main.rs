@@ -1,0 +1,11 @@
+//! The bulk layer by itself, on every back end.
+
+#[macro_use]
+#[path = "../../../fabric/tests/support/backends.rs"]
+mod backends;
+
+mod cache;
+mod kinds;
+mod pools;
+mod revocation;
+mod world;

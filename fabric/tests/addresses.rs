@@ -1,0 +1,124 @@
+//! Addresses as people type them, and as listeners report them.
+
+use caloris_fabric::{Address, Endpoint, ErrorKind, Event, Events, Settings, Time};
+use proptest::prelude::*;
+
+fn listen(text: &str) -> Endpoint {
+    Endpoint::listen(&text.parse().unwrap(), Settings::default()).unwrap()
+}
+
+fn can_reach(server: &mut Endpoint, address: &str) -> bool {
+    let address = address.parse::<Address>().unwrap().resolve().unwrap();
+    let (mut client, mut events) =
+        (Endpoint::new(&address, Settings::default()).unwrap(), Events::new());
+    client.connect(&address, Time::now()).unwrap();
+    loop {
+        server.poll(Time::now(), &mut events);
+        client.poll(Time::now(), &mut events);
+        if let Some(event) = events.get(0) {
+            return matches!(event, Event::Opened(..));
+        }
+    }
+}
+
+#[test]
+fn spellings_have_one_printed_form() {
+    for (typed, printed) in [
+        ("sm://", "sm"),
+        (" na+sm://store\r\n", "sm://store"),
+        ("sm:///run/a.sock", "sm:///run/a.sock"),
+        ("tcp://", "tcp"),
+        ("tcp://:7000", "tcp://:7000"),
+        ("tcp://node-7.example", "tcp://node-7.example"),
+        ("tcp://[0:0::1]:80", "tcp://[::1]:80"),
+    ] {
+        assert_eq!(typed.parse::<Address>().unwrap().to_string(), printed);
+    }
+}
+
+#[test]
+fn a_malformed_address_names_its_fault() {
+    for (typed, fault) in [
+        ("", "empty"),
+        ("127.0.0.1:7000", "not a transport"),
+        ("http://host", "\"http\" is not a transport"),
+        ("tcp://host:70000", "port \"70000\""),
+        ("tcp://host:", "port \"\""),
+        ("tcp://::1:7000", "needs brackets"),
+        ("tcp://[::1", "no `]`"),
+        ("tcp://10.1", "not an IP address"),
+        ("tcp://a b", "not a host name"),
+        ("sm://a b", "white space"),
+        (&format!("sm://{}", "x".repeat(200)), "at most 96 bytes"),
+    ] {
+        let error = typed.parse::<Address>().unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidAddress && error.to_string().contains(fault),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_peer_needs_a_whole_address() {
+    for (typed, missing) in
+        [("sm", "no name"), ("tcp://127.0.0.1", "no port"), ("tcp://:80", "no host")]
+    {
+        assert!(
+            typed.parse::<Address>().unwrap().resolve().unwrap_err().to_string().contains(missing)
+        );
+    }
+}
+
+#[test]
+fn listeners_report_addresses_that_work() {
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0")
+        .inspect_err(|_| eprintln!("skipped: no IPv6"))
+        .is_ok();
+    let typed = ["sm", "tcp://127.0.0.1:0", "tcp://localhost", "tcp://lo"];
+    for typed in typed.into_iter().chain(has_ipv6.then_some("tcp://[::1]")) {
+        let mut server = listen(typed);
+        let reported = server.address().unwrap().to_string();
+        assert!(can_reach(&mut server, &reported), "{typed} reported {reported}");
+    }
+}
+
+#[test]
+fn a_wildcard_listener_reports_a_real_host_and_port() {
+    for typed in ["tcp", "tcp://0.0.0.0", "tcp://:0"] {
+        let mut server = listen(typed);
+        let reported: std::net::SocketAddr =
+            server.address().unwrap().to_string()["tcp://".len()..].parse().unwrap();
+        assert!(!reported.ip().is_unspecified());
+        assert!(can_reach(&mut server, &format!("tcp://localhost:{}", reported.port())));
+    }
+}
+
+#[test]
+fn the_next_route_is_tried_when_one_fails() {
+    let (mut server, gone) = (listen("sm"), listen("tcp://127.0.0.1").address().cloned().unwrap());
+    let routes = format!("{gone}#{}", server.address().unwrap());
+    assert!(can_reach(&mut server, &routes));
+}
+
+#[test]
+fn a_socket_file_is_removed_at_the_end_and_an_ordinary_file_never_is() {
+    let path = std::env::temp_dir().join(format!("caloris-test-{}", std::process::id()));
+    let address = format!("sm://{}", path.display());
+    assert!(can_reach(&mut listen(&address), &address));
+    assert!(!path.exists());
+    std::fs::write(&path, "precious").unwrap();
+    let refused = Endpoint::listen(&address.parse().unwrap(), Settings::default());
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::AddressInUse);
+    assert_eq!(std::fs::read(&path).unwrap(), b"precious");
+    std::fs::remove_file(path).unwrap();
+}
+
+proptest! {
+    #[test]
+    fn printing_and_parsing_again_gives_the_same_address(text in "((sm|tcp|na\\+sm)(://)?[\\[\\]:./a1é ]{0,8}#?){1,2}") {
+        if let Ok(address) = text.parse::<Address>() {
+            prop_assert_eq!(address.to_string().parse::<Address>().unwrap(), address);
+        }
+    }
+}

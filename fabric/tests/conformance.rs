@@ -1,0 +1,439 @@
+//! What every back end must do.
+
+#[macro_use]
+#[path = "support/backends.rs"]
+mod backends;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use backends::Backend;
+use caloris_fabric::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+on_every_backend!(
+    each_side_learns_who_the_other_is,
+    messages_of_every_size_arrive_whole_and_in_order,
+    a_message_over_the_limit_is_refused,
+    a_drained_link_says_so,
+    what_was_flushed_arrives_before_the_end_of_the_link,
+    a_taken_address_is_an_error_and_is_free_again_after_a_drop,
+    connecting_to_nobody_fails_as_unreachable,
+    a_peer_that_never_greets_is_given_up,
+    peers_over_the_limit_are_told_why,
+    a_sleeper_is_woken_by_a_connection_a_message_and_a_hang_up,
+    sleeping_whenever_allowed_loses_no_wake_up,
+    transfers_move_the_bytes_both_ways,
+    the_owner_refuses_what_the_exposure_does_not_grant,
+    more_transfers_than_the_window_all_finish,
+    a_push_to_a_peer_that_does_not_poll_stalls,
+);
+
+/// An endpoint and what it has been told.
+struct Side {
+    backend: Backend,
+    endpoint: Endpoint,
+    link: Option<LinkId>,
+    messages: Vec<Vec<u8>>,
+    transfers: Vec<Result<(), ErrorKind>>,
+    is_drained: bool,
+    end: Option<Error>,
+}
+
+impl Side {
+    fn new(backend: &Backend, change: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = backend.settings();
+        change(&mut settings);
+        let (backend, endpoint) = (backend.clone(), backend.listen(settings));
+        Self {
+            backend,
+            endpoint,
+            link: None,
+            messages: vec![],
+            transfers: vec![],
+            is_drained: false,
+            end: None,
+        }
+    }
+
+    fn poll(&mut self) {
+        let mut events = Events::new();
+        self.endpoint.poll(self.backend.tick(), &mut events);
+        for event in events.iter() {
+            match event {
+                Event::Opened(link, _) => self.link = Some(link),
+                Event::Message(_, bytes) => self.messages.push(bytes.to_vec()),
+                Event::Drained(_) => self.is_drained = true,
+                Event::Transferred(_, result) => {
+                    self.transfers.push(result.clone().map_err(|error| error.kind()))
+                }
+                Event::Closed(_, why) => self.end = Some(why.clone()),
+                _ => unreachable!(),
+            }
+        }
+    }
+
+    fn poll_until(&mut self, is_done: impl Fn(&Self) -> bool) {
+        eventually(|| {
+            self.poll();
+            is_done(self)
+        });
+    }
+
+    fn connect(&mut self, to: &Address) -> Result<LinkId, Error> {
+        self.endpoint.connect(to, self.backend.tick())
+    }
+
+    fn address(&self) -> Address {
+        self.endpoint.address().unwrap().clone()
+    }
+
+    fn send(&mut self, message: &[u8]) {
+        let (front, back) = message.split_at(message.len() / 2);
+        self.endpoint.send(self.link.unwrap(), &[front, back]).unwrap();
+    }
+
+    /// Polls until the endpoint lets its driver sleep, and returns until when.
+    fn fall_asleep(&mut self) -> Time {
+        loop {
+            self.poll();
+            match self.endpoint.prepare_wait(self.backend.tick()) {
+                Wait::Until(deadline) => return deadline,
+                Wait::Busy => self.endpoint.finish_wait(),
+            }
+        }
+    }
+
+    fn has_to_wake(&self, deadline: Time) -> bool {
+        let bell = self.endpoint.bell().as_fd();
+        poll(&mut [PollFd::new(&bell, PollFlags::IN)], Some(&Timespec::default())).unwrap() > 0
+            || self.backend.tick() >= deadline
+    }
+
+    fn expose(&self, bytes: Vec<u8>, access: Access) -> Region {
+        let bytes = std::ptr::NonNull::from(bytes.leak());
+        // SAFETY: the bytes are leaked, and `Region` reads them only after revoking.
+        let exposure =
+            unsafe { self.endpoint.domain().expose([Span::new(bytes, None, None)], access) }
+                .unwrap();
+        Region { owner: self.endpoint.domain().id(), exposure, bytes }
+    }
+
+    fn start(
+        &mut self,
+        direction: Direction,
+        local: Place,
+        owner: &Region,
+        remote: Place,
+        len: u64,
+    ) {
+        let transfer = Transfer { direction, local, remote, owner: owner.owner, len };
+        self.endpoint.transfer(self.link.unwrap(), transfer).unwrap();
+    }
+}
+
+struct Region {
+    owner: EndpointId,
+    exposure: Exposure,
+    bytes: std::ptr::NonNull<[u8]>,
+}
+
+impl Region {
+    fn at(&self, offset: u64) -> Place {
+        Place { key: self.exposure.key(), offset }
+    }
+
+    fn contents(&self) -> &[u8] {
+        assert!(!self.exposure.revoke().unwrap().damaged);
+        // SAFETY: the bytes were leaked, and nothing writes to them after a successful revoke.
+        unsafe { self.bytes.as_ref() }
+    }
+}
+
+fn eventually(mut is_done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_done() {
+        assert!(started.elapsed() < Duration::from_secs(60), "it never happened");
+    }
+}
+
+fn run(one: &mut Side, other: &mut Side, is_done: impl Fn(&Side, &Side) -> bool) {
+    eventually(|| {
+        one.poll();
+        other.poll();
+        is_done(one, other)
+    });
+}
+
+fn pair_with(backend: &Backend, change: impl Fn(&mut Settings)) -> (Side, Side) {
+    let (mut client, mut server) = (Side::new(backend, &change), Side::new(backend, &change));
+    client.connect(&server.address()).unwrap();
+    run(&mut client, &mut server, |client, server| client.link.is_some() && server.link.is_some());
+    (client, server)
+}
+
+fn pair(backend: &Backend) -> (Side, Side) {
+    pair_with(backend, |_| {})
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
+
+fn each_side_learns_who_the_other_is(backend: Backend) {
+    let (mut client, server) = pair_with(&backend, |settings| settings.hello = b"hello".into());
+    for (side, other) in [(&client, &server), (&server, &client)] {
+        let peer = side.endpoint.peer(side.link.unwrap()).unwrap();
+        assert_eq!((peer.id, &peer.hello[..]), (other.endpoint.domain().id(), &b"hello"[..]));
+        assert_eq!(peer.address, Some(other.address().to_string().parse().unwrap()));
+    }
+    assert_eq!(
+        client.connect(&server.address()).ok(),
+        client.link,
+        "a link that stands is used again"
+    );
+}
+
+fn messages_of_every_size_arrive_whole_and_in_order(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    let sizes = (0..300).chain((300..MAX_MESSAGE).step_by(997)).chain([MAX_MESSAGE]);
+    let messages: Vec<_> = sizes.map(noise).collect();
+    for message in &messages {
+        client.send(message);
+        server.send(message);
+    }
+    run(&mut client, &mut server, |one, other| {
+        one.messages.len().min(other.messages.len()) == messages.len()
+    });
+    assert!(client.messages == messages && server.messages == messages);
+}
+
+fn a_message_over_the_limit_is_refused(backend: Backend) {
+    let (mut client, _server) = pair(&backend);
+    let refused = client.endpoint.send(client.link.unwrap(), &[&noise(MAX_MESSAGE), b"!"]);
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::TooLarge);
+}
+
+fn fill_the_link(side: &mut Side) {
+    while side.endpoint.backlog(side.link.unwrap()) < 100_000 {
+        side.send(&[1; 60_000]);
+        side.endpoint.flush();
+    }
+}
+
+fn a_drained_link_says_so(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    fill_the_link(&mut client);
+    client.endpoint.watch_drain(client.link.unwrap());
+    assert!(!client.endpoint.is_flushed());
+    run(&mut client, &mut server, |client, _| client.is_drained);
+    assert_eq!(client.endpoint.backlog(client.link.unwrap()), 0);
+}
+
+fn what_was_flushed_arrives_before_the_end_of_the_link(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    client.send(b"last words");
+    eventually(|| {
+        client.poll();
+        server.poll();
+        client.endpoint.is_flushed()
+    });
+    drop(client);
+    server.poll_until(|server| server.end.is_some());
+    assert_eq!(server.messages, [b"last words"]);
+    assert_eq!(server.end.unwrap().kind(), ErrorKind::PeerLost);
+}
+
+fn a_taken_address_is_an_error_and_is_free_again_after_a_drop(backend: Backend) {
+    let (_client, server) = pair(&backend);
+    let address = server.address();
+    assert_eq!(
+        Endpoint::listen(&address, backend.settings()).unwrap_err().kind(),
+        ErrorKind::AddressInUse
+    );
+    drop(server);
+    assert_eq!(Endpoint::listen(&address, backend.settings()).unwrap().address(), Some(&address));
+}
+
+fn impatient(settings: &mut Settings) {
+    settings.greeting_timeout = Duration::from_millis(50);
+}
+
+fn connecting_to_nobody_fails_as_unreachable(backend: Backend) {
+    let (mut client, address) =
+        (Side::new(&backend, impatient), Side::new(&backend, |_| {}).address());
+    client.end = client.connect(&address).err();
+    client.poll_until(|client| client.end.is_some());
+    assert_eq!(client.end.unwrap().kind(), ErrorKind::Unreachable);
+}
+
+fn a_peer_that_never_greets_is_given_up(backend: Backend) {
+    let (mut client, server) = (Side::new(&backend, impatient), Side::new(&backend, |_| {}));
+    client.connect(&server.address()).unwrap();
+    client.poll_until(|client| client.end.is_some());
+    assert!(client.end.unwrap().to_string().contains("no greeting came within 50ms"));
+}
+
+fn peers_over_the_limit_are_told_why(backend: Backend) {
+    let (_first, mut server) = pair_with(&backend, |settings| settings.max_links = 1);
+    let mut second = Side::new(&backend, |_| {});
+    second.connect(&server.address()).unwrap();
+    run(&mut second, &mut server, |second, _| second.end.is_some());
+    let why = second.end.unwrap();
+    assert!(why.to_string().contains("limit of 1 peers"), "{why}");
+    assert!(server.end.is_none());
+}
+
+/// Polls `sleeper` only when the wait contract says to, and `other` all the time.
+fn sleep_until(sleeper: &mut Side, mut other: impl FnMut(), is_done: impl Fn(&Side) -> bool) {
+    loop {
+        let deadline = sleeper.fall_asleep();
+        if !is_done(sleeper) {
+            eventually(|| {
+                other();
+                sleeper.has_to_wake(deadline)
+            });
+        }
+        sleeper.endpoint.finish_wait();
+        if is_done(sleeper) {
+            return;
+        }
+    }
+}
+
+fn a_sleeper_is_woken_by_a_connection_a_message_and_a_hang_up(backend: Backend) {
+    let (mut client, mut server) = (Side::new(&backend, |_| {}), Side::new(&backend, |_| {}));
+    let (address, mut has_sent) = (server.address(), false);
+    let mut connect_and_send = || {
+        client.connect(&address).unwrap();
+        client.poll();
+        if client.link.is_some() && !std::mem::replace(&mut has_sent, true) {
+            client.send(b"wake up");
+        }
+    };
+    sleep_until(&mut server, &mut connect_and_send, |server| !server.messages.is_empty());
+    let mut client = Some(client);
+    sleep_until(&mut server, || client = None, |server| server.end.is_some());
+    assert_eq!(server.messages, [b"wake up"]);
+}
+
+fn sleeping_whenever_allowed_loses_no_wake_up(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    fill_the_link(&mut client);
+    client.endpoint.watch_drain(client.link.unwrap());
+    sleep_until(&mut client, || server.poll(), |client| client.is_drained);
+
+    let (source, target) = (
+        client.expose(noise(1 << 20), Access::Read),
+        server.expose(vec![0; 1 << 20], Access::ReadWrite),
+    );
+    client.start(Direction::Push, source.at(0), &target, target.at(0), 1 << 20);
+    sleep_until(&mut client, || server.poll(), |client| !client.transfers.is_empty());
+    assert!(target.contents() == noise(1 << 20));
+}
+
+fn transfers_move_the_bytes_both_ways(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    for len in [0, 1, 64, 65, 2048, 2049, 100_000, (1 << 20) + 1] {
+        let (there, there_again) = (
+            server.expose(noise(len + 3), Access::Read),
+            server.expose(vec![0; len + 7], Access::ReadWrite),
+        );
+        let (here, here_again) = (
+            client.expose(vec![0; len + 5], Access::Landing),
+            client.expose(noise(len + 3), Access::Read),
+        );
+        client.start(Direction::Pull, here.at(5), &there, there.at(3), len as u64);
+        client.start(
+            Direction::Push,
+            here_again.at(3),
+            &there_again,
+            there_again.at(7),
+            len as u64,
+        );
+        run(&mut client, &mut server, |client, _| client.transfers.len() == 2);
+        assert_eq!(std::mem::take(&mut client.transfers), [Ok(()), Ok(())]);
+        assert!(here.contents() == [&[0; 5], &noise(len + 3)[3..]].concat());
+        assert!(there_again.contents() == [&[0; 7], &noise(len + 3)[3..]].concat());
+    }
+}
+
+fn the_owner_refuses_what_the_exposure_does_not_grant(backend: Backend) {
+    use Direction::{Pull, Push};
+    let (mut client, mut server) = pair(&backend);
+    for len in [10, 100_000] {
+        let expose = |access| server.expose(vec![7; len], access);
+        let [readable, writable, landing, revoked] =
+            [Access::Read, Access::ReadWrite, Access::Landing, Access::ReadWrite].map(expose);
+        revoked.exposure.revoke();
+        let forged = |byte: usize| {
+            let mut key = writable.exposure.key().to_bytes();
+            key[byte] ^= 0x40;
+            Place { key: Key::from_bytes(key), offset: 0 }
+        };
+        let cases = [
+            (Push, readable.at(0), &[ErrorKind::Denied][..]),
+            (Push, landing.at(0), &[ErrorKind::Denied]),
+            (Pull, landing.at(0), &[ErrorKind::Denied, ErrorKind::OutOfRange]),
+        ];
+        let either_way = [
+            (writable.at(1), &[ErrorKind::OutOfRange][..]),
+            (writable.at(u64::MAX), &[ErrorKind::OutOfRange]),
+            (revoked.at(0), &[ErrorKind::Revoked]),
+            (forged(0), &[ErrorKind::Revoked]),
+            (forged(3), &[ErrorKind::Revoked]),
+            (forged(9), &[ErrorKind::Revoked]),
+        ];
+        let either_way = either_way
+            .into_iter()
+            .flat_map(|(place, kinds)| [(Pull, place, kinds), (Push, place, kinds)]);
+        for (direction, remote, kinds) in cases.into_iter().chain(either_way) {
+            let local = client.expose(
+                vec![0; len],
+                if direction == Pull { Access::Landing } else { Access::Read },
+            );
+            client.start(direction, local.at(0), &writable, remote, len as u64);
+            run(&mut client, &mut server, |client, _| !client.transfers.is_empty());
+            let kind = client.transfers.remove(0).unwrap_err();
+            assert!(kinds.contains(&kind), "{direction:?} of {len} at {remote:?} gave {kind:?}");
+            assert!(local.contents().iter().all(|byte| *byte == 0));
+        }
+        assert!(
+            [readable, writable, landing, revoked]
+                .iter()
+                .all(|region| region.contents() == vec![7; len])
+        );
+    }
+    assert!(client.end.is_none() && server.end.is_none());
+}
+
+fn more_transfers_than_the_window_all_finish(backend: Backend) {
+    const PIECE: u64 = 3000;
+    let (mut client, mut server) = pair(&backend);
+    let bytes = noise(500 * PIECE as usize);
+    let (source, target) = (
+        server.expose(bytes.clone(), Access::Read),
+        client.expose(vec![0; bytes.len()], Access::ReadWrite),
+    );
+    for at in (0..500).map(|piece| piece * PIECE) {
+        match at % (2 * PIECE) {
+            0 => client.start(Direction::Pull, target.at(at), &source, source.at(at), PIECE),
+            _ => server.start(Direction::Push, source.at(at), &target, target.at(at), PIECE),
+        }
+    }
+    run(&mut client, &mut server, |one, other| one.transfers.len() + other.transfers.len() == 500);
+    assert!(client.transfers.iter().chain(&server.transfers).all(Result::is_ok));
+    assert!(target.contents() == bytes);
+}
+
+fn a_push_to_a_peer_that_does_not_poll_stalls(backend: Backend) {
+    let (mut client, server) =
+        pair_with(&backend, |settings| settings.stall_timeout = Duration::from_millis(30));
+    let (source, target) =
+        (client.expose(noise(100), Access::Read), server.expose(vec![0; 100], Access::ReadWrite));
+    client.start(Direction::Push, source.at(0), &target, target.at(0), 100);
+    sleep_until(&mut client, || {}, |client| !client.transfers.is_empty());
+    assert_eq!(client.transfers, [Err(ErrorKind::Stalled)]);
+}

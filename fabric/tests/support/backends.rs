@@ -1,0 +1,77 @@
+//! The back ends that the suites of all three layers run on.
+
+use std::time::Duration;
+
+use caloris_fabric::sim::{Network, Weather};
+use caloris_fabric::{Endpoint, Settings, Time};
+
+#[derive(Clone)]
+pub struct Backend {
+    /// An address to listen on, which picks a free name or port.
+    pub address: String,
+    pub network: Option<Network>,
+}
+
+#[allow(dead_code, reason = "each suite uses its own part")]
+impl Backend {
+    pub fn real(address: &str) -> Option<Self> {
+        Some(Self { address: address.into(), network: None })
+    }
+
+    pub fn simulated(remote_reads: bool) -> Option<Self> {
+        let (network, mut weather) = (Network::new(7), Weather::default());
+        (weather.choppy, weather.remote_reads) = (true, remote_reads);
+        weather.max_delay = Duration::from_micros(30);
+        network.set_weather(weather);
+        Some(Self { address: "sim".into(), network: Some(network) })
+    }
+
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        settings.network = self.network.clone();
+        settings
+    }
+
+    pub fn listen(&self, settings: Settings) -> Endpoint {
+        Endpoint::listen(&self.address.parse().unwrap(), settings).unwrap()
+    }
+
+    /// The time. A virtual clock moves on a little with each look.
+    pub fn tick(&self) -> Time {
+        self.network.as_ref().map_or_else(Time::now, |network| {
+            network.advance(Duration::from_micros(10));
+            network.now()
+        })
+    }
+}
+
+/// Runs each of the named functions as a test on each real transport.
+macro_rules! on_real_backends {
+    ($($test:ident),* $(,)?) => {
+        on_backend!(sm, real("sm"), $($test)*);
+        on_backend!(tcp, real("tcp://127.0.0.1"), $($test)*);
+    };
+}
+
+/// The same, and on the simulated network, with and without a device that reads.
+#[allow(unused_macros)]
+macro_rules! on_every_backend {
+    ($($test:ident),* $(,)?) => {
+        on_real_backends!($($test),*);
+        on_backend!(sim, simulated(false), $($test)*);
+        on_backend!(sim_rdma, simulated(true), $($test)*);
+    };
+}
+
+macro_rules! on_backend {
+    ($module:ident, $make:ident $arguments:tt, $($test:ident)*) => {
+        mod $module {$(
+            #[test]
+            fn $test() {
+                if let Some(backend) = crate::backends::Backend::$make $arguments {
+                    super::$test(backend);
+                }
+            }
+        )*}
+    };
+}

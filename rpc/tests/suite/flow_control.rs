@@ -1,0 +1,131 @@
+//! Memory is bounded, nothing is dropped, and no peer holds up another.
+
+use caloris::{Bytes, Config, Engine, ErrorKind, Rpc};
+use futures::FutureExt;
+use futures::future::{join_all, try_join_all};
+
+use crate::backends::Backend;
+use crate::support::*;
+
+on_real_backends!(
+    a_caller_that_reads_no_replies_stops_only_its_own_requests,
+    a_flood_at_a_pool_does_not_starve_a_quiet_caller
+);
+
+const WINDOW: usize = 128 << 10;
+/// How many small calls that window holds.
+const FIT: usize = WINDOW / 520;
+
+fn narrow() -> Config {
+    Config::default().window_bytes(WINDOW)
+}
+
+#[test]
+fn a_fast_caller_is_slowed_down_and_every_call_is_answered() {
+    let sim = Sim::with(narrow());
+    let gate = Gate::on(&sim.server);
+    let calls = try_join_all((0..5000).map(|value| sim.peer.call(GATED, &value).into_future()));
+    sim.settle();
+    assert_eq!(gate.len(), FIT);
+    while gate.len() > 0 {
+        assert!(gate.len() <= FIT);
+        gate.open();
+        sim.settle();
+    }
+    assert!(futures::executor::block_on(calls).unwrap().into_iter().eq(0..5000));
+}
+
+#[test]
+fn start_fails_when_the_queue_is_full_and_works_again_later() {
+    let sim = Sim::with(narrow().max_queued_bytes(10_000));
+    let gate = Gate::on(&sim.server);
+    let started: Vec<_> =
+        (0..5000).map_while(|value| sim.peer.call(GATED, &value).start().ok()).collect();
+    assert!((FIT..FIT + 100).contains(&started.len()));
+    assert!(
+        !fails(sim.peer.call(GATED, &0).start(), ErrorKind::Overloaded, &["max_queued_bytes"])
+            .may_have_run()
+    );
+    drop(started);
+    sim.settle();
+    gate.open();
+    assert_eq!(sim.finish(sim.peer.call(ECHO, &1).start().unwrap()).unwrap(), 1);
+}
+
+#[test]
+fn nested_calls_never_deadlock_on_a_full_window() {
+    const BOUNCE: Rpc<u32, ()> = Rpc::new("bounce");
+    let sim = Sim::with(narrow());
+    let bounce = async |request: caloris::Request, left| match left {
+        0 => Ok(()),
+        _ => request.call(&request.caller(), BOUNCE, &(left - 1)).await,
+    };
+    sim.client.handle_async(BOUNCE, bounce).unwrap();
+    sim.server.handle_async(BOUNCE, bounce).unwrap();
+    let flood = |depth| {
+        let calls: Vec<_> =
+            (0..1000).map(|_| sim.peer.call(BOUNCE, &depth).into_future()).collect();
+        sim.settle();
+        calls
+            .into_iter()
+            .map(|call| call.now_or_never().expect("no time has to pass"))
+            .filter_map(Result::err)
+            .collect::<Vec<_>>()
+    };
+    assert!(flood(2).is_empty(), "the reserve covers a call that comes back once");
+    let refused = flood(9);
+    assert!(
+        !refused.is_empty() && refused.iter().all(|error| error.to_string().contains("reserve"))
+    );
+}
+
+#[test]
+fn large_arguments_are_pulled_only_as_the_budget_allows() {
+    const STORE: Rpc<Bytes, ()> = Rpc::new("store");
+    let sim = Sim::with(Config::default().max_message_bytes(1 << 20).max_buffered_bytes(1 << 20));
+    let (sender, held) = std::sync::mpsc::channel();
+    sim.server
+        .handle_deferred(STORE, move |_, _, responder| sender.send(responder).unwrap())
+        .unwrap();
+    let calls = join_all((0..9).map(|_| sim.peer.call(STORE, &noise(300_000)[..]).into_future()));
+    for _ in 0..3 {
+        sim.settle();
+        let round: Vec<_> = held.try_iter().collect();
+        assert_eq!(round.len(), 3);
+        round.into_iter().for_each(|responder| responder.reply(&()));
+    }
+    assert!(sim.finish(calls).iter().all(Result::is_ok));
+}
+
+fn a_caller_that_reads_no_replies_stops_only_its_own_requests(backend: Backend) {
+    const MAKE: Rpc<usize, Bytes> = Rpc::new("make");
+    for len in [60_000, 1 << 20] {
+        let (server, made) = (Server::new(&backend), Counter::default());
+        let count = made.clone();
+        server.handle(MAKE, move |len| (count.bump(), vec![1; len].into()).1).unwrap();
+        let ((_stopped, stopped), (_other, other)) = (server.client(), server.client());
+        stopped.call(ECHO, &0).wait().unwrap();
+        let calls: Vec<_> =
+            (0..(120 << 20) / len).map(|_| stopped.call(MAKE, &len).start().unwrap()).collect();
+        (0..200).for_each(|value| assert_eq!(other.call(ECHO, &value).wait().unwrap(), value));
+        assert_eq!(other.call(MAKE, &len).wait().unwrap().len(), len);
+        assert!(made.get() * len < 50 << 20, "{} replies were made", made.get());
+        assert!(calls.into_iter().rev().all(|call| call.wait().unwrap().len() == len));
+    }
+}
+
+fn a_flood_at_a_pool_does_not_starve_a_quiet_caller(backend: Backend) {
+    const WORK: Rpc<(), usize> = Rpc::new("work");
+    let (server, done) = (Server::new(&backend), Counter::default());
+    let pool = server.thread_pool("pool", 0).unwrap();
+    server.handle_on(&pool, WORK, move |_, ()| Ok((done.bump(), done.get()).1)).unwrap();
+    let queue = |(_, peer): &(Engine, caloris::Peer), count| {
+        let calls: Vec<_> = (0..count).map(|_| peer.call(WORK, &()).start().unwrap()).collect();
+        peer.call(ECHO, &0).wait().unwrap();
+        calls
+    };
+    let (flood, mut quiet) = (queue(&server.client(), 1000), queue(&server.client(), 1));
+    std::thread::spawn(move || pool.work());
+    assert_eq!(quiet.remove(0).wait().unwrap(), 2);
+    assert!(flood.into_iter().all(|call| call.wait().is_ok()));
+}

@@ -1,0 +1,15 @@
+//! The RPC layer through its public API: on real transports with real threads, and on the
+//! simulated network where the order of events matters.
+
+#[macro_use]
+#[path = "../../../fabric/tests/support/backends.rs"]
+mod backends;
+
+mod bad_input;
+mod calls;
+mod deadlines;
+mod driving;
+mod flow_control;
+mod shutdown;
+mod support;
+mod transfers;

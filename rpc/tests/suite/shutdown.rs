@@ -1,0 +1,92 @@
+//! How an engine ends.
+
+use std::sync::Arc;
+
+use caloris::{Bytes, Config, Engine, ErrorKind, Rpc};
+
+use crate::backends::Backend;
+use crate::support::*;
+
+on_real_backends!(
+    a_handler_can_shut_its_engine_down_and_still_reply,
+    one_way_calls_all_arrive_before_a_clean_shutdown_ends
+);
+
+fn a_handler_can_shut_its_engine_down_and_still_reply(backend: Backend) {
+    const STOP: Rpc<(), Bytes> = Rpc::new("stop");
+    let server = Server::serving(Engine::listen(&backend.address).unwrap());
+    let engine = server.clone();
+    server.handle(STOP, move |()| (engine.shutdown(), noise(3 << 20).into()).1).unwrap();
+    assert!(server.client().1.call(STOP, &()).wait().unwrap() == noise(3 << 20));
+    eventually(|| server.is_closed());
+    assert!(Engine::listen(server.address().unwrap()).is_ok());
+}
+
+fn one_way_calls_all_arrive_before_a_clean_shutdown_ends(backend: Backend) {
+    const NOTE: Rpc<Bytes, ()> = Rpc::new("note");
+    let (server, arrived, bytes) = (Server::new(&backend), Counter::default(), noise(1 << 20));
+    let (count, expected) = (arrived.clone(), bytes.clone());
+    server.handle(NOTE, move |bytes| (bytes == expected).then(|| count.bump()).unwrap()).unwrap();
+    let (engine, peer) = server.client_with(Config::default().shutdown_timeout(ms(60_000)));
+    (0..50).for_each(|_| peer.notify(NOTE, &bytes[..]).wait().unwrap());
+    (0..50).for_each(|_| drop(peer.notify(NOTE, &bytes[..]).start().unwrap()));
+    engine.shutdown().wait().unwrap();
+    assert_eq!(arrived.get(), 100);
+}
+
+#[test]
+fn shutdown_refuses_new_requests_and_lets_running_ones_finish() {
+    let sim = Sim::new();
+    let (gate, running) = (Gate::on(&sim.server), sim.peer.call(GATED, &1).start().unwrap());
+    sim.settle();
+    sim.server.shutdown();
+    assert!(
+        !fails(sim.finish(sim.peer.call(ECHO, &1)), ErrorKind::ShutDown, &["shutting down"])
+            .may_have_run()
+    );
+    sim.advance(ms(5000));
+    assert!(!sim.server.is_closed());
+    gate.open();
+    sim.advance(ms(1));
+    assert!(sim.server.is_closed());
+    assert_eq!(sim.finish(running).unwrap(), 1);
+}
+
+#[test]
+fn at_its_deadline_shutdown_fails_what_remains_and_drops_the_handlers() {
+    const STUCK: Rpc<(), ()> = Rpc::new("stuck");
+    let (sim, state) = (Sim::new(), Arc::new(()));
+    let (held, _gate) = ((Arc::clone(&state), sim.server.clone()), Gate::on(&sim.client));
+    sim.server
+        .handle_async(STUCK, async move |_, ()| (std::future::pending().await, held).0)
+        .unwrap();
+    let incoming = sim.peer.call(STUCK, &()).start().unwrap();
+    let outgoing = sim.server.peer("sim://client").unwrap().call(GATED, &1).start().unwrap();
+    let exposed = sim.server.expose(noise(10_000)).unwrap();
+    sim.settle();
+    sim.server.shutdown();
+    sim.advance(ms(10_000));
+    sim.advance(ms(1));
+    fails(sim.finish(incoming), ErrorKind::PeerLost, &[]);
+    fails(sim.finish(outgoing), ErrorKind::ShutDown, &["may have run"]);
+    assert!(sim.finish(sim.client.pull(&exposed.remote(), vec![0u8; 10_000])).is_err());
+    assert_eq!(Arc::strong_count(&state), 1);
+    fails(
+        sim.server.peer("sim://client").unwrap().call(ECHO, &1).wait(),
+        ErrorKind::ShutDown,
+        &["did not run"],
+    );
+}
+
+#[test]
+fn dropping_the_last_handle_frees_the_address_and_ends_the_pools() {
+    let engine = Engine::listen("sm").unwrap();
+    let (address, pool) =
+        (engine.address().unwrap().to_owned(), engine.thread_pool("pool", 0).unwrap());
+    let (never_run, sleep) = (pool.run(|| ()), engine.sleep(ms(100_000)));
+    drop(engine);
+    pool.work().unwrap();
+    fails(futures::executor::block_on(never_run), ErrorKind::ShutDown, &[]);
+    fails(futures::executor::block_on(sleep), ErrorKind::ShutDown, &[]);
+    assert!(Engine::listen(&address).is_ok());
+}

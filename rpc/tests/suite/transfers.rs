@@ -1,0 +1,181 @@
+//! Bulk transfers through engines and requests.
+
+use std::sync::Arc;
+
+use caloris::{Config, Engine, ErrorKind, RemoteBulk, Rpc};
+
+use crate::backends::Backend;
+use crate::support::*;
+
+on_real_backends!(
+    handlers_pull_and_push_at_offsets,
+    a_bad_transfer_names_its_cause_and_everyone_keeps_their_memory,
+    a_third_party_transfers_with_the_owner_directly,
+    a_reply_lends_memory_until_the_caller_lets_go,
+    a_peer_that_stops_keeps_a_pooled_buffer_only_until_the_stall_timeout,
+);
+
+const LEN: usize = 300_000;
+
+fn handlers_pull_and_push_at_offsets(backend: Backend) {
+    let [polled, pooled] = ["polled", "pooled"].map(Rpc::<(RemoteBulk, RemoteBulk), ()>::new);
+    let server = Server::new(&backend);
+    let buffers = server.buffer_pool(1, LEN).unwrap();
+    let copy = async move |request: caloris::Request, (from, to)| {
+        let buffer =
+            request.pull(&from, buffers.get(LEN).await?).remote_offset(10).local_offset(3).await?;
+        request.push(&to, buffer).local_offset(3).remote_offset(20).len(LEN - 20).await?;
+        Ok(())
+    };
+    server.handle_async(polled, copy.clone()).unwrap();
+    let pool = server.thread_pool("pool", 1).unwrap();
+    server
+        .handle_on(&pool, pooled, move |request, both| {
+            request.clone().engine().block_on(copy.clone()(request, both))?
+        })
+        .unwrap();
+    let (engine, peer) = server.client();
+    for rpc in [polled, pooled] {
+        let (from, to) = (
+            engine.expose(noise(LEN)).unwrap(),
+            engine.expose_mut(engine.buffer(LEN).unwrap()).unwrap(),
+        );
+        peer.call(rpc, &(from.remote(), to.remote())).wait().unwrap();
+        assert!(*to.take_back().unwrap() == [&[0; 20], &from[10..LEN - 10]].concat());
+    }
+}
+
+fn a_bad_transfer_names_its_cause_and_everyone_keeps_their_memory(backend: Backend) {
+    const PUSH: Rpc<(RemoteBulk, u64), ()> = Rpc::new("push");
+    let server = Server::new(&backend);
+    let buffers = server.buffer_pool(1, LEN).unwrap();
+    let push = async move |request: caloris::Request, (to, offset)| {
+        request.push(&to, buffers.get(LEN).await?).remote_offset(offset).await?;
+        Ok(())
+    };
+    server.handle_async(PUSH, push).unwrap();
+    let (engine, peer) = server.client();
+    let (read_only, writable) =
+        (engine.expose(noise(LEN)).unwrap(), engine.expose_mut(noise(LEN)).unwrap());
+    let revoked = engine.expose_mut(noise(LEN)).unwrap().remote();
+    for (arguments, cause) in [
+        ((read_only.remote(), 0), "read-only"),
+        ((writable.remote(), 1), "past the end"),
+        ((revoked, 0), "took it back"),
+    ] {
+        fails(peer.call(PUSH, &arguments).wait(), ErrorKind::Handler, &["push: ", cause]);
+    }
+    assert!(read_only.take_back() == noise(LEN) && writable.take_back().unwrap() == noise(LEN));
+}
+
+fn a_third_party_transfers_with_the_owner_directly(backend: Backend) {
+    const PASS_ON: Rpc<RemoteBulk, bool> = Rpc::new("pass_on");
+    let [owner, middle, third] = [(); 3].map(|()| Server::new(&backend));
+    let next = middle.peer(third.address().unwrap()).unwrap();
+    middle
+        .handle_async(PASS_ON, async move |request, remote| {
+            request.call(&next, PASS_ON, &remote).await
+        })
+        .unwrap();
+    third
+        .handle_async(PASS_ON, async |request, remote| {
+            Ok(request.pull(&remote, vec![0u8; LEN]).await? == noise(LEN))
+        })
+        .unwrap();
+    let exposed = owner.expose(noise(LEN)).unwrap();
+    assert!(
+        owner
+            .peer(middle.address().unwrap())
+            .unwrap()
+            .call(PASS_ON, &exposed.remote())
+            .wait()
+            .unwrap()
+    );
+
+    let (hidden, middle) = middle.client();
+    let exposed = hidden.expose(noise(LEN)).unwrap();
+    fails(
+        middle.call(PASS_ON, &exposed.remote()).wait(),
+        ErrorKind::Handler,
+        &["does not listen", "`listen`"],
+    );
+}
+
+fn a_reply_lends_memory_until_the_caller_lets_go(backend: Backend) {
+    const LEND: Rpc<usize, (RemoteBulk, caloris::Bytes)> = Rpc::new("lend");
+    let (server, bytes) = (Server::new(&backend), Arc::<[u8]>::from(noise(LEN)));
+    let weak = Arc::downgrade(&bytes);
+    let lend = async move |request: caloris::Request, padding| {
+        let exposed = request.engine().expose(weak.upgrade().unwrap())?;
+        let remote = exposed.remote();
+        request.keep(exposed);
+        Ok((remote, vec![0; padding].into()))
+    };
+    server.handle_async(LEND, lend).unwrap();
+    for padding in [0, 1 << 20] {
+        let (engine, peer) = server.client();
+        let part = peer.call(LEND, &padding).wait().unwrap().0.slice(5..).unwrap();
+        peer.call(ECHO, &0).wait().unwrap();
+        assert!(engine.pull(&part, vec![0u8; LEN - 5]).wait().unwrap() == bytes[5..]);
+        drop(part);
+        drive_until(&engine, || Arc::strong_count(&bytes) == 1);
+
+        (0..20).for_each(|_| drop(peer.call(LEND, &padding).start().unwrap()));
+        let never_let_go = peer.call(LEND, &padding).wait().unwrap();
+        drive_until(&engine, || Arc::strong_count(&bytes) == 2);
+        drop((engine, peer));
+        eventually(|| Arc::strong_count(&bytes) == 1);
+        drop(never_let_go);
+    }
+}
+
+fn a_peer_that_stops_keeps_a_pooled_buffer_only_until_the_stall_timeout(backend: Backend) {
+    let server = Server::with(&backend, Config::default().stall_timeout(ms(100)));
+    let (buffers, (stopped, peer)) = (server.buffer_pool(1, LEN).unwrap(), server.client());
+    peer.call(ECHO, &0).wait().unwrap();
+    let exposed = stopped.expose_mut(vec![0u8; LEN]).unwrap();
+    let push = server.push(&exposed.remote(), buffers.get(LEN).wait().unwrap()).start().unwrap();
+    assert_eq!(server.client().1.call(ECHO, &1).wait().unwrap(), 1);
+    fails(buffers.get(LEN).timeout(ms(1)).wait(), ErrorKind::TimedOut, &["buffer"]);
+    fails(push.wait(), ErrorKind::TimedOut, &["no progress for 100ms"]);
+    assert!(buffers.try_get(LEN).unwrap().is_some());
+}
+
+#[test]
+fn a_transfer_ends_with_its_request_its_timeout_or_its_cancellation() {
+    let sim = Sim::new();
+    let (gate, exposed) = (Gate::on(&sim.server), sim.client.expose_mut(vec![0u8; LEN]).unwrap());
+    let (remote, call) = (exposed.remote(), sim.peer.call(GATED, &1).start().unwrap());
+    sim.settle();
+    let (request, _, _responder) = gate.take().remove(0);
+    let timed = sim.server.pull(&remote, vec![1u8; LEN]).timeout(ms(5)).wait().unwrap_err();
+    assert_eq!(
+        (timed.error().kind(), timed.into_memory().unwrap()),
+        (ErrorKind::TimedOut, vec![1; LEN])
+    );
+    let cancelled = sim.server.pull(&remote, vec![1u8; LEN]).start().unwrap().cancel();
+    assert_eq!(cancelled.into_memory().unwrap(), vec![1; LEN]);
+    let inherits = request.pull(&remote, vec![1u8; LEN]).start().unwrap();
+    drop(call);
+    fails(inherits.wait(), ErrorKind::Cancelled, &["pull"]);
+    fails(request.push(&remote, vec![1u8; LEN]).wait(), ErrorKind::Cancelled, &["push"]);
+    sim.settle();
+    assert_eq!(exposed.take_back().unwrap(), vec![0; LEN]);
+}
+
+#[test]
+fn borrowed_slices_can_be_exposed_for_one_call() {
+    const DOUBLE: Rpc<RemoteBulk, ()> = Rpc::new("double");
+    let engine = Engine::listen("sm").unwrap();
+    let double = async |request: caloris::Request, remote| {
+        let numbers = request.pull(&remote, vec![0.0f64; 3]).await?;
+        request
+            .push(&remote, numbers.iter().map(|number| number * 2.0).collect::<Vec<_>>())
+            .await?;
+        Ok(())
+    };
+    engine.handle_async(DOUBLE, double).unwrap();
+    let (myself, mut numbers) = (engine.peer(engine.address().unwrap()).unwrap(), [1.0, 2.5, -4.0]);
+    engine.with_exposed_mut(&mut numbers, |remote| myself.call(DOUBLE, &remote).wait()).unwrap();
+    assert_eq!(numbers, [2.0, 5.0, -8.0]);
+}
