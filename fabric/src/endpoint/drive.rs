@@ -12,7 +12,7 @@ const BUDGET: usize = 1 << 20;
 /// While links are polled directly, the descriptors are looked at only this often.
 const SCAN_EVERY: Duration = Duration::from_micros(50);
 /// How long a link that has gone quiet is still polled directly.
-const LINGER: Duration = Duration::from_micros(500);
+const LINGER: Duration = Duration::from_millis(1);
 
 impl Endpoint {
     /// Does the work that is ready, up to a bound, and replaces `events` with what came of it.

@@ -6,7 +6,7 @@ use std::task::Waker;
 use caloris_fabric::{Events, Lookout, Time, Wait};
 
 use super::Shared;
-use super::patience::Patience;
+use super::patience::{Patience, Pause};
 use super::signal::Signal;
 use super::turn::Batch;
 use crate::Waiting;
@@ -28,6 +28,7 @@ struct Kit {
     work: Vec<Work>,
     later: Later,
     lookout: Lookout,
+    expects_answer: bool,
     patience: Patience,
 }
 
@@ -56,6 +57,7 @@ impl Seat {
             work: Vec::new(),
             later: Later::default(),
             lookout: Lookout::default(),
+            expects_answer: false,
             patience: Patience::new(waiting),
         };
         Self { kit: Some(Box::new(kit)), servers: 0, standing: Vec::new() }
@@ -87,7 +89,7 @@ impl<'a> Visit<'a> {
             let Some(kit) = &mut self.kit else { return false };
             let (worked, must_leave) = kit.step(self.shared, now, self.role);
             if worked {
-                kit.patience.found_work(now);
+                kit.patience.found_work();
             }
             if worked || must_leave || self.signal.is_raised() || now >= until {
                 kit.patience.interrupt();
@@ -96,14 +98,27 @@ impl<'a> Visit<'a> {
                 }
                 return worked;
             }
-            if self.shared.config.network.is_some() || !kit.patience.should_spin(now) {
-                kit.lookout.dismiss();
-                self.sleep(now, until);
-            } else if kit.lookout.watch() {
-                // The time is fresh enough, and reading it again would delay the message.
-                continue;
+            let is_simulated = self.shared.config.network.is_some();
+            match if is_simulated {
+                Pause::Sleep
+            } else {
+                kit.patience.pause(now, kit.expects_answer)
+            } {
+                // After a message, the time is fresh enough, and reading it would cause a delay.
+                Pause::Spin if kit.lookout.watch() => {}
+                Pause::Spin => now = self.shared.now(),
+                Pause::Yield => {
+                    let before = self.shared.now();
+                    std::thread::yield_now();
+                    now = self.shared.now();
+                    kit.patience.yielded(before, now);
+                }
+                Pause::Sleep => {
+                    kit.lookout.dismiss();
+                    self.sleep(now, until);
+                    now = self.shared.now();
+                }
             }
-            now = self.shared.now();
         }
     }
 
@@ -189,6 +204,7 @@ impl Kit {
             std::mem::swap(&mut core.later, &mut self.later);
         } else {
             core.endpoint.post(&mut self.lookout);
+            self.expects_answer = core.expects_answer();
         }
         drop(core);
         if worked {

@@ -222,6 +222,11 @@ impl Core {
         has_expired
     }
 
+    /// Whether a call, a transfer or a timer is under way.
+    pub fn expects_answer(&self) -> bool {
+        !self.ops.is_empty()
+    }
+
     pub fn next_deadline(&mut self) -> Time {
         self.deadlines.earliest()
     }
