@@ -1,5 +1,6 @@
 //! `caloris-bench` measures caloris through its public API.
 
+mod bulk_create;
 mod measure;
 mod process;
 mod report;
@@ -22,6 +23,8 @@ struct Arguments {
 enum Command {
     /// Measure latency, call rate and bulk bandwidth against a server in a second process
     Run(run::Options),
+    /// Measure what registering memory costs, and what the cache and pools save
+    BulkCreate(bulk_create::Options),
     /// Be the server, print its address, and serve until killed
     Serve(service::Options),
 }
@@ -29,6 +32,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(options) => run::run(&options),
+        Command::BulkCreate(options) => bulk_create::run(&options),
         Command::Serve(options) => service::serve(&options),
     };
     match outcome {

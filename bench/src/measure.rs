@@ -15,12 +15,15 @@ impl Samples {
 
     /// Times `body` again and again for `span`, and at least once.
     pub fn of(span: Duration, mut body: impl FnMut() -> Result<()>) -> Result<Self> {
+        Self::gather(span, || timed(&mut body).map(|(time, ())| time))
+    }
+
+    /// The same, for a body that times only a part of itself.
+    pub fn gather(span: Duration, mut sample: impl FnMut() -> Result<Duration>) -> Result<Self> {
         let (mut samples, end) = (Self::new(), Instant::now() + span);
         loop {
-            let start = Instant::now();
-            body()?;
-            samples.add(start.elapsed());
-            if start >= end {
+            samples.add(sample()?);
+            if Instant::now() >= end {
                 return Ok(samples);
             }
         }
@@ -28,6 +31,11 @@ impl Samples {
 
     pub fn add(&mut self, sample: Duration) {
         self.0.record(sample.as_nanos() as u64).expect("the histogram grows as needed");
+    }
+
+    pub fn merge(mut self, other: Self) -> Self {
+        self.0.add(other.0).expect("the histogram grows as needed");
+        self
     }
 
     pub fn p50_us(&self) -> f64 {
@@ -42,4 +50,9 @@ impl Samples {
     pub fn gb_per_s(&self, bytes: usize) -> f64 {
         bytes as f64 / self.p50_us() / 1e3
     }
+}
+
+pub fn timed<T>(body: impl FnOnce() -> Result<T>) -> Result<(Duration, T)> {
+    let start = Instant::now();
+    body().map(|output| (start.elapsed(), output))
 }

@@ -55,6 +55,15 @@ impl Report {
         if self.as_json { Ok(()) } else { self.say(line) }
     }
 
+    /// Counts a row, and prints it only for programs. The caller makes its own table for people.
+    pub fn add_quietly(&self, row: Row) -> Result<()> {
+        if self.as_json {
+            return self.add(row);
+        }
+        self.progress.inc(1);
+        Ok(())
+    }
+
     pub fn add(&self, Row { workload, size, fields }: Row) -> Result<()> {
         self.progress.inc(1);
         if self.as_json {

@@ -9,6 +9,15 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
 pub const ECHO: Rpc<u64, u64> = Rpc::new("echo");
+/// Exposes so many bytes of fresh memory, blocking or not, and keeps them until `FREE_COLD`.
+pub const EXPOSE_COLD: Rpc<(usize, Exposing), ()> = Rpc::new("expose_cold");
+pub const FREE_COLD: Rpc<(), ()> = Rpc::new("free_cold");
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Exposing {
+    Blocking,
+    Async,
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,6 +29,9 @@ pub struct Options {
     /// Never sleep
     #[arg(long)]
     spin: bool,
+    /// Pin registered memory
+    #[arg(long)]
+    pin: bool,
     #[arg(long, hide = true)]
     die_with_parent: bool,
 }
@@ -114,6 +126,24 @@ fn serve_bulk<M: Kind>(engine: &Engine) -> caloris::Result<()> {
     engine.handle(M::CHECK, move |pattern| shelf.take().is_ok_and(|memory| pattern.is_in(&memory)))
 }
 
+/// Anonymous memory whose pages have never been touched.
+pub fn fresh_memory(len: usize) -> caloris::Result<Buffer> {
+    Ok(Buffer::adopt(memmap2::MmapMut::map_anon(len)?))
+}
+
+fn serve_cold(engine: &Engine) -> caloris::Result<()> {
+    let shelf = Arc::new(Shelf(Mutex::new(None)));
+    let to_expose = Arc::clone(&shelf);
+    engine.handle_async(EXPOSE_COLD, async move |request, (len, how)| {
+        to_expose.put(match how {
+            Exposing::Blocking => request.engine().expose(fresh_memory(len)?)?,
+            Exposing::Async => request.engine().expose_async(fresh_memory(len)?).await?,
+        });
+        Ok(())
+    })?;
+    engine.handle(FREE_COLD, move |()| drop(shelf.take()))
+}
+
 pub fn config(spin: bool) -> Config {
     if spin { Config::default().waiting(Waiting::Spin) } else { Config::default() }
 }
@@ -123,8 +153,9 @@ pub fn serve(options: &Options) -> Result<()> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
     }
     options.cpu.map(crate::process::pin_to).transpose()?;
-    let engine = Engine::listen_with(&options.address, config(options.spin))?;
+    let engine = Engine::listen_with(&options.address, config(options.spin).pin(options.pin))?;
     engine.handle(ECHO, |value| value)?;
+    serve_cold(&engine)?;
     serve_bulk::<Buffer>(&engine)?;
     serve_bulk::<Vec<u8>>(&engine)?;
     println!("{}", engine.address().context("a listening engine has an address")?);

@@ -42,6 +42,44 @@ fn run_reports_every_workload() {
 }
 
 #[test]
+fn bulk_create_reports_every_mode_and_gives_advice() {
+    let arguments = [
+        "bulk-create",
+        "--pin",
+        "--size",
+        "64KiB",
+        "--size=128KiB",
+        "--threads",
+        "2",
+        "--time",
+        "2ms",
+        "--no-thp",
+    ];
+    let rows = rows(&arguments);
+    for mode in [
+        "cold_untouched",
+        "cold",
+        "cold_huge",
+        "cached",
+        "recycled",
+        "pool",
+        "stall_blocking",
+        "stall_async",
+    ] {
+        let row = rows.iter().find(|row| row["mode"] == mode && row["size"] == 65536).expect(mode);
+        assert!(
+            row["workload"] == "bulk_create"
+                && row["threads"] == 2
+                && row["p50_us"].is_f64()
+                && row["p99_us"].is_f64()
+        );
+        assert_eq!(row["huge_pages"].as_bool(), (mode == "cold_huge").then_some(false));
+    }
+    let table = String::from_utf8(bench().args(arguments).output().unwrap().stdout).unwrap();
+    assert!(table.contains("128 KiB") && table.contains("Advice: "), "{table}");
+}
+
+#[test]
 fn an_idle_server_does_not_run() {
     for transport in ["sm", "tcp://127.0.0.1"] {
         let mut server = bench()

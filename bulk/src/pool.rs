@@ -120,6 +120,15 @@ impl BufferPool {
         }))
     }
 
+    /// A buffer to work ahead with, if the smallest size that fits can spare one. A quarter of them
+    /// is left for callers that have none.
+    pub fn spare(&self, len: usize) -> Option<Buffer> {
+        let class = &self.fitting(len).ok()?[0];
+        let mut stock = class.stock.lock();
+        let can_spare = stock.free.len() > class.count / 4;
+        stock.free.pop_if(|_| can_spare).map(|region| class.lend(region, len))
+    }
+
     /// The state of each size, smallest first.
     pub fn stats(&self) -> Vec<PoolStats> {
         let stats = |class: &Arc<Class>| {

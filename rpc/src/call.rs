@@ -14,7 +14,7 @@ use crate::codec::{self, Scratch, Types};
 use crate::engine::{Operation, check_may_block};
 use crate::protocol::{Admission, CallId, NewCall, OpId, RequestHeader, Ticket};
 use crate::rpc::Name;
-use crate::{EncodesAs, Peer, RemoteBulk, Result, Rpc, Value};
+use crate::{EncodesAs, Error, Peer, RemoteBulk, Result, Rpc, Value};
 
 /// A call that has not been sent. End it with [`wait`](Self::wait), `.await` or [`start`](Self::start).
 ///
@@ -100,7 +100,7 @@ impl<'a, R: Value> Call<'a, R> {
     pub fn start(self) -> Result<PendingCall<R>> {
         let pending = self.send(Admission::IfRoom);
         match pending.operation.refusal() {
-            Some(error) => Err(error.in_call(pending.name, &pending.peer)),
+            Some(error) => Err(pending.blame(error)),
             None => Ok(pending),
         }
     }
@@ -160,9 +160,12 @@ impl<R: Value> PendingCall<R> {
     #[inline]
     pub fn wait(mut self) -> Result<R> {
         let shared = Arc::clone(&self.operation.shared);
-        shared
-            .wait(Pin::new(&mut self))
-            .unwrap_or_else(|error| Err(error.ran(true).in_call(self.name, &self.peer)))
+        shared.wait(Pin::new(&mut self)).unwrap_or_else(|error| Err(self.blame(error.ran(true))))
+    }
+
+    /// Names this call in an error.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.in_call(self.name, &self.peer)
     }
 }
 

@@ -11,6 +11,7 @@ mod handler;
 mod peer;
 mod protocol;
 mod rpc;
+mod stream;
 mod threads;
 
 pub use bytes::Bytes;
@@ -19,7 +20,9 @@ pub use caloris_bulk::{
 };
 pub use caloris_fabric::{Credentials, sim};
 
-pub use self::bulk::{BufferPool, ExposedMut, GetBuffer, MemoryError, PendingTransfer, Transfer};
+pub use self::bulk::{
+    BufferPool, ExposedMut, GetBuffer, MemoryError, PendingTransfer, Registering, Transfer,
+};
 pub use self::call::{Call, PendingCall};
 pub use self::codec::{EncodesAs, Value};
 pub use self::config::{Config, Waiting};
@@ -28,4 +31,5 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::handler::{Request, Responder};
 pub use self::peer::Peer;
 pub use self::rpc::{Provider, Rpc};
+pub use self::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
 pub use self::threads::ThreadPool;

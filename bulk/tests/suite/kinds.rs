@@ -160,3 +160,58 @@ fn a_small_pull_needs_no_owner(backend: Backend) {
     assert!(small.is_done() && !large.is_done());
     assert!(small.finish::<caloris_bulk::Error>(Ok(())).unwrap() == noise(4096, 1));
 }
+
+#[test]
+fn a_mapped_file_is_registered_once_and_shared_by_many_exposures() {
+    let path = std::env::temp_dir().join(format!("caloris-mapped-{}", std::process::id()));
+    std::fs::write(&path, noise(200_000, 1)).unwrap();
+    // SAFETY: the file is removed at once, so nothing changes it.
+    let mapped = SharedBuffer::adopt(
+        unsafe { memmap2::Mmap::map(&std::fs::File::open(&path).unwrap()) }.unwrap(),
+    );
+    std::fs::remove_file(path).unwrap();
+    let mut world = World::new(Backend::real("sm").unwrap());
+    let exposed = [0, 1, 99_999]
+        .map(|start| world.owner.bulk.expose(mapped.slice(start..start + 100_000)).unwrap());
+    for exposed in &exposed {
+        assert!(world.pull(&exposed.remote(), vec![0u8; 100_000], ALL).unwrap() == ***exposed);
+    }
+    assert_eq!(world.owner.bulk.cache_stats().misses, 1);
+}
+
+#[test]
+fn one_transfer_can_move_over_4_gib() {
+    let memory = std::fs::read_to_string("/proc/meminfo").unwrap();
+    let available = memory.lines().find_map(|line| {
+        line.strip_prefix("MemAvailable:")?.trim_end_matches("kB").trim().parse().ok()
+    });
+    if available < Some(8u64 << 20) {
+        return crate::backends::skip("a transfer of over 4 GiB needs 8 GiB of free memory");
+    }
+    // An odd length, so that an offset that wrapped would show.
+    let segment = SharedBuffer::from(noise((8 << 20) + 1, 1));
+    let mut target = Some(
+        World::new(Backend::real("sm").unwrap())
+            .owner
+            .bulk
+            .huge_buffer(520 * segment.len())
+            .unwrap(),
+    );
+    for (address, is_pull) in [("sm", true), ("tcp://127.0.0.1", false)] {
+        let (mut world, source) =
+            (World::new(Backend::real(address).unwrap()), vec![segment.clone(); 520]);
+        let mut filled = if is_pull {
+            let exposed = world.owner.bulk.expose(source).unwrap();
+            world.pull(&exposed.remote(), target.take().unwrap(), ALL).unwrap()
+        } else {
+            let exposed = world.owner.bulk.expose_mut(target.take().unwrap()).unwrap();
+            world.push(&exposed.remote(), source, ALL).unwrap();
+            exposed.take_back().unwrap()
+        };
+        assert!(
+            filled.len() > 1 << 32 && filled.chunks(segment.len()).all(|chunk| *chunk == *segment)
+        );
+        filled.fill(0);
+        target = Some(filled);
+    }
+}

@@ -6,6 +6,7 @@ mod backends;
 
 mod cache;
 mod kinds;
+mod model;
 mod pools;
 mod revocation;
 mod world;

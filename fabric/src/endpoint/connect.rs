@@ -165,7 +165,8 @@ impl Endpoint {
     pub(super) fn retire(&mut self, id: LinkId, mut error: Error, now: Time, events: &mut Events) {
         let link = &mut self.links[id.index()].link;
         let (kind, untried) = (link.kind, std::mem::take(&mut link.untried));
-        link.flush(self.transports.get(kind), id, &self.domain);
+        // Last words, such as a refusal, go out if there is room.
+        while link.flush(self.transports.get(kind), id, &self.domain) && link.backlog() > 0 {}
         self.transports.get(kind).close(id);
         if !untried.is_empty() {
             match self.dial(id, untried, now) {

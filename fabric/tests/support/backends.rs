@@ -75,3 +75,12 @@ macro_rules! on_backend {
         )*}
     };
 }
+
+/// Says that a test cannot run here. CI has everything, so there that is a failure.
+#[allow(dead_code, reason = "each suite uses its own part")]
+pub fn skip(why: impl std::fmt::Display) {
+    assert!(std::env::var_os("CALORIS_NO_SKIPS").is_none(), "this test may not be skipped: {why}");
+    // Unlike `eprintln!`, this is not captured.
+    let _ =
+        std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {why}\n").as_bytes());
+}

@@ -3,11 +3,13 @@
 mod expose;
 mod parcel;
 mod pool;
+mod registering;
 mod transfer;
 
 pub use self::expose::ExposedMut;
 pub(crate) use self::parcel::{Parcel, fetch};
 pub use self::pool::{BufferPool, GetBuffer};
+pub use self::registering::Registering;
 pub use self::transfer::{PendingTransfer, Transfer};
 use crate::{Error, Memory};
 

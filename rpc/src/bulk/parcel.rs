@@ -48,9 +48,5 @@ pub(crate) async fn fetch(
     parent: Option<&Ticket>,
 ) -> Result<Buffer> {
     let engine = Engine::unowned(shared);
-    let pull = engine.pull(remote, engine.buffer(remote.len() as usize)?);
-    Ok(match parent {
-        Some(parent) => pull.on_behalf_of(parent).await?,
-        None => pull.await?,
-    })
+    Ok(engine.pull(remote, engine.buffer(remote.len() as usize)?).on_behalf_of(parent).await?)
 }

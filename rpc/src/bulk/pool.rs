@@ -9,6 +9,7 @@ use std::time::Duration;
 use caloris_fabric::Time;
 
 use crate::engine::Shared;
+use crate::protocol::Ticket;
 use crate::{Buffer, Engine, Error, ErrorKind, PoolStats, Result, Sleep};
 
 /// A fixed set of buffers that are registered ahead, in one or more sizes. Clones share them.
@@ -26,6 +27,7 @@ pub struct GetBuffer {
     shared: Arc<Shared>,
     get: caloris_bulk::GetBuffer,
     deadline: Time,
+    parent: Option<Arc<Ticket>>,
     /// Started only if no buffer is free.
     timer: Option<Sleep>,
 }
@@ -51,6 +53,7 @@ impl BufferPool {
             shared: Arc::clone(&self.shared),
             get: self.pool.get(len),
             deadline: Time::NEVER,
+            parent: None,
             timer: None,
         }
     }
@@ -58,6 +61,10 @@ impl BufferPool {
     /// The smallest free buffer that fits, cut to `len` bytes, or `None` if none is free.
     pub fn try_get(&self, len: usize) -> Result<Option<Buffer>> {
         Ok(self.pool.try_get(len)?)
+    }
+
+    pub(crate) fn spare(&self, len: usize) -> Option<Buffer> {
+        self.pool.spare(len)
     }
 
     /// The length of the longest buffers.
@@ -72,6 +79,17 @@ impl BufferPool {
 }
 
 impl GetBuffer {
+    /// `shared` is the engine that the request belongs to, which need not be the pool's.
+    pub(crate) fn on_behalf_of(
+        mut self,
+        shared: &Arc<Shared>,
+        parent: Option<&Arc<Ticket>>,
+    ) -> Self {
+        self.deadline = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
+        (self.shared, self.parent) = (Arc::clone(shared), parent.cloned());
+        self
+    }
+
     /// Fails as [`ErrorKind::TimedOut`] if no buffer comes within `timeout` from now.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.deadline = timeout.into().map_or(Time::NEVER, |timeout| self.shared.now() + timeout);
@@ -88,13 +106,18 @@ impl Future for GetBuffer {
     type Output = Result<Buffer>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Buffer>> {
-        let Self { shared, get, deadline, timer } = self.get_mut();
+        let Self { shared, get, deadline, parent, timer } = self.get_mut();
         if let Poll::Ready(buffer) = Pin::new(get).poll(cx) {
             return Poll::Ready(Ok(buffer?));
         }
         // Even without a deadline, the timer tells when the engine closes.
         ready!(
-            Pin::new(timer.get_or_insert_with(|| Sleep::until(shared, *deadline, None))).poll(cx)
+            Pin::new(timer.get_or_insert_with(|| Sleep::until(
+                shared,
+                *deadline,
+                parent.as_deref()
+            )))
+            .poll(cx)
         )?;
         Poll::Ready(Err(Error::new(
             ErrorKind::TimedOut,

@@ -74,8 +74,8 @@ impl<'a, M: Memory> Transfer<'a, M> {
         }
     }
 
-    pub(crate) fn on_behalf_of(mut self, parent: &'a Ticket) -> Self {
-        self.parent = Some(parent);
+    pub(crate) fn on_behalf_of(mut self, parent: Option<&'a Ticket>) -> Self {
+        self.parent = parent;
         self
     }
 

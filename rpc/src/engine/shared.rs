@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use caloris_bulk::Bulk;
-use caloris_fabric::{Bell, Endpoint, Time};
+use caloris_fabric::{Bell, Endpoint, EndpointId, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::driver::Seat;
@@ -15,12 +15,15 @@ use super::tasks::Tasks;
 use super::turn::Batch;
 use crate::codec::{Depth, Fingerprints, Types};
 use crate::protocol::Core;
+use crate::stream::Streams;
 use crate::{Config, ThreadPool};
 
 pub(crate) struct Shared {
     pub config: Config,
     pub address: Option<String>,
     pub bulk: Bulk,
+    pub id: EndpointId,
+    pub streams: Streams,
     pub tasks: Tasks,
     pub pools: Mutex<Vec<ThreadPool>>,
     pub(super) bell: Bell,
@@ -46,10 +49,13 @@ impl Shared {
         let (bell, address) =
             (endpoint.bell().clone(), endpoint.address().map(ToString::to_string));
         let bulk = Bulk::new(&endpoint, config.for_bulk());
+        let id = endpoint.domain().id();
         let core = Core::new(endpoint, &config);
         Self {
             address,
             bulk,
+            id,
+            streams: Streams::default(),
             tasks: Tasks::new(bell.clone()),
             pools: Mutex::default(),
             bell,

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{Target, Ticket};
+use crate::stream::Pipe;
 use crate::{
-    Call, Credentials, EncodesAs, Engine, Memory, MemoryMut, Peer, RemoteBulk, Rpc, Sleep,
-    Transfer, Value,
+    BufferPool, Call, Credentials, EncodesAs, Engine, Memory, MemoryMut, Peer, PullChunks,
+    PushChunks, Remote, RemoteBulk, Rpc, Sleep, Transfer, Value,
 };
 
 /// The call that a handler is serving.
@@ -34,7 +35,7 @@ impl Request {
     pub fn caller(&self) -> Peer {
         Peer::new(
             self.engine.clone(),
-            Target::caller(Arc::clone(&self.ticket.caller), self.ticket.envelope.link),
+            Target::caller(&self.ticket.caller, self.ticket.envelope.link),
         )
     }
 
@@ -78,12 +79,22 @@ impl Request {
 
     /// Like [`Engine::pull`].
     pub fn pull<'a, M: MemoryMut>(&'a self, from: &'a RemoteBulk, into: M) -> Transfer<'a, M> {
-        self.engine.pull(from, into).on_behalf_of(&self.ticket)
+        self.engine.pull(from, into).on_behalf_of(Some(&self.ticket))
     }
 
     /// Like [`Engine::push`].
     pub fn push<'a, M: Memory>(&'a self, to: &'a RemoteBulk, from: M) -> Transfer<'a, M> {
-        self.engine.push(to, from).on_behalf_of(&self.ticket)
+        self.engine.push(to, from).on_behalf_of(Some(&self.ticket))
+    }
+
+    /// Like [`Engine::pull_chunks`].
+    pub fn pull_chunks(&self, from: &impl Remote, pool: &BufferPool) -> PullChunks {
+        PullChunks::new(Pipe::new(&self.engine, Some(&self.ticket), from, pool))
+    }
+
+    /// Like [`Engine::push_chunks`].
+    pub fn push_chunks(&self, to: &impl Remote, pool: &BufferPool) -> PushChunks {
+        PushChunks::new(Pipe::new(&self.engine, Some(&self.ticket), to, pool))
     }
 
     /// Keeps an exposure, or anything else, until the caller has dropped every descriptor in the

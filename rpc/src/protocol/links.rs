@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use caloris_fabric::{self as fabric, Address, LinkId, PeerInfo, Time};
+use caloris_fabric::{self as fabric, Address, EndpointId, LinkId, PeerInfo, Time};
 
 use super::requests::Served;
 use super::{Arrival, CallId, Core, Limits, OpId};
@@ -32,35 +32,32 @@ pub(super) struct LinkState {
 /// Whom a call is for.
 #[derive(Debug)]
 pub(crate) struct Target {
-    pub whom: Whom,
+    label: String,
+    /// Set if any link to that endpoint will do.
+    id: Option<EndpointId>,
+    address: Option<Address>,
     /// The link that was last used. It is only a hint.
     link: AtomicU64,
 }
 
-#[derive(Debug)]
-pub(crate) enum Whom {
-    /// As the user wrote it, and resolved.
-    Address(String, Address),
-    Caller(Arc<PeerInfo>),
-}
-
 impl Target {
     pub fn at(address: &Address) -> Result<Self> {
-        Ok(Self {
-            whom: Whom::Address(address.to_string(), address.resolve()?),
-            link: AtomicU64::new(0),
-        })
+        let (label, address) = (address.to_string(), Some(address.resolve()?));
+        Ok(Self { label, id: None, address, link: AtomicU64::new(0) })
     }
 
-    pub fn caller(peer: Arc<PeerInfo>, link: LinkId) -> Self {
-        Self { whom: Whom::Caller(peer), link: AtomicU64::new(link.to_bits()) }
+    pub fn caller(peer: &PeerInfo, link: LinkId) -> Self {
+        let (label, address) = (peer.label.clone(), peer.address.clone());
+        Self { label, id: Some(peer.id), address, link: AtomicU64::new(link.to_bits()) }
+    }
+
+    pub fn owner(id: EndpointId, address: Option<Address>) -> Self {
+        let label = address.as_ref().map_or_else(|| format!("engine {id:?}"), Address::to_string);
+        Self { label, id: Some(id), address, link: AtomicU64::new(0) }
     }
 
     pub fn label(&self) -> &str {
-        match &self.whom {
-            Whom::Address(text, _) => text,
-            Whom::Caller(peer) => &peer.label,
-        }
+        &self.label
     }
 
     #[inline]
@@ -80,18 +77,16 @@ impl Core {
 
     #[cold]
     fn relink(&mut self, target: &Target, now: Time) -> Result<LinkId> {
-        let link = match &target.whom {
-            Whom::Address(_, address) => self.endpoint.connect(address, now)?,
-            Whom::Caller(peer) => match (self.endpoint.link_to(peer.id, now), &peer.address) {
-                (Some(link), _) => link,
-                (None, Some(address)) => self.endpoint.connect(address, now)?,
-                (None, None) => {
-                    return Err(Error::new(
-                        ErrorKind::PeerLost,
-                        "it has gone, and does not listen",
-                    ));
-                }
-            },
+        let standing = target.id.and_then(|id| self.endpoint.link_to(id, now));
+        let link = match (standing, &target.address) {
+            (Some(link), _) => link,
+            (None, Some(address)) => self.endpoint.connect(address, now)?,
+            (None, None) => {
+                return Err(Error::new(
+                    ErrorKind::PeerLost,
+                    "it is not connected, and does not listen",
+                ));
+            }
         };
         self.link_state(link);
         target.link.store(link.to_bits(), Relaxed);

@@ -11,5 +11,6 @@ mod deadlines;
 mod driving;
 mod flow_control;
 mod shutdown;
+mod streams;
 mod support;
 mod transfers;

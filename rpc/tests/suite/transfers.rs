@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use caloris::{Config, Engine, ErrorKind, RemoteBulk, Rpc};
+use futures::FutureExt;
 
 use crate::backends::Backend;
 use crate::support::*;
@@ -178,4 +179,30 @@ fn borrowed_slices_can_be_exposed_for_one_call() {
     let (myself, mut numbers) = (engine.peer(engine.address().unwrap()).unwrap(), [1.0, 2.5, -4.0]);
     engine.with_exposed_mut(&mut numbers, |remote| myself.call(DOUBLE, &remote).wait()).unwrap();
     assert_eq!(numbers, [2.0, 5.0, -8.0]);
+}
+
+#[test]
+fn calls_keep_flowing_while_memory_is_pinned() {
+    let sim = Sim::with(Config::default().pin(true));
+    let pool = sim.server.thread_pool("pinning", 0).unwrap();
+    let cold = || sim.server.buffer(384 << 10).unwrap();
+    let (mut in_steps, mut on_pool) =
+        (sim.server.expose_mut_async(cold()), sim.server.expose_async(cold()).on(&pool));
+    let mut echoes = 0;
+    let exposed = loop {
+        assert!((&mut on_pool).now_or_never().is_none(), "the pool has no thread yet");
+        match (&mut in_steps).now_or_never() {
+            Some(exposed) => break exposed.unwrap(),
+            None => echoes += sim.finish(sim.peer.call(ECHO, &1)).unwrap(),
+        }
+    };
+    assert_eq!(echoes, 2);
+    let hit = sim.server.register(exposed.take_back().unwrap()).on(&pool).now_or_never();
+    assert!(hit.expect("a hit needs no pool").is_ok());
+    std::thread::spawn(move || pool.work());
+    assert_eq!(futures::executor::block_on(on_pool).unwrap().len(), 384 << 10);
+    assert_eq!(
+        (sim.server.cache_stats().misses, sim.server.cache_stats().pinned_bytes),
+        (2, 768 << 10)
+    );
 }

@@ -1,0 +1,162 @@
+//! What pulling and pushing in chunks share: the far side's memory, piece by piece.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+use caloris_fabric::EndpointId;
+
+use super::sealed::Kind;
+use super::{Remote, TURN, Turn};
+use crate::protocol::{Target, Ticket};
+use crate::{
+    BufferPool, Engine, Error, GetBuffer, Memory, Peer, PendingCall, PendingTransfer, RemoteBulk,
+    Result,
+};
+
+const WINDOW: usize = 4;
+
+pub(crate) struct Pipe {
+    pub(super) engine: Engine,
+    pub(super) parent: Option<Arc<Ticket>>,
+    pub(super) pool: BufferPool,
+    pub(super) window: usize,
+    /// The piece that is being worked through, and how much of it has been taken.
+    piece: RemoteBulk,
+    taken: u64,
+    lender: Option<Lender>,
+    /// After a failure there is a gap, so nothing more may succeed.
+    failure: Option<Error>,
+}
+
+/// The owner of a stream, and the calls that ask it for pieces.
+struct Lender {
+    peer: Peer,
+    stream: u64,
+    turns: VecDeque<PendingCall<RemoteBulk>>,
+}
+
+/// A chunk on its way.
+pub(super) struct Flight<M: Memory> {
+    pub transfer: PendingTransfer<M>,
+    /// The length of the piece that it is the last of.
+    pub ends_piece: Option<u64>,
+}
+
+/// Polls once, without arranging to be woken.
+pub(super) fn right_now<T>(poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Option<T> {
+    match poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => Some(output),
+        Poll::Pending => None,
+    }
+}
+
+impl Pipe {
+    pub fn new(
+        engine: &Engine,
+        parent: Option<&Arc<Ticket>>,
+        remote: &impl Remote,
+        pool: &BufferPool,
+    ) -> Self {
+        let (engine, parent, pool) = (engine.clone(), parent.cloned(), pool.clone());
+        let mut pipe = Self {
+            engine,
+            parent,
+            pool,
+            window: WINDOW,
+            piece: RemoteBulk::default(),
+            taken: 0,
+            lender: None,
+            failure: None,
+        };
+        match remote.kind() {
+            Kind::Range(range) => pipe.piece = range.clone(),
+            Kind::Stream(remote) => {
+                let peer = Peer::new(
+                    pipe.engine.clone(),
+                    Target::owner(EndpointId(remote.owner), remote.address.parse().ok()),
+                );
+                pipe.lender = Some(Lender { peer, stream: remote.stream, turns: VecDeque::new() });
+                (0..remote.buffers.max(1)).for_each(|_| pipe.turn(None));
+            }
+        }
+        pipe
+    }
+
+    /// Asks the owner of a stream for another piece.
+    pub(super) fn turn(&mut self, returned: Option<u64>) {
+        let Some(Lender { peer, stream, turns }) = &mut self.lender else { return };
+        let call = peer.call(TURN, &Turn { stream: *stream, returned });
+        let call = if let Some(parent) = &self.parent { call.on_behalf_of(parent) } else { call };
+        turns.push_back(call.timeout(self.engine.shared.config.call_timeout).into_future());
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn note<T>(&mut self, result: Result<T, impl Into<Error>>) -> Result<T> {
+        result.map_err(|error| self.failure.insert(error.into()).clone())
+    }
+
+    /// How many bytes the current piece has left. Zero is the end, or else every piece is in flight.
+    pub(super) fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<usize>> {
+        self.check()?;
+        let is_used_up = self.taken == self.piece.len();
+        if let Some(turns) =
+            self.lender.as_mut().map(|lender| &mut lender.turns).filter(|_| is_used_up)
+            && let Some(turn) = turns.front_mut()
+        {
+            let piece = ready!(Pin::new(turn).poll(cx));
+            turns.pop_front();
+            (self.piece, self.taken) = (self.note(piece)?, 0);
+        }
+        Poll::Ready(Ok((self.piece.len() - self.taken) as usize))
+    }
+
+    /// The next `len` bytes of the current piece, and the piece's length if they are its last.
+    pub(super) fn take(&mut self, len: usize) -> (RemoteBulk, Option<u64>) {
+        let part = self
+            .piece
+            .slice(self.taken..self.taken + len as u64)
+            .expect("`poll_room` said that it fits");
+        self.taken += len as u64;
+        (part, (self.taken == self.piece.len()).then_some(self.taken))
+    }
+
+    /// Waits for the oldest chunk.
+    pub(super) fn poll_landing<M: Memory>(
+        &mut self,
+        flights: &mut VecDeque<Flight<M>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<M>>> {
+        self.check()?;
+        let Some(oldest) = flights.front_mut() else { return Poll::Ready(Ok(None)) };
+        let (result, ends_piece) =
+            (ready!(Pin::new(&mut oldest.transfer).poll(cx)), oldest.ends_piece);
+        flights.pop_front();
+        let memory = self.note(result).inspect_err(|_| flights.clear())?;
+        if ends_piece.is_some() {
+            self.turn(ends_piece);
+        }
+        Poll::Ready(Ok(Some(memory)))
+    }
+
+    /// Gives back a piece that is partly filled, and waits until the owner has dealt with them all.
+    pub(super) async fn hand_in(&mut self) -> Result<()> {
+        if (1..self.piece.len()).contains(&self.taken) {
+            self.turn(Some(self.taken));
+        }
+        for turn in self.lender.take().into_iter().flat_map(|lender| lender.turns) {
+            let dealt_with = turn.await;
+            self.note(dealt_with)?;
+        }
+        Ok(())
+    }
+
+    /// Call it only with nothing in flight: users of one pool must not wait while they hold buffers.
+    pub(super) fn wait_for_buffer(&self, len: usize) -> GetBuffer {
+        self.pool.get(len).on_behalf_of(&self.engine.shared, self.parent.as_ref())
+    }
+}

@@ -1,0 +1,42 @@
+//! What the fast paths cost, counted rather than timed.
+
+mod meter;
+
+use caloris::{Config, Engine};
+use meter::{Costs, costs_of};
+
+const FREE: Costs = Costs { allocations: 0, system_calls: 0 };
+const LEN: usize = 256 << 10;
+
+fn pinning() -> Engine {
+    Engine::listen_with("sm", Config::default().pin(true)).unwrap()
+}
+
+#[test]
+fn the_meter_sees_what_an_uncached_exposure_costs() {
+    let engine = pinning();
+    let costs = costs_of(10, || drop(engine.expose(vec![0u8; 100]).unwrap()));
+    assert!(costs.allocations >= 10 && costs.system_calls >= 20, "{costs:?}");
+}
+
+#[test]
+fn a_cached_exposure_is_free() {
+    let engine = pinning();
+    let mut buffer = Some(engine.buffer(LEN).unwrap());
+    let cycle = || {
+        let exposed = engine.expose_mut(buffer.take().unwrap()).unwrap();
+        assert_eq!(exposed.remote().len(), LEN as u64);
+        buffer = exposed.take_back().ok();
+    };
+    assert_eq!(costs_of(1000, cycle), FREE);
+}
+
+#[test]
+fn getting_a_pooled_buffer_and_exposing_it_is_free() {
+    let engine = pinning();
+    let pool = engine.buffer_pool(1, LEN).unwrap();
+    assert_eq!(
+        costs_of(1000, || drop(engine.expose(pool.get(LEN).wait().unwrap()).unwrap())),
+        FREE
+    );
+}
