@@ -34,6 +34,8 @@ pub struct CacheStats {
     pub bytes: usize,
     /// The bytes locked now, those of pools and of uncached memory included.
     pub pinned_bytes: usize,
+    /// Calls of libfabric's `fi_mr_reg`, a few of which are for the engine's own buffers.
+    pub device_registrations: u64,
 }
 
 #[derive(Debug)]
@@ -114,7 +116,11 @@ impl Cache {
             return Lookup::Hit(registration);
         }
         self.misses.fetch_add(1, Relaxed);
-        Lookup::Miss(self.domain.register(piece.region.map_or(piece.bytes, |region| region.bytes)))
+        let (bytes, arena) =
+            piece.region.map_or((piece.bytes, None), |region| (region.bytes, region.arena()));
+        // SAFETY: a region drops its cached registrations before its memory, and whoever holds
+        // another holds the memory too, in a field that is dropped later.
+        Lookup::Miss(unsafe { self.domain.register(bytes, arena) })
     }
 
     pub fn complete(&self, mut registration: Registration) -> Result<Registration, Error> {
@@ -181,6 +187,7 @@ impl Cache {
             entries: entries.by_region.len(),
             bytes: entries.bytes,
             pinned_bytes: self.domain.pinned_bytes(),
+            device_registrations: self.domain.device_registrations(),
         }
     }
 }

@@ -87,7 +87,11 @@ impl Bulk {
 
     fn resident_region(&self, size: usize) -> Result<Box<Region>, Error> {
         let mut region = self.0.allocator.region(size, Pages::Ordinary)?;
-        let registration = self.0.cache.complete(self.0.domain.register(region.bytes))?;
+        // SAFETY: the region keeps the registration, and drops it before its memory.
+        let registration = self
+            .0
+            .cache
+            .complete(unsafe { self.0.domain.register(region.bytes, region.arena()) })?;
         region.resident = Some((self.0.domain.id(), Arc::new(registration)));
         Ok(region)
     }

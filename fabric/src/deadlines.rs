@@ -36,6 +36,10 @@ impl Deadlines {
         }
     }
 
+    pub(crate) fn set_if_earlier(&mut self, index: usize, due: Time) {
+        self.set(index, self.entries.get(index).map_or(due, |entry| entry.due.min(due)));
+    }
+
     /// Clears and returns an index whose deadline has come, earliest first.
     #[inline]
     pub fn pop_expired(&mut self, now: Time) -> Option<usize> {

@@ -22,6 +22,10 @@ pub enum ErrorKind {
     Unreachable,
     /// An open link broke or was closed.
     PeerLost,
+    /// The peer does not know the link: it has restarted, or gave the link up while it was idle.
+    Forgotten,
+    /// libfabric is missing, or has no provider that fits.
+    Unsupported,
     /// The peer sent bytes that break the protocol.
     Protocol,
     /// The peer was not admitted, or the exposure does not grant that access.

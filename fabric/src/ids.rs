@@ -83,6 +83,10 @@ impl<T> ByLink<T> {
         Some(*self.0.get_mut(link.index())?.take_if(|(id, _)| *id == link)?.1)
     }
 
+    pub(crate) fn id_at(&self, index: usize) -> Option<LinkId> {
+        self.0.get(index)?.as_ref().map(|(link, _)| *link)
+    }
+
     /// Every link that has a value.
     pub fn iter(&self) -> impl Iterator<Item = (LinkId, &T)> {
         self.0.iter().flatten().map(|(link, value)| (*link, &**value))

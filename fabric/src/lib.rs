@@ -51,4 +51,4 @@ pub use memory::{Access, Arena, Domain, Exposure, Key, Place, Registration, Span
 pub use settings::Settings;
 pub use sys::{Bell, Process, page_size};
 pub use time::{Time, Wait};
-pub use transport::sim;
+pub use transport::{TransportInfo, sim, survey};

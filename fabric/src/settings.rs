@@ -1,5 +1,6 @@
 //! What the user may choose about an endpoint.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::sim::Network;
@@ -12,7 +13,7 @@ pub struct Settings {
     pub greeting_timeout: Duration,
     /// How long the transfers on a link may go without progress. 10 s.
     pub stall_timeout: Duration,
-    /// How long a peer's host may be silent before the link counts as lost. 30 s.
+    /// How long a peer may answer no probe before the link counts as lost. 30 s.
     pub silence_timeout: Duration,
     /// How many links may be open before further peers are turned away. 2^20.
     pub max_links: usize,
@@ -20,6 +21,8 @@ pub struct Settings {
     pub pin: bool,
     /// Bytes that each peer receives with the greeting, at most 1 KiB. None.
     pub hello: Vec<u8>,
+    /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
+    pub libfabric: PathBuf,
     /// The network that `sim://` addresses belong to. None.
     pub network: Option<Network>,
 }
@@ -33,6 +36,7 @@ impl Default for Settings {
             max_links: 1 << 20,
             pin: false,
             hello: Vec::new(),
+            libfabric: "libfabric.so.1".into(),
             network: None,
         }
     }

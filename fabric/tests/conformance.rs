@@ -68,7 +68,7 @@ impl Side {
                     self.transfers.push(result.clone().map_err(|error| error.kind()))
                 }
                 Event::Closed(_, why) => self.end = Some(why.clone()),
-                _ => unreachable!(),
+                _ => {}
             }
         }
     }

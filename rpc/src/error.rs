@@ -29,6 +29,8 @@ pub enum ErrorKind {
     InvalidAddress,
     /// The port or name is taken.
     AddressInUse,
+    /// libfabric is missing, or has no provider that fits.
+    Unsupported,
     /// A setting has a value that cannot work.
     InvalidConfig,
     /// The name, or another with the same hash, is registered already.
@@ -155,7 +157,8 @@ impl From<fabric::Error> for Error {
             Below::InvalidAddress => ErrorKind::InvalidAddress,
             Below::AddressInUse => ErrorKind::AddressInUse,
             Below::Unreachable => ErrorKind::Unreachable,
-            Below::PeerLost => ErrorKind::PeerLost,
+            Below::PeerLost | Below::Forgotten => ErrorKind::PeerLost,
+            Below::Unsupported => ErrorKind::Unsupported,
             Below::Protocol => ErrorKind::Protocol,
             Below::Denied => ErrorKind::Denied,
             Below::Revoked => ErrorKind::Revoked,

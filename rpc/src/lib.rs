@@ -18,7 +18,7 @@ pub use bytes::Bytes;
 pub use caloris_bulk::{
     Buffer, CacheStats, Exposed, Memory, MemoryMut, Number, PoolStats, RemoteBulk, SharedBuffer,
 };
-pub use caloris_fabric::{Credentials, sim};
+pub use caloris_fabric::{Credentials, TransportInfo, sim};
 
 pub use self::bulk::{
     BufferPool, ExposedMut, GetBuffer, MemoryError, PendingTransfer, Registering, Transfer,

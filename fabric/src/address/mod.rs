@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 pub(crate) use resolve::usable_ip;
 
-/// The address of an endpoint: `sm://NAME`, `tcp://HOST:PORT` or `sim://NAME`.
+/// The address of an endpoint: `sm://NAME`, `tcp://HOST:PORT`, `ofi+PROVIDER://…` or `sim://NAME`.
 ///
 /// To listen, parts may be left out: `sm` picks a free name, and `tcp` a free port on every
 /// interface. Printing an address and parsing it again gives the same address.
@@ -25,6 +25,41 @@ pub(crate) enum Route {
     Sm(Option<String>),
     Tcp(Host, Option<u16>),
     Sim(Option<String>),
+    Ofi(OfiRoute),
+}
+
+/// `ofi+PROVIDER://[DOMAIN/]HOST[:PORT]`. Where a provider has no IP addresses, the host is a name
+/// of its own kind.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct OfiRoute {
+    pub provider: String,
+    pub domain: Option<String>,
+    pub host: Host,
+    pub port: Option<u16>,
+}
+
+impl OfiRoute {
+    /// The provider at the bottom of the stack.
+    pub fn core(&self) -> &str {
+        self.provider.split(';').next().unwrap_or_default()
+    }
+
+    pub fn has_ip_addresses(&self) -> bool {
+        self.port.is_some()
+            || matches!(self.host, Host::Ip(_))
+            || matches!(self.core(), "tcp" | "udp" | "verbs" | "sockets" | "net")
+    }
+}
+
+impl fmt::Display for OfiRoute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let domain = self.domain.as_ref().map(|domain| format!("{domain}/")).unwrap_or_default();
+        let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
+        match format!("{domain}{}{port}", self.host) {
+            place if place.is_empty() => write!(f, "ofi+{}", self.provider),
+            place => write!(f, "ofi+{}://{place}", self.provider),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -54,6 +89,7 @@ impl fmt::Display for Route {
             Self::Sm(Some(name)) => write!(f, "sm://{name}"),
             Self::Sim(None) => f.write_str("sim"),
             Self::Sim(Some(name)) => write!(f, "sim://{name}"),
+            Self::Ofi(route) => route.fmt(f),
             Self::Tcp(Host::Unnamed, None) => f.write_str("tcp"),
             Self::Tcp(host, None) => write!(f, "tcp://{host}"),
             Self::Tcp(host, Some(port)) => write!(f, "tcp://{host}:{port}"),

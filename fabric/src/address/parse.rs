@@ -3,13 +3,17 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
-use super::{Address, Host, Route};
+use super::{Address, Host, OfiRoute, Route};
 use crate::{Error, ErrorKind};
 
 /// An address travels in the greeting and in descriptors.
 const MAX_TEXT: usize = 1024;
 /// What fits a Unix socket's address, with room for a prefix.
 const MAX_NAME: usize = 96;
+
+/// Margo takes these without `ofi+`.
+const BARE_PROVIDERS: [&str; 9] =
+    ["verbs", "verbs;ofi_rxm", "tcp;ofi_rxm", "sockets", "cxi", "efa", "opx", "psm2", "gni"];
 
 impl FromStr for Address {
     type Err = Error;
@@ -33,8 +37,37 @@ fn route(text: &str) -> Result<Route, String> {
         "sm" | "na+sm" => name(rest).map(Route::Sm),
         "sim" => name(rest).map(Route::Sim),
         "tcp" => host_and_port(rest).map(|(host, port)| Route::Tcp(host, port)),
-        _ => Err(format!("{scheme:?} is not a transport; use `sm://NAME` or `tcp://HOST:PORT`")),
+        _ => match scheme
+            .strip_prefix("ofi+")
+            .or(Some(scheme).filter(|bare| BARE_PROVIDERS.contains(bare)))
+        {
+            Some(provider) => ofi(provider, rest).map(Route::Ofi),
+            None => Err(format!(
+                "{scheme:?} is not a transport; use `sm://NAME`, `tcp://HOST:PORT` or `ofi+PROVIDER://…`"
+            )),
+        },
     }
+}
+
+fn ofi(provider: &str, text: &str) -> Result<OfiRoute, String> {
+    let is_name = |text: &str| {
+        !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._;".contains(c))
+    };
+    let provider = match provider {
+        "sm" => "shm",
+        "verbs" => "verbs;ofi_rxm",
+        "tcp_rxm" => "tcp;ofi_rxm",
+        "udp" => "udp;ofi_rxd",
+        _ if is_name(provider) => provider,
+        _ => return Err(format!("{provider:?} is not the name of a provider")),
+    };
+    let (domain, text) =
+        text.split_once('/').map_or((None, text), |(domain, rest)| (Some(domain), rest));
+    if domain.is_some_and(|domain| !is_name(domain) || domain.parse::<IpAddr>().is_ok()) {
+        return Err("what comes before the `/` has to be a domain, such as `mlx5_0`".into());
+    }
+    let (host, port) = host_and_port(text)?;
+    Ok(OfiRoute { provider: provider.into(), domain: domain.map(Into::into), host, port })
 }
 
 fn name(text: &str) -> Result<Option<String>, String> {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs};
 
-use super::{Address, Host, Route};
+use super::{Address, Host, OfiRoute, Route};
 use crate::{Error, ErrorKind, sys};
 
 impl Address {
@@ -19,6 +19,14 @@ impl Address {
                         ips_of(name)?.into_iter().map(|ip| Route::Tcp(Host::Ip(ip), *port)),
                     );
                 }
+                Route::Ofi(ofi @ OfiRoute { host: Host::Name(_), .. })
+                    if ofi.has_ip_addresses() =>
+                {
+                    routes.push(Route::Ofi(OfiRoute {
+                        host: Host::Ip(ofi.host.local_ip()?),
+                        ..ofi.clone()
+                    }));
+                }
                 _ => routes.push(route.clone()),
             }
         }
@@ -32,6 +40,10 @@ impl Route {
             Self::Sm(None) | Self::Sim(None) => "name",
             Self::Tcp(Host::Unnamed, _) => "host",
             Self::Tcp(_, None | Some(0)) => "port",
+            Self::Ofi(OfiRoute { host: Host::Unnamed, .. }) => "host",
+            Self::Ofi(ofi @ OfiRoute { port: None | Some(0), .. }) if ofi.has_ip_addresses() => {
+                "port"
+            }
             _ => return Ok(()),
         };
         let message = format!("`{self}` has no {missing}; use the address that the peer reports");

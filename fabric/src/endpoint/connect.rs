@@ -6,7 +6,7 @@ use super::{Endpoint, Entry, entry};
 use crate::address::Route;
 use crate::link::{Context, Link, Role};
 use crate::sys::Interest;
-use crate::transport::{Kind, Origin, Ready};
+use crate::transport::{Kind, Origin, Purpose, Ready};
 use crate::{Address, EndpointId, Error, ErrorKind, Events, LinkId, Settings, Time};
 
 const ACCEPTS_PER_POLL: usize = 64;
@@ -18,7 +18,7 @@ impl Endpoint {
     ///
     /// A name or port that is taken is an error.
     pub fn listen(address: &Address, settings: Settings) -> Result<Self, Error> {
-        let mut endpoint = Self::new(address, settings)?;
+        let mut endpoint = Self::open(address, Purpose::Listen, settings)?;
         let mut routes = Vec::<Route>::new();
         for route in &address.routes {
             let kind = Kind::of(route);
@@ -87,6 +87,25 @@ impl Endpoint {
             entry.last_polled = now;
         }
         !entry.link.is_doomed()
+    }
+
+    /// Whether the peer of an open link is known to be the one that opened it.
+    ///
+    /// libfabric does not tell when a peer goes, so after a silence this probes and returns false.
+    /// An [`Event::Confirmed`](crate::Event::Confirmed) or the link's end follows.
+    #[inline]
+    pub fn is_confirmed(&mut self, link: LinkId, now: Time) -> bool {
+        !self.transports.has_provider()
+            || entry(&mut self.links, link)
+                .is_none_or(|entry| self.transports.get(entry.link.kind).is_confirmed(link, now))
+    }
+
+    /// Answers an [`Event::Quiet`](crate::Event::Quiet): the link ends unless its peer shows within
+    /// [`Settings::silence_timeout`] that it is alive.
+    pub fn probe(&mut self, link: LinkId, now: Time) {
+        if let Some(entry) = entry(&mut self.links, link) {
+            self.transports.get(entry.link.kind).probe(link, now);
+        }
     }
 
     fn next_id(&mut self) -> LinkId {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Endpoint, entry};
 use crate::link::Context;
 use crate::transport::{Polling, Ready};
-use crate::{Events, LinkId, Time, Wait};
+use crate::{Event, Events, LinkId, Time, Wait};
 
 /// How much one poll copies before it returns.
 const BUDGET: usize = 1 << 20;
@@ -22,7 +22,7 @@ impl Endpoint {
     pub fn poll(&mut self, now: Time, events: &mut Events) -> bool {
         events.clear();
         self.flush();
-        self.find_work(now);
+        self.find_work(now, events);
         let (mut worked, mut budget) = (false, BUDGET);
         for _ in 0..self.active.len() {
             let Some(link) = self.active.pop_front() else { break };
@@ -64,11 +64,11 @@ impl Endpoint {
             self.rest_or_requeue(link);
         }
         self.sleepers += 1;
-        if !self.active.is_empty() || self.domain.has_released() {
-            return Wait::Busy;
-        }
         let listeners = self.paused.iter().map(|(_, until)| *until);
-        let own = Wait::Until(listeners.fold(self.deadlines.earliest(), Time::min));
+        let own = match self.active.is_empty() && !self.domain.has_released() {
+            true => Wait::Until(listeners.fold(self.deadlines.earliest(), Time::min)),
+            false => Wait::Busy,
+        };
         self.transports.iter_mut().map(|transport| transport.prepare_wait(now)).fold(own, Wait::min)
     }
 
@@ -101,8 +101,8 @@ impl Endpoint {
     }
 
     #[inline]
-    fn find_work(&mut self, now: Time) {
-        if self.active.is_empty() || now >= self.next_scan {
+    fn find_work(&mut self, now: Time, events: &mut Events) {
+        if self.active.is_empty() && !self.transports.has_provider() || now >= self.next_scan {
             self.next_scan = if now < self.scan_always_until { now } else { now + SCAN_EVERY };
             self.resume_listeners(now);
             self.bell.scan(|token| self.ready.push(token.into()));
@@ -114,6 +114,12 @@ impl Endpoint {
             match ready {
                 Ready::Listener(kind) => self.accept(kind, now),
                 Ready::Link(link) => self.notice(link, now),
+                Ready::Quiet(link) | Ready::Confirmed(link) if self.peer(link).is_none() => {}
+                Ready::Quiet(link) if self.links[link.index()].link.has_transfers() => {
+                    self.probe(link, now)
+                }
+                Ready::Quiet(link) => events.push(Event::Quiet(link)),
+                Ready::Confirmed(link) => events.push(Event::Confirmed(link)),
             }
         }
         while let Some(index) = self.deadlines.pop_expired(now) {

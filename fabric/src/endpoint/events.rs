@@ -17,6 +17,11 @@ pub enum Event<'a> {
     Message(LinkId, &'a [u8]),
     /// What was queued at [`Endpoint::watch_drain`](crate::Endpoint::watch_drain) is written.
     Drained(LinkId),
+    /// The peer has been silent for a while, on a transport that would not tell of its death.
+    /// If anything is expected of it, call [`Endpoint::probe`](crate::Endpoint::probe).
+    Quiet(LinkId),
+    /// The peer has answered a probe.
+    Confirmed(LinkId),
     /// A transfer ended.
     Transferred(TransferId, &'a Result<(), Error>),
     /// A link that was dialled or open has ended. This is its last event.
@@ -26,7 +31,7 @@ pub enum Event<'a> {
 enum Entry {
     Opened(LinkId, Arc<PeerInfo>),
     Message(LinkId, Range<usize>),
-    Drained(LinkId),
+    Plain(Event<'static>),
     Transferred(TransferId, Result<(), Error>),
     Closed(LinkId, Error),
 }
@@ -66,7 +71,7 @@ impl Events {
         Some(match self.entries.get(index)? {
             Entry::Opened(link, peer) => Event::Opened(*link, peer),
             Entry::Message(link, range) => Event::Message(*link, &self.bytes[range.clone()]),
-            Entry::Drained(link) => Event::Drained(*link),
+            Entry::Plain(event) => *event,
             Entry::Transferred(transfer, result) => Event::Transferred(*transfer, result),
             Entry::Closed(link, error) => Event::Closed(*link, error),
         })
@@ -125,8 +130,8 @@ impl Events {
         self.entries.push(Entry::Opened(link, peer));
     }
 
-    pub(crate) fn push_drained(&mut self, link: LinkId) {
-        self.entries.push(Entry::Drained(link));
+    pub(crate) fn push(&mut self, event: Event<'static>) {
+        self.entries.push(Entry::Plain(event));
     }
 
     pub(crate) fn push_transferred(&mut self, transfer: TransferId, result: Result<(), Error>) {

@@ -13,14 +13,15 @@ use slab::Slab;
 
 pub use self::events::{Event, Events};
 pub use self::lookout::Lookout;
+use crate::address::Route;
 use crate::link::{Greeting, Link, MAX_HELLO};
-use crate::transport::{Kind, Ready, Transports};
+use crate::transport::{Kind, Opened, Purpose, Ready, TransportInfo, Transports};
 use crate::{
     Address, Bell, Deadlines, Domain, EndpointId, Error, ErrorKind, LinkId, MAX_MESSAGE, PeerInfo,
     Settings, Time, Transfer, TransferId, sys,
 };
 
-/// One party on the fabric. It starts no thread, and no method but [`Endpoint::listen`] blocks.
+/// One party on the fabric. It starts no thread, and only making one can block.
 ///
 /// Drive it with [`Endpoint::poll`]. To sleep in between, call [`Endpoint::prepare_wait`], wait on
 /// the [`Bell`], and call [`Endpoint::finish_wait`]. Dropping it closes its links and revokes its
@@ -31,6 +32,7 @@ pub struct Endpoint {
     domain: Domain,
     bell: Bell,
     transports: Transports,
+    described: Vec<TransportInfo>,
     links: Slab<Entry>,
     next_serial: u32,
     by_peer: BTreeSet<(EndpointId, LinkId)>,
@@ -71,9 +73,13 @@ fn not_open() -> Error {
 impl Endpoint {
     /// An endpoint that connects to others and does not listen.
     ///
-    /// `transport` is an address, of which only the scheme counts. Peers on `sm` and `tcp` can be
-    /// reached whichever it is.
+    /// `transport` is a scheme, or a peer's address. Peers on `sm` and `tcp` can be reached whichever
+    /// it is. For libfabric, it chooses the provider and the interface, and opening that blocks.
     pub fn new(transport: &Address, settings: Settings) -> Result<Self, Error> {
+        Self::open(transport, Purpose::Dial, settings)
+    }
+
+    fn open(transport: &Address, purpose: Purpose, settings: Settings) -> Result<Self, Error> {
         if settings.hello.len() > MAX_HELLO {
             return Err(Error::new(
                 ErrorKind::TooLarge,
@@ -84,9 +90,21 @@ impl Endpoint {
         let random =
             || settings.network.as_ref().map_or_else(sys::random, |network| Ok(network.random()));
         let id = EndpointId(random().map_err(failed)?);
-        let domain = Domain::new(id, random().map_err(failed)?, settings.pin);
+        let ofi = transport
+            .routes
+            .iter()
+            .find_map(|route| if let Route::Ofi(ofi) = route { Some(ofi) } else { None });
+        let provider =
+            ofi.map(|route| Opened::new(route, purpose, &settings.libfabric, id)).transpose()?;
+        let describe = |route| match (Kind::of(route), &provider) {
+            (Kind::Ofi, Some(provider)) => provider.info.clone(),
+            (kind, _) => TransportInfo::built_in(kind),
+        };
+        let described = transport.routes.iter().map(describe).collect();
+        let device = provider.as_ref().map(|provider| Arc::clone(provider.device()));
+        let domain = Domain::new(id, random().map_err(failed)?, settings.pin, device);
         let bell = Bell::new().map_err(failed)?;
-        let mut transports = Transports::new(&settings, &domain, &bell);
+        let mut transports = Transports::new(&settings, &domain, &bell, provider)?;
         for route in &transport.routes {
             transports.for_route(route)?;
         }
@@ -96,6 +114,7 @@ impl Endpoint {
             domain,
             bell,
             transports,
+            described,
             links: Slab::new(),
             next_serial: 0,
             by_peer: BTreeSet::new(),
@@ -114,6 +133,11 @@ impl Endpoint {
     /// The address that peers can use, if it listens.
     pub fn address(&self) -> Option<&Address> {
         self.greeting.address.as_ref()
+    }
+
+    /// The transports that it was created with.
+    pub fn transports(&self) -> &[TransportInfo] {
+        &self.described
     }
 
     /// The handle through which memory is exposed.

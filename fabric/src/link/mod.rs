@@ -21,7 +21,7 @@ use self::outbox::{Mark, Outbox};
 use self::receive::Inbox;
 use crate::address::Route;
 use crate::transport::{Habits, Kind, Origin, Transport};
-use crate::{Domain, Error, ErrorKind, Events, LinkId, Settings, Time, TransferId};
+use crate::{Domain, Error, ErrorKind, Event, Events, LinkId, Settings, Time, TransferId};
 
 pub(crate) struct Link {
     pub kind: Kind,
@@ -112,6 +112,10 @@ impl Link {
         !self.outbox.is_empty()
     }
 
+    pub fn has_transfers(&self) -> bool {
+        !self.flows.is_empty()
+    }
+
     pub fn watch_drain(&mut self) {
         self.drain_mark.get_or_insert(self.outbox.mark());
     }
@@ -178,7 +182,7 @@ impl Link {
             return Err(error);
         }
         if self.drain_mark.take_if(|mark| self.outbox.has_written(*mark)).is_some() {
-            cx.events.push_drained(cx.link);
+            cx.events.push(Event::Drained(cx.link));
         }
         if could_read && cx.now >= self.deadline(cx.settings) {
             self.time_out(cx)?;
@@ -221,7 +225,9 @@ impl Link {
     /// Reports the link's end, and that of its transfers.
     pub fn end(mut self, error: Error, cx: &mut Context<'_>) {
         let error = match (error.kind(), self.peer()) {
-            (ErrorKind::PeerLost, None) => error.recast(ErrorKind::Unreachable, "cannot connect"),
+            (ErrorKind::PeerLost | ErrorKind::Forgotten, None) => {
+                error.recast(ErrorKind::Unreachable, "cannot connect")
+            }
             _ => error,
         };
         self.flows.fail_all(&error, &mut self.outbox, cx);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
-use rustix::mm::{self, Advice};
+use rustix::mm::Advice;
 
 use crate::sys::{Mapping, Protection, sealed_memfd};
 use crate::{Error, ErrorKind};
@@ -63,15 +63,16 @@ impl Arena {
         if self.mapping.is_absent() {
             return;
         }
+        // It goes through libc, where a provider's own registration cache watches for it.
         let advice = match self.backing {
-            Backing::Anonymous => Advice::LinuxDontNeed,
-            Backing::Memfd(_) => Advice::LinuxRemove,
+            Backing::Anonymous => libc::MADV_DONTNEED,
+            Backing::Memfd(_) => libc::MADV_REMOVE,
         };
         // SAFETY: the caller vouches for the range.
         unsafe {
             let start = self.mapping.start().add(range.start);
             // Pages that the user has locked cannot be given back.
-            if mm::madvise(start.as_ptr().cast(), range.len(), advice).is_err() {
+            if libc::madvise(start.as_ptr().cast(), range.len(), advice) != 0 {
                 start.write_bytes(0, range.len());
             }
         }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::table::Table;
 use super::{Arena, SlotIndex};
+use crate::transport::Device;
 use crate::{EndpointId, Error};
 
 /// Registers and exposes memory for one endpoint. It needs no access to the endpoint itself, so
@@ -21,6 +22,7 @@ pub struct Domain {
 pub(super) struct Inner {
     id: EndpointId,
     pub pin: bool,
+    pub device: Option<Arc<Device>>,
     pub pinned_bytes: AtomicUsize,
     pub table: Table,
     pub is_closed: AtomicBool,
@@ -51,10 +53,11 @@ impl Share {
 }
 
 impl Domain {
-    pub(crate) fn new(id: EndpointId, seed: u64, pin: bool) -> Self {
+    pub(crate) fn new(id: EndpointId, seed: u64, pin: bool, device: Option<Arc<Device>>) -> Self {
         let inner = Inner {
             id,
             pin,
+            device,
             pinned_bytes: AtomicUsize::new(0),
             table: Table::new(seed),
             is_closed: AtomicBool::new(false),

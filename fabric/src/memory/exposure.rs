@@ -63,7 +63,8 @@ impl Domain {
     /// Until [`Exposure::revoke`] returns `Some`, or else until what was given to
     /// [`Exposure::keep_until_released`] is dropped, the spans must stay allocated and initialised,
     /// and nothing else may write to them. Unless `access` is [`Access::Read`], they must be
-    /// writable and disjoint, and nothing else may read them.
+    /// writable and disjoint, and nothing else may read them. A span's registration must be this
+    /// domain's, and cover it.
     #[inline]
     pub unsafe fn expose(
         &self,
@@ -122,7 +123,13 @@ impl Domain {
             let offset = span.address().checked_sub(arena.address())?;
             Some((self.share(arena)?, offset as u64))
         });
-        Segment { address: span.address() as u64, len: span.bytes.len() as u64, arena, next }
+        Segment {
+            address: span.address() as u64,
+            len: span.bytes.len() as u64,
+            arena,
+            device: span.region().and_then(|region| region.remote(span.address())),
+            next,
+        }
     }
 
     pub(super) fn free_slots(&self, head: SlotIndex, pieces: &[Piece]) {

@@ -1,12 +1,14 @@
 //! The only ways to the bytes of an exposure: a brief lock, or a hold for a device.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
 use super::exposure::State;
-use super::{Access, Domain, Key, Place, SlotIndex};
+use super::{Access, Domain, Key, Place, Registration, SlotIndex, Span};
 use crate::error::Fault;
+use crate::transport::Region;
 
 /// What an access is for, which decides whether the exposure allows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +34,7 @@ pub(crate) struct Hold {
     domain: Domain,
     slot: SlotIndex,
     bytes: NonNull<[u8]>,
+    registration: Option<Arc<Registration>>,
 }
 
 // SAFETY: the bytes belong to the slot, not to a thread, and are accessed under the slot's lock.
@@ -120,21 +123,45 @@ impl Locked<'_> {
         self.state.unfinished_pushes -= 1;
     }
 
-    /// Lends the first contiguous piece to a device, unless the memory is borrowed.
-    pub fn hold(&mut self) -> Option<Hold> {
-        if !self.state.may_be_held {
-            return None;
-        }
-        let bytes = self.first_writable();
-        self.wrote(bytes.len());
+    fn first_span(&self) -> Option<&Span> {
+        let pieces = &self.state.pieces;
+        pieces
+            .get(pieces.partition_point(|piece| piece.start <= self.place.offset).checked_sub(1)?)
+            .map(|piece| &piece.span)
+    }
+
+    /// The adapter's registration of the first contiguous piece.
+    pub fn region(&self) -> Option<&Region> {
+        self.first_span()?.region()
+    }
+
+    /// How much a device could be lent. Borrowed memory never is.
+    pub fn holdable_len(&self) -> usize {
+        if self.state.may_be_held { self.first_writable().len() } else { 0 }
+    }
+
+    /// Lends a device up to `limit` contiguous bytes.
+    pub fn hold(&mut self, limit: usize) -> Option<Hold> {
+        let len = Some(self.holdable_len().min(limit)).filter(|len| *len > 0)?;
+        let bytes = NonNull::slice_from_raw_parts(self.first_writable().cast(), len);
+        let registration = self.first_span()?.registration.clone();
+        self.wrote(len);
         self.state.holds += 1;
-        Some(Hold { domain: self.domain.clone(), slot: self.place.key.slot, bytes })
+        Some(Hold { domain: self.domain.clone(), slot: self.place.key.slot, bytes, registration })
     }
 }
 
 impl Hold {
     pub fn len(&self) -> usize {
         self.bytes.len()
+    }
+
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        self.bytes
+    }
+
+    pub fn region(&self) -> Option<&Region> {
+        self.registration.as_ref()?.region()
     }
 
     /// Lets `write` change the bytes, as the device would.
@@ -147,6 +174,8 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        // The span still has it, and is dropped where that can take its time.
+        self.registration = None;
         let mut state = self.domain.inner.table.own(self.slot).1.lock();
         state.holds -= 1;
         if state.holds > 0 || state.generation != 0 {

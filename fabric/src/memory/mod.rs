@@ -12,13 +12,14 @@ mod table;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::transport::Region;
 pub use arena::Arena;
 pub use domain::Domain;
 pub(crate) use domain::{Share, ShareKind};
 pub use exposure::{Exposure, Writes};
 pub(crate) use locked::{Hold, Intent, Locked};
 pub use registration::Registration;
-pub(crate) use slot::{Notice, Segment, SlotIndex};
+pub(crate) use slot::{Notice, Segment, SlotCopy, SlotIndex};
 
 /// The name of an exposure, as peers know it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -80,7 +81,7 @@ pub struct Span {
     bytes: NonNull<[u8]>,
     arena: Option<Arc<Arena>>,
     /// Held so that the memory stays registered while it is exposed.
-    _registration: Option<Arc<Registration>>,
+    registration: Option<Arc<Registration>>,
 }
 
 // SAFETY: a span is only an address; `Domain::expose` states what its use requires.
@@ -94,7 +95,11 @@ impl Span {
         arena: Option<Arc<Arena>>,
         registration: Option<Arc<Registration>>,
     ) -> Self {
-        Self { bytes, arena, _registration: registration }
+        Self { bytes, arena, registration }
+    }
+
+    fn region(&self) -> Option<&Region> {
+        self.registration.as_ref()?.region()
     }
 
     fn address(&self) -> usize {

@@ -88,7 +88,7 @@ fn recount(pages: Range<usize>, mut change: impl FnMut(Range<usize>, usize) -> u
     }
 }
 
-fn cannot_lock(len: usize, cause: std::io::Error) -> Error {
+pub(super) fn cannot_lock(len: usize, cause: std::io::Error) -> Error {
     let limit =
         getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |n| format!("{n} bytes"));
     let message = format!(

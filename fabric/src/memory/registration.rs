@@ -1,11 +1,13 @@
 //! Making memory ready for transfers.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Domain;
-use super::pin::Pin;
-use crate::Error;
+use super::pin::{Pin, cannot_lock};
+use super::{Arena, Domain};
+use crate::transport::{MIN_READ, Region};
+use crate::{Error, sys};
 
 /// Memory that is registered with a [`Domain`], or on its way there. Dropping it deregisters.
 ///
@@ -14,44 +16,107 @@ use crate::Error;
 pub struct Registration {
     domain: Domain,
     pin: Option<Pin>,
+    adapter: Adapter,
+    pinned_bytes: usize,
 }
+
+/// How far the registration with a libfabric provider has got.
+#[derive(Debug)]
+enum Adapter {
+    /// `fi_mr_reg` cannot be done in steps, but most of its time goes on page faults, which can.
+    Pending {
+        bytes: NonNull<[u8]>,
+        arena: Option<Arc<Arena>>,
+        faulted_in: usize,
+    },
+    Done(Option<Region>),
+}
+
+// SAFETY: the pointer is only an address to register; nothing is read or written through it.
+unsafe impl Send for Adapter {}
+// SAFETY: as above.
+unsafe impl Sync for Adapter {}
 
 impl Domain {
     /// Whether registering does any work here. If not, spans need no registration.
     #[inline]
     pub fn registers(&self) -> bool {
-        self.inner.pin
+        self.inner.pin || self.inner.device.is_some()
     }
 
-    /// Begins to register `bytes`; [`Registration::advance`] does the work.
-    pub fn register(&self, bytes: NonNull<[u8]>) -> Registration {
+    /// Begins to register `bytes`, which may lie in `arena`. [`Registration::advance`] does the work.
+    ///
+    /// # Safety
+    /// The bytes must stay allocated while the registration lives, and lie within `arena` if there
+    /// is one. Peers may read them from now on, but not write.
+    pub unsafe fn register(
+        &self,
+        bytes: NonNull<[u8]>,
+        arena: Option<&Arc<Arena>>,
+    ) -> Registration {
         let start = bytes.addr().get();
         let pin =
             (self.inner.pin && !bytes.is_empty()).then(|| Pin::claim(start..start + bytes.len()));
-        self.inner.pinned_bytes.fetch_add(pin.as_ref().map_or(0, Pin::len), Relaxed);
-        Registration { domain: self.clone(), pin }
+        let device = self.inner.device.as_ref().filter(|_| bytes.len() >= MIN_READ);
+        let is_pinned_by_device = device.is_some_and(|device| device.pins_pages());
+        let pinned_bytes =
+            pin.as_ref().map_or(if is_pinned_by_device { bytes.len() } else { 0 }, Pin::len);
+        self.inner.pinned_bytes.fetch_add(pinned_bytes, Relaxed);
+        let faulted_in = if is_pinned_by_device && pin.is_none() { 0 } else { bytes.len() };
+        let adapter = device.map_or(Adapter::Done(None), |_| Adapter::Pending {
+            bytes,
+            arena: arena.cloned(),
+            faulted_in,
+        });
+        Registration { domain: self.clone(), pin, adapter, pinned_bytes }
     }
 
-    /// How many bytes the registrations keep locked, each counted in whole pages.
+    /// How many bytes the registrations keep locked.
     pub fn pinned_bytes(&self) -> usize {
         self.inner.pinned_bytes.load(Relaxed)
+    }
+
+    /// How often a libfabric provider has registered memory, its own buffers included.
+    pub fn device_registrations(&self) -> u64 {
+        self.inner.device.as_ref().map_or(0, |device| device.registrations())
     }
 }
 
 impl Registration {
-    /// Registers about `bytes` more, and blocks meanwhile. After an error it can be tried again.
-    pub fn advance(&mut self, bytes: usize) -> Result<(), Error> {
-        self.pin.as_mut().map_or(Ok(()), |pin| pin.lock_more(bytes))
+    /// Registers about `step` more bytes, and blocks meanwhile. After an error it can be tried again.
+    pub fn advance(&mut self, step: usize) -> Result<(), Error> {
+        if let Some(pin) = self.pin.as_mut().filter(|pin| !pin.is_complete()) {
+            return pin.lock_more(step);
+        }
+        match (&mut self.adapter, &self.domain.inner.device) {
+            (Adapter::Pending { bytes, faulted_in, .. }, _) if *faulted_in < bytes.len() => {
+                let len = step.min(bytes.len() - *faulted_in);
+                sys::fault_in(bytes.addr().get() + *faulted_in, len);
+                *faulted_in += len;
+            }
+            (Adapter::Pending { bytes, arena, .. }, Some(device)) => {
+                let region = device
+                    .register(*bytes, arena.as_ref())
+                    .map_err(|cause| cannot_lock(bytes.len(), cause))?;
+                self.adapter = Adapter::Done(region);
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Whether nothing is left to do.
     pub fn is_complete(&self) -> bool {
-        self.pin.as_ref().is_none_or(Pin::is_complete)
+        self.pin.as_ref().is_none_or(Pin::is_complete) && matches!(self.adapter, Adapter::Done(_))
+    }
+
+    pub(super) fn region(&self) -> Option<&Region> {
+        if let Adapter::Done(region) = &self.adapter { region.as_ref() } else { None }
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.domain.inner.pinned_bytes.fetch_sub(self.pin.as_ref().map_or(0, Pin::len), Relaxed);
+        self.domain.inner.pinned_bytes.fetch_sub(self.pinned_bytes, Relaxed);
     }
 }

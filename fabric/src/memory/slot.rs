@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::Access;
+use crate::error::Fault;
 use crate::sys::Mapping;
+use crate::transport::DeviceKey;
 
 /// A slot's number. Slots lie in pages that double in size, so the table grows without moving.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -38,6 +40,8 @@ pub(crate) struct Segment {
     pub len: u64,
     /// The number of the arena that holds it, and its offset there.
     pub arena: Option<(usize, u64)>,
+    /// How a network adapter can read it.
+    pub device: Option<DeviceKey>,
     /// The slot that describes the next span.
     pub next: Option<SlotIndex>,
 }
@@ -49,6 +53,9 @@ pub(crate) struct Notice<'a>(&'a [AtomicU64; 8]);
 const GENERATION: usize = 0;
 const READABLE_LEN: usize = 1;
 const SEGMENT: usize = 2;
+/// An arena's number shares a word with the offset, and this flag with the next slot.
+const OFFSET_BITS: u32 = 52;
+const HAS_KEY: u64 = 1 << 63;
 
 impl<'a> Notice<'a> {
     pub const BYTES: usize = 64;
@@ -61,9 +68,14 @@ impl<'a> Notice<'a> {
 
     #[inline]
     pub fn describe(self, segment: Segment) {
-        let (arena, offset) = segment.arena.map_or((0, 0), |(arena, at)| (arena as u64 + 1, at));
+        let arena =
+            segment.arena.map_or(0, |(arena, offset)| (arena as u64 + 1) << OFFSET_BITS | offset);
         let next = segment.next.map_or(0, |slot| u64::from(slot.0) + 1);
-        let values = [segment.address, segment.len, arena, offset, next];
+        let (has_key, device) = segment
+            .device
+            .map_or((0, DeviceKey { key: 0, address: 0 }), |device| (HAS_KEY, device));
+        let values =
+            [segment.address, segment.len, arena, next | has_key, device.key, device.address];
         self.0[SEGMENT..].iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
     }
 
@@ -92,20 +104,44 @@ impl<'a> Notice<'a> {
         (self.0[GENERATION].load(Relaxed) == generation).then_some(result)
     }
 
-    pub fn readable_len(self) -> u64 {
-        self.0[READABLE_LEN].load(Relaxed)
+    #[inline]
+    pub fn copy(self) -> SlotCopy {
+        SlotCopy(std::array::from_fn(|word| self.0[word].load(Relaxed)))
+    }
+}
+
+/// What a slot said, which is arbitrary unless the exposure was live and its owner honest.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SlotCopy([u64; 8]);
+
+impl SlotCopy {
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let (words, _) = bytes.as_chunks();
+        Self(std::array::from_fn(|word| words.get(word).copied().map_or(0, u64::from_le_bytes)))
     }
 
-    /// What the slot says, which is arbitrary unless the exposure is live and its owner honest.
+    /// Whether that exposure allows such a read.
+    #[inline]
+    pub fn check(self, generation: u64, offset: u64, len: u64) -> Result<(), Fault> {
+        if generation == 0 || self.0[GENERATION] != generation {
+            Err(Fault::Revoked)
+        } else if offset.checked_add(len).is_none_or(|end| end > self.0[READABLE_LEN]) {
+            Err(Fault::OutOfRange)
+        } else {
+            Ok(())
+        }
+    }
+
     #[inline]
     pub fn segment(self) -> Segment {
-        let [address, len, arena, offset, next] =
-            std::array::from_fn(|word| self.0[SEGMENT + word].load(Relaxed));
+        let [_, _, address, len, arena, next, key, device_address] = self.0;
+        let offset = arena & ((1 << OFFSET_BITS) - 1);
         Segment {
             address,
             len,
-            arena: arena.checked_sub(1).map(|arena| (arena as usize, offset)),
-            next: next.checked_sub(1).map(|slot| SlotIndex(slot as u32)),
+            arena: (arena >> OFFSET_BITS).checked_sub(1).map(|number| (number as usize, offset)),
+            device: (next & HAS_KEY != 0).then_some(DeviceKey { key, address: device_address }),
+            next: (next as u32).checked_sub(1).map(SlotIndex),
         }
     }
 }

@@ -140,8 +140,9 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if !self.is_absent() {
+            // Through libc, where a provider's own registration cache watches for it.
             // SAFETY: the range is this mapping, and every reference into it borrowed `self`.
-            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+            unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
         }
     }
 }

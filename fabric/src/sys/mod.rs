@@ -43,3 +43,12 @@ pub(crate) fn unsent_bytes(socket: BorrowedFd<'_>) -> usize {
     unsafe { libc::ioctl(socket.as_raw_fd(), SIOCOUTQNSD, &mut bytes) };
     bytes as usize
 }
+
+/// Faults pages in ahead of their registration, as far as the kernel can (since Linux 5.14).
+pub(crate) fn fault_in(address: usize, len: usize) {
+    let start = address / page_size() * page_size();
+    // SAFETY: populating changes no byte, and the kernel checks the range.
+    let populate =
+        |advice| unsafe { libc::madvise(start as *mut _, address + len - start, advice) } == 0;
+    let _ = populate(libc::MADV_POPULATE_WRITE) || populate(libc::MADV_POPULATE_READ);
+}

@@ -2,6 +2,8 @@
 //!
 //! Framing, greeting and transfers are the same on all of them, and live in `link`.
 
+mod info;
+mod ofi;
 pub mod sim;
 mod sm;
 mod tcp;
@@ -11,6 +13,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use self::info::{TransportInfo, survey};
+pub(crate) use self::ofi::{Device, DeviceKey, MIN_READ, Opened, Purpose, Region};
 use crate::address::Route;
 use crate::error::Fault;
 use crate::memory::{Locked, SlotIndex};
@@ -46,6 +50,13 @@ pub(crate) trait Transport: Send {
     }
     /// Whether the peer is known to have gone, even if bytes are left to read.
     fn is_broken(&mut self, link: LinkId) -> bool;
+    /// For back ends that are not told when a peer goes: whether it has been heard from just now.
+    /// If not, it is probed, and [`Ready::Confirmed`] or the link's end follows.
+    fn is_confirmed(&mut self, _link: LinkId, _now: Time) -> bool {
+        true
+    }
+    /// Answers [`Ready::Quiet`]: the link ends unless the peer shows that it is alive.
+    fn probe(&mut self, _link: LinkId, _now: Time) {}
     /// Whether closing the link now would lose nothing that was written.
     fn is_delivered(&mut self, _link: LinkId) -> bool {
         true
@@ -76,16 +87,18 @@ pub(crate) enum Kind {
     Sm,
     Tcp,
     Sim,
+    Ofi,
 }
 
 impl Kind {
-    const ALL: [Self; 3] = [Self::Sm, Self::Tcp, Self::Sim];
+    const ALL: [Self; 4] = [Self::Sm, Self::Tcp, Self::Sim, Self::Ofi];
 
     pub fn of(route: &Route) -> Self {
         match route {
             Route::Sm(_) => Self::Sm,
             Route::Tcp(..) => Self::Tcp,
             Route::Sim(_) => Self::Sim,
+            Route::Ofi(_) => Self::Ofi,
         }
     }
 }
@@ -129,13 +142,15 @@ pub(crate) struct Origin {
 pub(crate) enum Ready {
     Listener(Kind),
     Link(LinkId),
+    Quiet(LinkId),
+    Confirmed(LinkId),
 }
 
 impl From<Ready> for Token {
     fn from(ready: Ready) -> Self {
         match ready {
             Ready::Listener(kind) => Self(kind as u64 + 1),
-            Ready::Link(link) => Self(link.to_bits()),
+            Ready::Link(link) | Ready::Quiet(link) | Ready::Confirmed(link) => Self(link.to_bits()),
         }
     }
 }
@@ -185,15 +200,31 @@ pub(crate) enum Step {
 pub(crate) struct Transports([Option<Box<dyn Transport>>; Kind::ALL.len()]);
 
 impl Transports {
-    pub fn new(settings: &Settings, domain: &Domain, bell: &Bell) -> Self {
-        Self(Kind::ALL.map(|kind| -> Option<Box<dyn Transport>> {
-            match (kind, &settings.network) {
-                (Kind::Sm, None) => Some(Box::new(sm::Sm::new(domain, bell))),
-                (Kind::Tcp, None) => Some(Box::new(tcp::Tcp::new(settings, bell))),
-                (Kind::Sim, Some(network)) => Some(Box::new(network.attach(domain, bell))),
-                _ => None,
-            }
-        }))
+    pub fn new(
+        settings: &Settings,
+        domain: &Domain,
+        bell: &Bell,
+        provider: Option<Opened>,
+    ) -> Result<Self, Error> {
+        let mut all = Self(Default::default());
+        let mut add =
+            |kind: Kind, transport: Box<dyn Transport>| all.0[kind as usize] = Some(transport);
+        if let Some(network) = &settings.network {
+            add(Kind::Sim, Box::new(network.attach(domain, bell)));
+        } else {
+            add(Kind::Sm, Box::new(sm::Sm::new(domain, bell)));
+            add(Kind::Tcp, Box::new(tcp::Tcp::new(settings, bell)));
+        }
+        if let Some(provider) = provider {
+            add(Kind::Ofi, Box::new(ofi::Ofi::new(provider, settings, domain, bell)?));
+        }
+        Ok(all)
+    }
+
+    /// Whether a back end finds its own work, so that an empty poll need not look at descriptors.
+    #[inline]
+    pub fn has_provider(&self) -> bool {
+        self.0[Kind::Ofi as usize].is_some()
     }
 
     pub fn for_route(&mut self, route: &Route) -> Result<&mut dyn Transport, Error> {
@@ -203,6 +234,12 @@ impl Transports {
             None if is_closed => {
                 Err(Error::new(ErrorKind::Unreachable, "the endpoint has shut down"))
             }
+            None if matches!(route, Route::Ofi(_)) => Err(Error::new(
+                ErrorKind::InvalidAddress,
+                format_args!(
+                    "cannot use `{route}`: this side has to be created with an `ofi+` address too"
+                ),
+            )),
             None => Err(Error::new(
                 ErrorKind::InvalidAddress,
                 format_args!(

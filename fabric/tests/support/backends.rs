@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use caloris_fabric::sim::{Network, Weather};
-use caloris_fabric::{Endpoint, Settings, Time};
+use caloris_fabric::{Endpoint, ErrorKind, Settings, Time};
 
 #[derive(Clone)]
 pub struct Backend {
@@ -16,6 +16,25 @@ pub struct Backend {
 impl Backend {
     pub fn real(address: &str) -> Option<Self> {
         Some(Self { address: address.into(), network: None })
+    }
+
+    pub fn libfabric(address: &str) -> Option<Self> {
+        match Endpoint::new(&address.parse().unwrap(), Settings::default()) {
+            Err(missing) if missing.kind() == ErrorKind::Unsupported => {
+                skip(format_args!("{address} is not available"));
+                None
+            }
+            _ => Self::real(address),
+        }
+    }
+
+    /// The user's own network. Without one, the tests run over IPv6.
+    pub fn from_environment() -> Option<Self> {
+        match std::env::var("CALORIS_TEST_ADDRESS") {
+            Ok(address) => Self::real(&address),
+            Err(_) if std::net::TcpListener::bind("[::1]:0").is_ok() => Self::real("tcp://[::1]"),
+            Err(_) => Self::real("tcp://localhost"),
+        }
     }
 
     pub fn simulated(remote_reads: bool) -> Option<Self> {
@@ -50,6 +69,10 @@ macro_rules! on_real_backends {
     ($($test:ident),* $(,)?) => {
         on_backend!(sm, real("sm"), $($test)*);
         on_backend!(tcp, real("tcp://127.0.0.1"), $($test)*);
+        on_backend!(ofi_tcp, libfabric("ofi+tcp://127.0.0.1"), $($test)*);
+        on_backend!(ofi_shm, libfabric("ofi+shm"), $($test)*);
+        on_backend!(ofi_rxd, libfabric("ofi+udp;ofi_rxd://127.0.0.1"), $($test)*);
+        on_backend!(yours, from_environment(), $($test)*);
     };
 }
 

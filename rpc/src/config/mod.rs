@@ -1,5 +1,6 @@
 //! What the user may choose about an engine.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use caloris_bulk::Budgets;
@@ -56,7 +57,7 @@ settings! {
     stall_timeout: Duration = Settings::default().stall_timeout;
     /// How long a new connection may take to open. 30 s.
     greeting_timeout: Duration = Settings::default().greeting_timeout;
-    /// How long a peer's host may be silent before the peer counts as lost. 30 s.
+    /// How long a peer may answer no probe before it counts as lost. 30 s.
     silence_timeout: Duration = Settings::default().silence_timeout;
     /// How long shutdown waits for work that is under way. 10 s.
     shutdown_timeout: Duration = Duration::from_secs(10);
@@ -76,6 +77,8 @@ settings! {
     max_buffered_bytes: usize = 1 << 30;
     /// Whether registering memory faults its pages in and locks them, as an RDMA card does. Off.
     pin: bool = false;
+    /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
+    libfabric: PathBuf = Settings::default().libfabric;
     /// The bytes that cached registrations may cover. 1 GiB.
     cache_bytes: usize = Budgets::default().cache_bytes;
     /// How many registrations may be cached; 0 turns the cache off. 4096.
@@ -128,6 +131,7 @@ impl Config {
         settings.silence_timeout = self.silence_timeout;
         settings.max_links = self.max_peers;
         settings.pin = self.pin;
+        settings.libfabric = self.libfabric.clone();
         settings.hello = self.limits().encode();
         settings.network = self.network.clone();
         settings

@@ -23,7 +23,7 @@ pub use self::sleep::Sleep;
 pub(crate) use self::tasks::Tasks;
 pub(crate) use self::turn::{check_may_block, never_drive_on_this_thread};
 use crate::protocol::Target;
-use crate::{Config, Peer, Result};
+use crate::{Config, Peer, Result, TransportInfo};
 
 /// One party in a system of RPCs: it calls peers, serves their calls, and transfers bulk data.
 ///
@@ -88,6 +88,11 @@ impl Engine {
     /// The address that peers can use, if it listens.
     pub fn address(&self) -> Option<&str> {
         self.shared.address.as_deref()
+    }
+
+    /// The transports that it was created with, and what they do to the process.
+    pub fn transports(&self) -> Vec<TransportInfo> {
+        self.shared.lock().endpoint.transports().to_vec()
     }
 
     /// The peer at `address`. It is connected on first use, and again after it has restarted.

@@ -1,5 +1,7 @@
 //! The caller's side: waiting for credit, sending, and hearing the reply.
 
+use std::collections::BTreeMap;
+
 use caloris_bulk::Buffer;
 use caloris_fabric::{LinkId, Time};
 
@@ -65,7 +67,9 @@ impl LinkState {
     /// Whether a request may be sent now. An error means that it never will be.
     #[inline]
     fn admits(&self, header: &RequestHeader, cost: usize, size: usize) -> Result<bool> {
-        let Some((_, limits)) = &self.peer else { return Ok(false) };
+        let Some((_, limits)) = self.peer.as_ref().filter(|_| !self.is_suspect) else {
+            return Ok(false);
+        };
         if size > limits.max_message {
             let limit = limits.max_message;
             let message = format!(
@@ -186,6 +190,15 @@ impl Core {
             Err(error) => self.abort(id.index, error),
         }
         true
+    }
+
+    pub(super) fn requeue(&mut self, link: LinkId, mut calls: BTreeMap<u64, OpId>) {
+        calls.retain(|_, id| self.is_pending(*id));
+        for id in calls.values() {
+            self.call_state(id.index).into_iter().for_each(|call| call.link = link);
+        }
+        self.links.get_mut(link).into_iter().for_each(|state| state.queue.append(&mut calls));
+        self.review_queue(link);
     }
 
     /// Every call gets a try, since a nested one must not wait behind the others.

@@ -16,6 +16,8 @@ pub(super) struct LinkState {
     /// Known once the link is open.
     pub peer: Option<(Arc<PeerInfo>, Limits)>,
 
+    /// The peer has been silent, and calls wait until it answers a probe.
+    pub is_suspect: bool,
     /// The cost of this side's calls that the peer is not done with.
     pub spent: usize,
     /// Calls that wait for the link to open, or for room, oldest first.
@@ -69,10 +71,16 @@ impl Target {
 impl Core {
     #[inline]
     pub(super) fn link_for(&mut self, target: &Target, now: Time) -> Result<LinkId> {
-        match target.last_link() {
-            link if self.endpoint.is_usable(link, now) => Ok(link),
-            _ => self.relink(target, now),
+        let link = match target.last_link() {
+            link if self.endpoint.is_usable(link, now) => link,
+            _ => self.relink(target, now)?,
+        };
+        if !self.endpoint.is_confirmed(link, now) {
+            let state = self.link_state(link);
+            // Calls in flight would fail with a restart anyway, and show it.
+            state.is_suspect |= state.peer.is_some() && state.spent == 0;
         }
+        Ok(link)
     }
 
     #[cold]
@@ -109,12 +117,55 @@ impl Core {
         self.send_queued_on_opening(link, now);
     }
 
+    pub(super) fn confirm(&mut self, link: LinkId, now: Time) {
+        if self.links.get_mut(link).is_some_and(|state| std::mem::take(&mut state.is_suspect)) {
+            self.send_queued_on_opening(link, now);
+        }
+    }
+
+    pub(super) fn probe_if_busy(&mut self, link: LinkId, now: Time) {
+        let is_busy = |state: &LinkState| {
+            state.spent > 0 || !state.queue.is_empty() || !state.served.is_empty()
+        };
+        if self.links.get(link).is_some_and(is_busy) {
+            self.endpoint.probe(link, now);
+        }
+    }
+
+    /// It waits until all of a poll's events are absorbed, since a new link may reuse an old index.
+    #[cold]
+    pub(super) fn redial(&mut self, now: Time) {
+        for (address, calls) in std::mem::take(&mut self.stranded) {
+            match self.endpoint.connect(&address, now) {
+                Ok(link) => {
+                    self.link_state(link);
+                    self.requeue(link, calls);
+                }
+                Err(why) => {
+                    for call in calls
+                        .into_values()
+                        .filter(|call| self.is_pending(*call))
+                        .collect::<Vec<_>>()
+                    {
+                        self.abort(call.index, why.clone().into());
+                    }
+                }
+            }
+        }
+    }
+
     pub(super) fn lose(&mut self, link: LinkId, why: &fabric::Error) {
         let Some(mut state) = self.links.remove(link) else { return };
         let peer = state.peer.as_ref().map(|(peer, _)| peer.label.as_str());
         match why.kind() {
             fabric::ErrorKind::Protocol => tracing::warn!(peer, %why, "disconnected"),
             _ => tracing::debug!(peer, %why, "disconnected"),
+        }
+        let address = state.peer.as_ref().and_then(|(peer, _)| peer.address.clone());
+        if let Some(address) =
+            address.filter(|_| state.is_suspect && why.kind() == fabric::ErrorKind::Forgotten)
+        {
+            self.stranded.push((address, std::mem::take(&mut state.queue)));
         }
         self.fail_calls(link, &state, &why.clone().into());
         self.abandon_requests(&mut state);

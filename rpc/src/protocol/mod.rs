@@ -18,7 +18,8 @@ use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 
 use caloris_fabric::{
-    self as fabric, ByLink, Deadlines, Endpoint, Event, Events, LinkId, Time, TransferId, Wait,
+    self as fabric, Address, ByLink, Deadlines, Endpoint, Event, Events, LinkId, Time, TransferId,
+    Wait,
 };
 use slab::Slab;
 
@@ -57,6 +58,8 @@ pub(crate) struct Core {
     queued_bytes: usize,
     /// Links whose queued calls may fit now.
     refilled: Vec<LinkId>,
+    /// Calls that waited on a link whose peer turned out to have restarted, and its address.
+    stranded: Vec<(Address, BTreeMap<u64, OpId>)>,
 
     /// Requests that have a ticket and no response yet.
     serving: usize,
@@ -128,6 +131,7 @@ impl Core {
             spare_replies: Vec::new(),
             queued_bytes: 0,
             refilled: Vec::new(),
+            stranded: Vec::new(),
             serving: 0,
             ready: Vec::new(),
             awaiting_budget: VecDeque::new(),
@@ -142,6 +146,9 @@ impl Core {
     pub fn poll(&mut self, now: Time, events: &mut Events, work: &mut Vec<Work>) -> bool {
         let has_moved = self.endpoint.poll(now, events);
         self.absorb(events, now, work);
+        if !self.stranded.is_empty() {
+            self.redial(now);
+        }
         self.send_queued(now);
         if !self.ready.is_empty() {
             work.append(&mut self.ready);
@@ -159,6 +166,8 @@ impl Core {
                         .unwrap_or_else(|| self.expel(link, why));
                 }
                 Event::Opened(link, peer) => self.open(link, peer, now),
+                Event::Quiet(link) => self.probe_if_busy(link, now),
+                Event::Confirmed(link) => self.confirm(link, now),
                 Event::Drained(link) => self.review_congestion(link),
                 Event::Transferred(transfer, result) => self.end_transfer(transfer, result),
                 Event::Closed(link, why) => self.lose(link, why),

@@ -171,7 +171,8 @@ impl Transport for Node {
             return step;
         }
         let (end, mut state) = (self.end(link), self.network.0.lock());
-        let Some(target) = state.weather.remote_reads.then(|| into.hold()).flatten() else {
+        let Some(target) = state.weather.remote_reads.then(|| into.hold(usize::MAX)).flatten()
+        else {
             return Step::Unavailable;
         };
         let (owner, result) =

@@ -74,10 +74,8 @@ impl Remote {
         let (head, witness) = self.notice(key.slot)?;
         let (mut touched, mut pid) = (0, self.pid);
         let outcome = head.while_live(key.generation, || {
-            if read.source.offset.checked_add(read.left).is_none_or(|end| end > head.readable_len())
-            {
-                return Err(Miss::Step(Step::Failed(Fault::OutOfRange)));
-            }
+            let allowed = head.copy().check(key.generation, read.source.offset, read.left);
+            allowed.map_err(|fault| Miss::Step(Step::Failed(fault)))?;
             let Some((segment, skip)) = self.seek(read)? else { return Ok(0) };
             let into = into.first_mut();
             let len = into.len().min(STEP_BYTES).min((segment.len - skip) as usize);
@@ -129,7 +127,7 @@ impl Remote {
                 Cursor::Segment { slot, start, hops } => (slot, start, hops),
                 _ => (read.source.key.slot, 0, 0),
             };
-            let segment = self.notice(slot)?.0.segment();
+            let segment = self.notice(slot)?.0.copy().segment();
             let skip = read.source.offset - start;
             if skip < segment.len {
                 return Ok(Some((segment, skip)));

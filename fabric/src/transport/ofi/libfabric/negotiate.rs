@@ -1,0 +1,240 @@
+//! Finding a provider: ask for the least, take what is offered, and say what was refused.
+
+use std::collections::BTreeSet;
+use std::ffi::{CString, c_int};
+use std::net::SocketAddr;
+use std::ptr::{self, NonNull};
+
+use super::abi::*;
+use super::library::{Library, text};
+use crate::{Error, ErrorKind};
+
+/// Where an endpoint is to be.
+#[derive(Clone, Debug, Default)]
+pub struct Wanted {
+    pub provider: String,
+    pub domain: Option<String>,
+    pub source: Option<SocketAddr>,
+}
+
+/// One thing to ask of a provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Wish {
+    Datagrams,
+    Messages,
+    Modes,
+    ManualProgress,
+    Domain,
+    Source,
+    RemoteReads,
+    ThreadSafety,
+}
+
+const REQUIRED: [(Wish, &str); 6] = [
+    (Wish::Datagrams, "reliable datagram endpoints (FI_EP_RDM)"),
+    (Wish::Messages, "messages (FI_MSG)"),
+    (Wish::Modes, "to do without a mode that caloris lacks"),
+    (Wish::ManualProgress, "manual progress (FI_PROGRESS_MANUAL)"),
+    (Wish::Domain, "that domain"),
+    (Wish::Source, "that address"),
+];
+
+const PREFERRED: [(Wish, &str); 2] = [
+    (Wish::RemoteReads, "FI_RMA, so bulk data travels in messages"),
+    (Wish::ThreadSafety, "FI_THREAD_SAFE, so registering memory holds up progress"),
+];
+
+/// A list of `fi_info` from the library.
+pub struct Info {
+    pub library: Library,
+    list: NonNull<fi_info>,
+}
+
+// SAFETY: it is plain data on the heap, which only its owner touches.
+unsafe impl Send for Info {}
+
+/// What a provider offers and demands.
+#[derive(Clone, Debug)]
+pub struct Terms {
+    pub provider: String,
+    pub domain: String,
+    pub can_read: bool,
+    pub is_thread_safe: bool,
+    pub has_ip_addresses: bool,
+    pub inject_size: usize,
+    pub max_message: usize,
+    pub max_receives: usize,
+    pub(super) mr_mode: c_int,
+    /// The preferences that it refused, each with its consequence.
+    pub refused: Vec<&'static str>,
+}
+
+impl Terms {
+    /// The provider at the bottom of the stack.
+    pub fn core(&self) -> &str {
+        self.provider.split(';').next().unwrap_or_default()
+    }
+
+    pub fn needs_local_registration(&self) -> bool {
+        self.mr_mode & FI_MR_LOCAL != 0
+    }
+}
+
+fn duplicate(text: &str) -> *mut libc::c_char {
+    let text = CString::new(text).unwrap_or_default();
+    // SAFETY: it is a C string. `fi_freeinfo` will `free` the copy.
+    unsafe { libc::strdup(text.as_ptr()) }
+}
+
+impl Info {
+    fn ask(library: Library, wanted: &Wanted, wishes: &[Wish]) -> Option<Self> {
+        let has = |wish| wishes.contains(&wish);
+        let source = wanted.source.filter(|_| has(Wish::Source));
+        let node = source.and_then(|source| CString::new(source.ip().to_string()).ok());
+        let service = source.and_then(|source| CString::new(source.port().to_string()).ok());
+        let [node, service] =
+            [&node, &service].map(|text| text.as_ref().map_or(ptr::null(), |text| text.as_ptr()));
+        let mut found = ptr::null_mut();
+        // SAFETY: `fi_dupinfo(NULL)` makes zeroed hints with every attribute structure in place.
+        unsafe {
+            let hints = Self { library, list: NonNull::new((library.dupinfo)(ptr::null()))? };
+            let (info, domain) = (&mut *hints.list.as_ptr(), &mut *hints.list.as_ref().domain_attr);
+            if !wanted.provider.is_empty() {
+                (*info.fabric_attr).prov_name = duplicate(&wanted.provider);
+            }
+            info.mode =
+                if has(Wish::Modes) { FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV } else { u64::MAX };
+            domain.mr_mode =
+                FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            domain.threading = FI_THREAD_DOMAIN;
+            for wish in wishes {
+                match (wish, &wanted.domain, source) {
+                    (Wish::Datagrams, ..) => (*info.ep_attr).r#type = FI_EP_RDM,
+                    (Wish::Messages, ..) => info.caps |= FI_MSG | FI_SEND | FI_RECV,
+                    (Wish::ManualProgress, ..) => {
+                        (domain.data_progress, domain.control_progress) =
+                            (FI_PROGRESS_MANUAL, FI_PROGRESS_MANUAL);
+                    }
+                    (Wish::Domain, Some(name), _) => domain.name = duplicate(name),
+                    (Wish::Source, _, Some(at)) => {
+                        info.addr_format =
+                            if at.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 }
+                    }
+                    (Wish::RemoteReads, ..) => info.caps |= FI_RMA | FI_READ | FI_REMOTE_READ,
+                    (Wish::ThreadSafety, ..) => domain.threading = FI_THREAD_SAFE,
+                    _ => {}
+                }
+            }
+            let flags = if source.is_some() { FI_SOURCE } else { 0 };
+            let status =
+                (library.getinfo)(library.api_version(), node, service, flags, info, &mut found);
+            NonNull::new(found).filter(|_| status == 0).map(|list| Self { library, list })
+        }
+    }
+
+    pub fn negotiate(library: Library, wanted: &Wanted) -> Result<(Self, Terms), Error> {
+        let mut wishes = REQUIRED.map(|(wish, _)| wish).to_vec();
+        let all = [&wishes[..], &PREFERRED.map(|(wish, _)| wish)].concat();
+        if let Some(info) = Self::ask(library, wanted, &all) {
+            return Ok(info.with_terms(&all));
+        }
+        let mut best =
+            Self::ask(library, wanted, &wishes).ok_or_else(|| nothing_fits(library, wanted))?;
+        for (wish, _) in PREFERRED {
+            if let Some(better) = Self::ask(library, wanted, &[&wishes[..], &[wish]].concat()) {
+                best = better;
+                wishes.push(wish);
+            }
+        }
+        Ok(best.with_terms(&wishes))
+    }
+
+    fn with_terms(self, granted: &[Wish]) -> (Self, Terms) {
+        // SAFETY: an entry from `fi_getinfo` has every attribute structure.
+        let terms = unsafe {
+            let info = self.list.as_ref();
+            Terms {
+                provider: text((*info.fabric_attr).prov_name),
+                domain: text((*info.domain_attr).name),
+                can_read: granted.contains(&Wish::RemoteReads),
+                is_thread_safe: granted.contains(&Wish::ThreadSafety),
+                has_ip_addresses: matches!(info.addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6),
+                inject_size: (*info.tx_attr).inject_size,
+                max_message: (*info.ep_attr).max_msg_size,
+                max_receives: (*info.rx_attr).size,
+                mr_mode: (*info.domain_attr).mr_mode,
+                refused: PREFERRED
+                    .iter()
+                    .filter(|(wish, _)| !granted.contains(wish))
+                    .map(|(_, what)| *what)
+                    .collect(),
+            }
+        };
+        (self, terms)
+    }
+
+    /// Names the endpoint, for a provider whose addresses are strings.
+    pub fn set_source(&mut self, name: &str) {
+        // SAFETY: the old address is from `malloc` or null, as the new one is.
+        unsafe {
+            let info = self.list.as_mut();
+            libc::free(std::mem::replace(&mut info.src_addr, duplicate(name).cast()));
+            info.src_addrlen = name.len() + 1;
+        }
+    }
+
+    /// The best entry.
+    pub fn as_ptr(&self) -> *mut fi_info {
+        self.list.as_ptr()
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: the list is the library's, and nothing refers to it any more.
+        unsafe { (self.library.freeinfo)(self.list.as_ptr()) };
+    }
+}
+
+/// Each provider on this host, with the first requirement that it refuses.
+pub fn survey(library: Library, wanted: &Wanted) -> Vec<(String, Option<&'static str>)> {
+    let mut names = BTreeSet::new();
+    let mut all = ptr::null_mut();
+    // SAFETY: without hints it lists everything, in a list that is walked before it is freed.
+    unsafe {
+        (library.getinfo)(
+            library.api_version(),
+            ptr::null(),
+            ptr::null(),
+            0,
+            ptr::null(),
+            &mut all,
+        );
+        let _owned = NonNull::new(all).map(|list| Info { library, list });
+        for info in std::iter::successors(all.as_ref(), |info| info.next.as_ref()) {
+            names.insert(text((*info.fabric_attr).prov_name));
+        }
+    }
+    let wishes = REQUIRED.map(|(wish, _)| wish);
+    let verdict = |provider: String| {
+        let wanted = Wanted { provider, ..wanted.clone() };
+        let refused =
+            (0..wishes.len()).find(|last| Info::ask(library, &wanted, &wishes[..=*last]).is_none());
+        (wanted.provider, refused.map(|index| REQUIRED[index].1))
+    };
+    names.into_iter().map(verdict).collect()
+}
+
+fn nothing_fits(library: Library, wanted: &Wanted) -> Error {
+    let verdicts = survey(library, wanted).into_iter().map(|(provider, refused)| match refused {
+        Some(what) => format!("`{provider}` refuses {what}"),
+        None => format!("`{provider}` would do"),
+    });
+    let (major, minor, verdicts) =
+        (library.version >> 16, library.version & 0xffff, verdicts.collect::<Vec<_>>().join(", "));
+    let message = format!(
+        "libfabric {major}.{minor} has no provider `{}` that fits. Of those on this host, {verdicts}",
+        wanted.provider
+    );
+    Error::new(ErrorKind::Unsupported, message)
+}

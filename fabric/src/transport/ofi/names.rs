@@ -1,0 +1,135 @@
+//! Between caloris's addresses and a provider's own names for endpoints.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use super::libfabric::{Terms, Wanted};
+use crate::address::{Host, OfiRoute, usable_ip};
+use crate::{Error, ErrorKind};
+
+/// With this prefix, `shm` takes a name as it is.
+pub(super) const SHM_PREFIX: &str = "fi_ns://";
+
+/// Whether an endpoint is opened to be found at its address, or to reach the peer there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Listen,
+    Dial,
+}
+
+pub(super) fn wanted(route: &OfiRoute, purpose: Purpose) -> Result<Wanted, Error> {
+    let mut wanted = Wanted { provider: route.provider.clone(), ..Wanted::default() };
+    let is_listening = purpose == Purpose::Listen;
+    wanted.domain = route.domain.clone().filter(|_| is_listening);
+    let port = route.port.filter(|_| is_listening).unwrap_or(0);
+    let ip = match (&route.host, route.core()) {
+        (_, "shm") => None,
+        (Host::Name(name), _) if !route.has_ip_addresses() => {
+            wanted.domain = (is_listening && !name.starts_with("0x")).then(|| name.clone());
+            None
+        }
+        // An adapter is chosen by its address, so the wildcard would name none.
+        (Host::Unnamed, core) if !route.has_ip_addresses() || core == "verbs" && port == 0 => None,
+        (host, _) => match host.local_ip() {
+            Ok(ip) if is_listening || ip.is_unspecified() => Some(ip),
+            Ok(ip) => facing(ip),
+            // What is neither an interface nor a host may be a domain.
+            Err(_) if is_listening && wanted.domain.is_none() && port == 0 => {
+                wanted.domain = Some(host.to_string());
+                None
+            }
+            Err(error) => return Err(error),
+        },
+    };
+    wanted.source = ip.map(|ip| SocketAddr::new(ip, port));
+    Ok(wanted)
+}
+
+/// This host's address on the way to `peer`. Connecting a UDP socket sends nothing.
+fn facing(peer: IpAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((peer, 9)).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
+}
+
+fn to_sockaddr(address: SocketAddr) -> Vec<u8> {
+    let (family, body) = match address.ip() {
+        IpAddr::V4(ip) => (libc::AF_INET, [&ip.octets()[..], &[0; 8]].concat()),
+        IpAddr::V6(ip) => (libc::AF_INET6, [&[0; 4], &ip.octets()[..], &[0; 4]].concat()),
+    };
+    [&(family as u16).to_ne_bytes()[..], &address.port().to_be_bytes(), &body].concat()
+}
+
+fn from_sockaddr(name: &[u8]) -> Option<SocketAddr> {
+    let (&[low, high, port @ ..], rest) = name.split_first_chunk::<4>()?;
+    let ip: IpAddr = match i32::from(u16::from_ne_bytes([low, high])) {
+        libc::AF_INET => (*rest.first_chunk::<4>()?).into(),
+        libc::AF_INET6 => (*rest.get(4..)?.first_chunk::<16>()?).into(),
+        _ => return None,
+    };
+    Some(SocketAddr::new(ip, u16::from_be_bytes(port)))
+}
+
+/// The address of the endpoint that has this name.
+pub(super) fn route_of(name: &[u8], terms: &Terms) -> OfiRoute {
+    let (host, port) = match (
+        from_sockaddr(name).filter(|_| terms.has_ip_addresses),
+        name.strip_prefix(SHM_PREFIX.as_bytes()),
+    ) {
+        (Some(socket), _) => (Host::Ip(usable_ip(socket.ip())), Some(socket.port())),
+        (None, Some(text)) => (
+            Host::Name(
+                text.split(|byte| *byte == 0).next().unwrap_or(text).escape_ascii().to_string(),
+            ),
+            None,
+        ),
+        (None, None) => (
+            Host::Name(name.iter().fold("0x".into(), |hex, byte| format!("{hex}{byte:02x}"))),
+            None,
+        ),
+    };
+    OfiRoute { provider: terms.provider.clone(), domain: None, host, port }
+}
+
+pub(super) fn name_of(route: &OfiRoute, terms: &Terms) -> Result<Vec<u8>, Error> {
+    let invalid = |why: String| {
+        Error::new(ErrorKind::InvalidAddress, format_args!("cannot reach `{route}`: {why}"))
+    };
+    if route.provider != terms.provider && route.provider != terms.core() {
+        return Err(invalid(format!("this side uses the provider `{}`", terms.provider)));
+    }
+    let from_hex = |hex: &str| {
+        (0..hex.len())
+            .step_by(2)
+            .map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok())
+            .collect()
+    };
+    let name = match (&route.host, route.port) {
+        (Host::Ip(ip), Some(port)) if terms.has_ip_addresses => {
+            Some(to_sockaddr(SocketAddr::new(*ip, port)))
+        }
+        (Host::Name(name), None) if terms.core() == "shm" => {
+            Some(format!("{SHM_PREFIX}{name}\0").into_bytes())
+        }
+        (Host::Name(name), None) => name.strip_prefix("0x").and_then(from_hex),
+        _ => None,
+    };
+    name.ok_or_else(|| invalid("use the address that the peer reports".into()))
+}
+
+/// What `peer` has to call an endpoint named `own`, which may be bound to every interface.
+pub(super) fn as_seen_by(peer: &[u8], own: &[u8], terms: &Terms) -> Vec<u8> {
+    let wildcard =
+        from_sockaddr(own).filter(|own| terms.has_ip_addresses && own.ip().is_unspecified());
+    let specific = wildcard
+        .and_then(|own| Some(SocketAddr::new(facing(from_sockaddr(peer)?.ip())?, own.port())));
+    specific.map_or_else(|| own.to_vec(), to_sockaddr)
+}
+
+/// Whether a name from a peer is of the same form as this endpoint's. Providers trust what they get.
+pub(super) fn is_plausible(name: &[u8], own: &[u8], terms: &Terms) -> bool {
+    match terms.core() {
+        "shm" => name.starts_with(SHM_PREFIX.as_bytes()) && name.len() < 128,
+        _ => name.len() == own.len() && (!terms.has_ip_addresses || name[..2] == own[..2]),
+    }
+}

@@ -1,0 +1,96 @@
+//! Opening a provider, and telling what it does to the process.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::Path;
+
+use super::Tag;
+use super::libfabric::{Info, Port, Wanted, survey, with_library};
+use super::names::{self, Purpose, SHM_PREFIX};
+use crate::address::{Host, OfiRoute};
+use crate::{EndpointId, Error, TransportInfo};
+
+/// An endpoint that has no transport around it yet.
+pub(crate) struct Opened {
+    pub(super) port: Port<Tag>,
+    pub info: TransportInfo,
+}
+
+impl Opened {
+    pub fn new(
+        route: &OfiRoute,
+        purpose: Purpose,
+        library: &Path,
+        id: EndpointId,
+    ) -> Result<Self, Error> {
+        let wanted = names::wanted(route, purpose)?;
+        let opened = with_library(library, |library| {
+            let before = kindred_threads();
+            let (mut info, terms) = Info::negotiate(library, &wanted)?;
+            if terms.core() == "shm" {
+                info.set_source(&match &route.host {
+                    Host::Name(name) if purpose == Purpose::Listen => format!("{SHM_PREFIX}{name}"),
+                    _ => format!("{SHM_PREFIX}caloris-{}-{id:?}", std::process::id()),
+                });
+            }
+            let port = Port::open(info, terms)?;
+            let info =
+                describe(&port, library.version, kindred_threads().difference(&before).count());
+            Ok(Self { port, info })
+        });
+        opened.map_err(|error| {
+            error.clone().recast(error.kind(), format_args!("cannot open `{route}`"))
+        })
+    }
+
+    pub fn device(&self) -> &std::sync::Arc<super::Device> {
+        self.port.device()
+    }
+}
+
+/// A new thread takes the name of the one that starts it.
+fn kindred_threads() -> BTreeSet<OsString> {
+    let own = std::fs::read("/proc/thread-self/comm").ok();
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    threads
+        .filter(|thread| std::fs::read(thread.path().join("comm")).ok() == own)
+        .map(|thread| thread.file_name())
+        .collect()
+}
+
+fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
+    let terms = port.terms();
+    let mut notes =
+        vec![format!("libfabric {}.{}, domain {}", version >> 16, version & 0xffff, terms.domain)];
+    notes.extend(terms.refused.iter().map(|what| format!("it refuses {what}")));
+    let setting = |name| std::env::var(name).unwrap_or_default();
+    let has_own_cache = matches!(terms.core(), "verbs" | "efa" | "cxi" | "opx");
+    if has_own_cache
+        && setting("FI_MR_CACHE_MAX_COUNT") != "0"
+        && setting("FI_MR_CACHE_MONITOR") != "disabled"
+    {
+        notes.push("its own registration cache patches libc or starts a thread; FI_MR_CACHE_MAX_COUNT=0 stops that at no cost".into());
+    } else if threads > 0 {
+        notes
+            .push("it starts threads even under manual progress, and no setting stops that".into());
+    }
+    if threads > 0 {
+        tracing::warn!(
+            provider = terms.provider,
+            threads,
+            ?notes,
+            "the provider has started threads"
+        );
+    }
+    TransportInfo {
+        name: format!("ofi+{}", terms.provider),
+        threads,
+        can_sleep: port.wait_fd().is_some(),
+        notes,
+    }
+}
+
+/// Each provider on this host, and why it cannot serve if it cannot.
+pub(crate) fn providers(library: &Path) -> Result<Vec<(String, Option<&'static str>)>, Error> {
+    with_library(library, |library| Ok(survey(library, &Wanted::default())))
+}

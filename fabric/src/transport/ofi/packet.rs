@@ -1,0 +1,90 @@
+//! The packets that make connections out of libfabric's datagrams. All numbers are little-endian.
+
+use bytes::{Buf, BufMut};
+
+use super::DeviceKey;
+
+/// Random, and chosen by the dialler. Its lowest bit says which end a packet is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct ConnectionId(pub u64);
+
+impl ConnectionId {
+    pub fn other_end(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+}
+
+/// Positions in a stream wrap; the window keeps them close together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Header {
+    pub to: ConnectionId,
+    /// How many bytes the sender had sent before this packet.
+    pub offset: u32,
+    /// How many bytes the sender has consumed.
+    pub consumed: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Body<'a> {
+    Data(&'a [u8]),
+    /// With the sender's name. It is repeated until something answers.
+    Connect(&'a [u8]),
+    /// Likewise. The name lets an endpoint that does not know the connection say so.
+    Probe(&'a [u8]),
+    /// Answers those two, and returns credit.
+    Ack,
+    /// Where a page of the sender's table of slots can be read.
+    Page(u8, DeviceKey),
+    Close,
+    /// The sender has restarted, or has forgotten the connection.
+    Unknown,
+}
+
+pub(super) const HEADER: usize = 17;
+
+pub(super) fn encode(header: Header, body: Body<'_>, out: &mut Vec<u8>) {
+    let (kind, bytes) = match body {
+        Body::Data(bytes) => (1, bytes),
+        Body::Connect(name) => (2, name),
+        Body::Probe(name) => (3, name),
+        Body::Ack => (4, &[][..]),
+        Body::Page(..) => (5, &[][..]),
+        Body::Close => (6, &[][..]),
+        Body::Unknown => (7, &[][..]),
+    };
+    out.clear();
+    out.put_u8(kind);
+    out.put_u64_le(header.to.0);
+    out.put_u32_le(header.offset);
+    out.put_u32_le(header.consumed);
+    out.put_slice(bytes);
+    if let Body::Page(number, at) = body {
+        out.put_u8(number);
+        out.put_u64_le(at.key);
+        out.put_u64_le(at.address);
+    }
+}
+
+pub(super) fn decode(packet: &[u8]) -> Option<(Header, Body<'_>)> {
+    let (mut fields, mut rest) = packet.split_at_checked(HEADER)?;
+    let kind = fields.get_u8();
+    let header = Header {
+        to: ConnectionId(fields.get_u64_le()),
+        offset: fields.get_u32_le(),
+        consumed: fields.get_u32_le(),
+    };
+    let body = match kind {
+        1 => Body::Data(rest),
+        2 => Body::Connect(rest),
+        3 => Body::Probe(rest),
+        4 => Body::Ack,
+        5 => Body::Page(
+            rest.try_get_u8().ok()?,
+            DeviceKey { key: rest.try_get_u64_le().ok()?, address: rest.try_get_u64_le().ok()? },
+        ),
+        6 => Body::Close,
+        7 => Body::Unknown,
+        _ => return None,
+    };
+    Some((header, body))
+}
