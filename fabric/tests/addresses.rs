@@ -31,6 +31,11 @@ fn spellings_have_one_printed_form() {
         ("tcp://:7000", "tcp://:7000"),
         ("tcp://node-7.example", "tcp://node-7.example"),
         ("tcp://[0:0::1]:80", "tcp://[::1]:80"),
+        ("ofi+tcp://", "ofi+tcp"),
+        ("ofi+tcp_rxm://eth0:5000", "ofi+tcp;ofi_rxm://eth0:5000"),
+        ("verbs://mlx5_0/:5000", "ofi+verbs;ofi_rxm://mlx5_0/:5000"),
+        ("ofi+verbs;ofi_rxm://mlx5_0/ib0:5000", "ofi+verbs;ofi_rxm://mlx5_0/ib0:5000"),
+        ("ofi+cxi://cxi0", "ofi+cxi://cxi0"),
     ] {
         assert_eq!(typed.parse::<Address>().unwrap().to_string(), printed);
     }
@@ -116,7 +121,7 @@ fn a_socket_file_is_removed_at_the_end_and_an_ordinary_file_never_is() {
 
 proptest! {
     #[test]
-    fn printing_and_parsing_again_gives_the_same_address(text in "((sm|tcp|na\\+sm)(://)?[\\[\\]:./a1é ]{0,8}#?){1,2}") {
+    fn printing_and_parsing_again_gives_the_same_address(text in "((sm|tcp|ofi\\+x|na\\+sm)(://)?[\\[\\]:./a1é ]{0,8}#?){1,2}") {
         if let Ok(address) = text.parse::<Address>() {
             prop_assert_eq!(address.to_string().parse::<Address>().unwrap(), address);
         }

@@ -22,6 +22,7 @@ on_every_backend!(
     a_peer_that_never_greets_is_given_up,
     peers_over_the_limit_are_told_why,
     a_sleeper_is_woken_by_a_connection_a_message_and_a_hang_up,
+    a_message_makes_a_sleepers_descriptor_readable,
     sleeping_whenever_allowed_loses_no_wake_up,
     transfers_move_the_bytes_both_ways,
     the_owner_refuses_what_the_exposure_does_not_grant,
@@ -249,6 +250,10 @@ fn what_was_flushed_arrives_before_the_end_of_the_link(backend: Backend) {
 fn a_taken_address_is_an_error_and_is_free_again_after_a_drop(backend: Backend) {
     let (_client, server) = pair(&backend);
     let address = server.address();
+    if !backend.can_choose_address() {
+        let second = Endpoint::listen(&address, backend.settings());
+        return assert!(!second.is_ok_and(|second| second.address() == Some(&address)));
+    }
     assert_eq!(
         Endpoint::listen(&address, backend.settings()).unwrap_err().kind(),
         ErrorKind::AddressInUse
@@ -317,6 +322,21 @@ fn a_sleeper_is_woken_by_a_connection_a_message_and_a_hang_up(backend: Backend) 
     let mut client = Some(client);
     sleep_until(&mut server, || client = None, |server| server.end.is_some());
     assert_eq!(server.messages, [b"wake up"]);
+}
+
+/// No timer may stand in for the wake-up, unless the transport says that it cannot sleep.
+fn a_message_makes_a_sleepers_descriptor_readable(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    let relies_on_timers = backend.network.is_some() || !server.endpoint.transports()[0].can_sleep;
+    for round in 1..=20 {
+        let deadline = server.fall_asleep();
+        client.send(b"wake up");
+        client.poll_until(|_| {
+            server.has_to_wake(if relies_on_timers { deadline } else { Time::NEVER })
+        });
+        server.endpoint.finish_wait();
+        run(&mut client, &mut server, |_, server| server.messages.len() == round);
+    }
 }
 
 fn sleeping_whenever_allowed_loses_no_wake_up(backend: Backend) {

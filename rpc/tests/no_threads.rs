@@ -1,5 +1,10 @@
 //! An engine starts no thread and installs no signal handler. This is the only test in its process.
 
+#[allow(unused_macros)]
+#[path = "../../fabric/tests/support/backends.rs"]
+mod backends;
+
+use backends::Backend;
 use caloris::{Bytes, Engine, RemoteBulk, Rpc};
 
 fn threads_and_signals() -> (usize, Vec<String>) {
@@ -13,8 +18,14 @@ fn threads_and_signals() -> (usize, Vec<String>) {
 fn threads_start_only_when_they_are_asked_for() {
     const PULL: Rpc<RemoteBulk, Bytes> = Rpc::new("pull");
     let before = threads_and_signals();
-    for address in ["sm", "tcp://localhost"] {
-        let engine = Engine::listen(address).unwrap();
+    let providers = ["ofi+tcp://127.0.0.1", "ofi+shm", "ofi+udp://127.0.0.1"]
+        .into_iter()
+        .filter_map(Backend::libfabric);
+    for address in ["sm".into(), "tcp://localhost".into()]
+        .into_iter()
+        .chain(providers.map(|backend| backend.address))
+    {
+        let engine = Engine::listen(&address).unwrap();
         let (buffers, _lent_pool) =
             (engine.buffer_pool(1, 1 << 20).unwrap(), engine.thread_pool("lent", 0).unwrap());
         let pull = async move |request: caloris::Request, remote| {

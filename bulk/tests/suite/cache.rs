@@ -5,6 +5,20 @@ use caloris_bulk::{Budgets, Buffer, Bulk, CacheStats, Memory};
 use crate::backends::Backend;
 use crate::world::Node;
 
+on_every_backend!(a_thousand_exposures_register_once);
+
+fn a_thousand_exposures_register_once(backend: Backend) {
+    let Node { bulk, .. } = &Node::new(&backend, backend.settings(), Budgets::default());
+    let before = bulk.cache_stats().device_registrations;
+    (0..1000).fold(bulk.buffer(256 << 10).unwrap(), |buffer, _| touch(bulk, buffer));
+    let reads_remotely =
+        backend.address.starts_with("ofi+") && backend.address != "ofi+strict_messages";
+    assert_eq!(
+        (counts(bulk), bulk.cache_stats().device_registrations - before),
+        ((999, 1, 0), reads_remotely.into())
+    );
+}
+
 fn pinning(change: impl FnOnce(&mut Budgets)) -> Node {
     let (backend, mut budgets) = (Backend::real("sm").unwrap(), Budgets::default());
     let mut settings = backend.settings();

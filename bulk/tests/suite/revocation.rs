@@ -19,7 +19,11 @@ on_every_backend!(
 
 /// Long enough to take several steps on every back end.
 fn length(backend: &Backend) -> usize {
-    if backend.network.is_some() { 40_000 } else { 6 << 20 }
+    match &backend.address[..3] {
+        "sim" => 40_000,
+        "ofi" => 700_000,
+        _ => 6 << 20,
+    }
 }
 
 fn library_buffer(node: &Node, bytes: &[u8]) -> Buffer {
@@ -185,10 +189,24 @@ fn a_descriptor_dies_with_its_owner(backend: Backend) {
     let exposed = world.owner.bulk.expose(noise(10_000, 1)).unwrap();
     let address = world.owner.endpoint.address().unwrap().to_string();
     world.owner = Node::new(&backend, backend.settings(), Budgets::default());
-    world.owner =
-        Node::new(&Backend { address, ..backend.clone() }, backend.settings(), Budgets::default());
+    let mut wire = bincode::serialize(&exposed.remote()).unwrap();
+    if backend.can_choose_address() {
+        world.owner = Node::new(
+            &Backend { address, ..backend.clone() },
+            backend.settings(),
+            Budgets::default(),
+        );
+    } else {
+        // The successor cannot take the address, so the descriptor is made to name its own.
+        wire.truncate(37);
+        wire.extend(
+            bincode::serialize(&(world.owner.endpoint.address().unwrap().to_string(), "")).unwrap(),
+        );
+    }
     let _successor = world.owner.bulk.expose(noise(10_000, 2)).unwrap();
-    let error = world.pull(&exposed.remote(), vec![0u8; 10_000], Extent::default()).unwrap_err();
+    let error = world
+        .pull(&bincode::deserialize(&wire).unwrap(), vec![0u8; 10_000], Extent::default())
+        .unwrap_err();
     assert!(error.to_string().contains("restarted"), "{error}");
 }
 

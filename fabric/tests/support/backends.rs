@@ -1,5 +1,8 @@
 //! The back ends that the suites of all three layers run on.
 
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use caloris_fabric::sim::{Network, Weather};
@@ -10,12 +13,13 @@ pub struct Backend {
     /// An address to listen on, which picks a free name or port.
     pub address: String,
     pub network: Option<Network>,
+    pub libfabric: Option<PathBuf>,
 }
 
 #[allow(dead_code, reason = "each suite uses its own part")]
 impl Backend {
     pub fn real(address: &str) -> Option<Self> {
-        Some(Self { address: address.into(), network: None })
+        Some(Self { address: address.into(), network: None, libfabric: None })
     }
 
     pub fn libfabric(address: &str) -> Option<Self> {
@@ -26,6 +30,26 @@ impl Backend {
             }
             _ => Self::real(address),
         }
+    }
+
+    /// One of the providers in `strict_provider.c`.
+    pub fn strict(provider: &str) -> Option<Self> {
+        static LIBRARY: LazyLock<Option<PathBuf>> = LazyLock::new(build_strict_provider);
+        let Some(library) = &*LIBRARY else {
+            skip("the strict provider needs a C compiler and libfabric's headers");
+            return None;
+        };
+        Some(Self {
+            address: format!("ofi+{provider}"),
+            network: None,
+            libfabric: Some(library.clone()),
+        })
+    }
+
+    /// Whether a new endpoint can listen where an old one did. An adapter picks its own names, and
+    /// `shm` takes a name only once in a process.
+    pub fn can_choose_address(&self) -> bool {
+        self.libfabric.is_none() && self.address != "ofi+shm"
     }
 
     /// The user's own network. Without one, the tests run over IPv6.
@@ -42,12 +66,13 @@ impl Backend {
         (weather.choppy, weather.remote_reads) = (true, remote_reads);
         weather.max_delay = Duration::from_micros(30);
         network.set_weather(weather);
-        Some(Self { address: "sim".into(), network: Some(network) })
+        Some(Self { address: "sim".into(), network: Some(network), libfabric: None })
     }
 
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::default();
         settings.network = self.network.clone();
+        settings.libfabric = self.libfabric.clone().unwrap_or(settings.libfabric);
         settings
     }
 
@@ -64,6 +89,28 @@ impl Backend {
     }
 }
 
+fn build_strict_provider() -> Option<PathBuf> {
+    let (folder, process) = (Path::new(env!("CARGO_TARGET_TMPDIR")), std::process::id());
+    let [source, versions, built] =
+        ["c", "map", "so"].map(|kind| folder.join(format!("strict-{process}.{kind}")));
+    std::fs::write(&source, include_str!("strict_provider.c")).unwrap();
+    let symbols = "FABRIC_1.0 { fi_version; fi_strerror; }; FABRIC_1.1 { fi_fabric; }; FABRIC_1.3 { fi_*info; };";
+    std::fs::write(&versions, symbols).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler
+        .args(["-shared", "-fPIC", "-Xlinker", "--version-script", "-Xlinker"])
+        .args([&versions, &source]);
+    let output = compiler.arg("-o").arg(&built).output();
+    [source, versions].iter().for_each(|file| std::fs::remove_file(file).unwrap());
+    let output = output
+        .ok()
+        .filter(|output| !String::from_utf8_lossy(&output.stderr).contains("rdma/fabric.h"))?;
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    // Other test processes may be loading the last one.
+    std::fs::rename(built, folder.join("strict.so")).unwrap();
+    Some(folder.join("strict.so"))
+}
+
 /// Runs each of the named functions as a test on each real transport.
 macro_rules! on_real_backends {
     ($($test:ident),* $(,)?) => {
@@ -76,11 +123,14 @@ macro_rules! on_real_backends {
     };
 }
 
-/// The same, and on the simulated network, with and without a device that reads.
+/// The same, and on the strict providers and the simulated network.
 #[allow(unused_macros)]
 macro_rules! on_every_backend {
     ($($test:ident),* $(,)?) => {
         on_real_backends!($($test),*);
+        on_backend!(strict, strict("strict"), $($test)*);
+        on_backend!(strict_offsets, strict("strict_offsets"), $($test)*);
+        on_backend!(strict_messages, strict("strict_messages"), $($test)*);
         on_backend!(sim, simulated(false), $($test)*);
         on_backend!(sim_rdma, simulated(true), $($test)*);
     };

@@ -103,7 +103,16 @@ fn values_of_every_size_around_each_threshold_arrive_whole(backend: Backend) {
     }
 }
 
+/// Restarts on such a back end are tested with processes.
+fn assert_name_is_spent(backend: &Backend) {
+    let address = Server::new(backend).address().unwrap().to_owned();
+    fails(Engine::listen(&address), ErrorKind::AddressInUse, &["twice in one process"]);
+}
+
 fn the_same_peer_works_again_after_a_restart(backend: Backend) {
+    if !backend.can_choose_address() {
+        return assert_name_is_spent(&backend);
+    }
     let mut server = Server::new(&backend);
     let ((_engine, peer), address) = (server.client(), server.address().unwrap().to_owned());
     for round in 0..3 {
@@ -114,6 +123,9 @@ fn the_same_peer_works_again_after_a_restart(backend: Backend) {
 }
 
 fn a_server_that_starts_late_is_reached(backend: Backend) {
+    if !backend.can_choose_address() {
+        return assert_name_is_spent(&backend);
+    }
     let (_engine, peer) =
         Server::new(&backend).client_with(Config::default().greeting_timeout(ms(2000)));
     let error = fails(

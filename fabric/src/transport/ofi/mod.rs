@@ -4,6 +4,7 @@
 //! peer. This back end makes streams out of the datagrams, and probes peers that fall silent.
 
 mod connection;
+mod housemates;
 mod libfabric;
 mod names;
 mod open;
@@ -87,6 +88,9 @@ impl Ofi {
         let name = port.name().map_err(|code| {
             Error::new(ErrorKind::Io, format_args!("fi_getname: {}", port.describe(code)))
         })?;
+        if port.terms().core() == "shm" {
+            housemates::move_in(&name);
+        }
         if let Some(wait_fd) = port.wait_fd() {
             let watched = bell.watch(wait_fd, Ready::Listener(Kind::Ofi).into());
             watched
@@ -312,5 +316,8 @@ impl Drop for Ofi {
             self.drain(until);
         }
         self.port.wait_fd().into_iter().for_each(|wait_fd| self.bell.unwatch(wait_fd));
+        if self.port.terms().core() == "shm" {
+            housemates::move_out(&self.name, Box::new(self.port.hand_over()));
+        }
     }
 }

@@ -126,10 +126,14 @@ pub(super) fn as_seen_by(peer: &[u8], own: &[u8], terms: &Terms) -> Vec<u8> {
     specific.map_or_else(|| own.to_vec(), to_sockaddr)
 }
 
-/// Whether a name from a peer is of the same form as this endpoint's. Providers trust what they get.
+/// Whether a peer's name can be given to the provider, which trusts what it gets.
 pub(super) fn is_plausible(name: &[u8], own: &[u8], terms: &Terms) -> bool {
     match terms.core() {
-        "shm" => name.starts_with(SHM_PREFIX.as_bytes()) && name.len() < 128,
+        "shm" => {
+            name.starts_with(SHM_PREFIX.as_bytes())
+                && name.len() < 128
+                && super::housemates::meet(own, name)
+        }
         _ => name.len() == own.len() && (!terms.has_ip_addresses || name[..2] == own[..2]),
     }
 }

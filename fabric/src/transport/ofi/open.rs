@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::Tag;
 use super::libfabric::{Info, Port, Wanted, survey, with_library};
 use super::names::{self, Purpose, SHM_PREFIX};
+use super::{Tag, housemates};
 use crate::address::{Host, OfiRoute};
-use crate::{EndpointId, Error, TransportInfo};
+use crate::{EndpointId, Error, ErrorKind, TransportInfo};
 
 /// An endpoint that has no transport around it yet.
 pub(crate) struct Opened {
@@ -28,10 +28,17 @@ impl Opened {
             let before = kindred_threads();
             let (mut info, terms) = Info::negotiate(library, &wanted)?;
             if terms.core() == "shm" {
-                info.set_source(&match &route.host {
+                let name = match &route.host {
                     Host::Name(name) if purpose == Purpose::Listen => format!("{SHM_PREFIX}{name}"),
                     _ => format!("{SHM_PREFIX}caloris-{}-{id:?}", std::process::id()),
-                });
+                };
+                if !housemates::is_fresh(name.as_bytes()) {
+                    return Err(Error::new(
+                        ErrorKind::AddressInUse,
+                        "`shm` cannot use a name twice in one process",
+                    ));
+                }
+                info.set_source(&name);
             }
             let port = Port::open(info, terms)?;
             let info =

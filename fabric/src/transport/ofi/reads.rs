@@ -149,9 +149,11 @@ impl Ofi {
             Err(Err(step)) => return step,
         };
         let Some(slot) = connection.sights.locate(key.slot) else { return Step::Unavailable };
-        let stage = source.map_or(Stage::Look, |(at, len)| {
-            Stage::Read(at, into.hold((len as usize).min(MAX_READ).min(terms.max_message)))
-        });
+        // `rxd` loses so much of a long read that it hardly moves.
+        let longest =
+            if terms.core() == "udp" { 256 << 10 } else { MAX_READ }.min(terms.max_message);
+        let stage = source
+            .map_or(Stage::Look, |(at, len)| Stage::Read(at, into.hold(longest.min(len as usize))));
         let (peer, result) = (connection.peer, Arc::default());
         read.cursor = Cursor::Device(Arc::clone(&result));
         self.peers.retain(peer);
@@ -239,7 +241,7 @@ impl Ofi {
         }
         match &errand.stage {
             Stage::Check(hold) if slot.check(errand.key.generation, 0, 0).is_ok() => {
-                drop(errand.result.set(Step::Copied(hold.len())))
+                let _ = errand.result.set(Step::Copied(hold.len()));
             }
             Stage::Check(_) => errand.abandon(Step::Failed(Fault::Revoked)),
             _ => errand.abandon(Step::Copied(0)),

@@ -127,10 +127,10 @@ unsafe fn symbol<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<
 /// # Safety
 /// `pointer` must be null or a C string.
 pub unsafe fn text(pointer: *const c_char) -> String {
-    // SAFETY: passed on to the caller.
     if pointer.is_null() {
         String::new()
     } else {
+        // SAFETY: passed on to the caller.
         unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
     }
 }

@@ -37,6 +37,7 @@ pub struct Port<T> {
     shelves: Vec<(Mapping, Option<Region>)>,
     free: Vec<Buffer>,
     receives: usize,
+    is_handed_over: bool,
 }
 
 // SAFETY: the contexts and buffers belong to the port, not to a thread.
@@ -96,11 +97,42 @@ impl<T> Port<T> {
         let objects = Objects::open(info)?;
         let (wait_fd, device) = (objects.wait_fd, Arc::new(Device::new(objects, terms)));
         let (operations, contexts, shelves, free) = Default::default();
-        let mut port = Self { device, wait_fd, operations, contexts, shelves, free, receives: 0 };
+        let mut port = Self {
+            device,
+            wait_fd,
+            operations,
+            contexts,
+            shelves,
+            free,
+            receives: 0,
+            is_handed_over: false,
+        };
         port.post_receives().map_err(|code| {
             Error::new(ErrorKind::Io, format_args!("fi_recv: {}", port.describe(code)))
         })?;
         Ok(port)
+    }
+
+    /// Moves the duty to close the endpoint, and all that it may touch, to a new port.
+    pub fn hand_over(&mut self) -> impl Send + use<T>
+    where
+        T: Send,
+    {
+        use std::mem::take;
+        let (operations, contexts) = (take(&mut self.operations), take(&mut self.contexts));
+        let (shelves, free) = (take(&mut self.shelves), take(&mut self.free));
+        let (device, is_handed_over) =
+            (Arc::clone(&self.device), std::mem::replace(&mut self.is_handed_over, true));
+        Self {
+            device,
+            wait_fd: None,
+            operations,
+            contexts,
+            shelves,
+            free,
+            receives: 0,
+            is_handed_over,
+        }
     }
 
     pub fn device(&self) -> &Arc<Device> {
@@ -393,7 +425,9 @@ impl<T> Port<T> {
 
 impl<T> Drop for Port<T> {
     fn drop(&mut self) {
-        self.device.close();
+        if !self.is_handed_over {
+            self.device.close();
+        }
         for (_, operation) in &mut self.operations {
             if let Operation::Read(_, hold) = operation {
                 hold.write(|unverified| unverified.fill(0));

@@ -1,0 +1,334 @@
+/* A stand-in for libfabric that demands what adapters which are not at hand demand, and aborts
+ * the test at any breach. Its endpoints all live in one process. It delivers out of order, has
+ * tiny queues, and wakes a sleeper only if fi_trywait ran before and fi_cq_read since the last time. */
+#include <pthread.h>
+#include <rdma/fabric.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#define DEMAND(holds) ((holds) ? (void)0 : (fprintf(stderr, "strict provider: %s: %s\n", __func__, #holds), abort()))
+#define NEW(type) ((type *)calloc(1, sizeof(type)))
+enum { QUEUE = 4, INJECT = 32, PEERS = 64, SCRIBBLE = 0xa5, BASIC = FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_ENDPOINT };
+
+static const struct provider { const char *name; uint64_t caps; int mr_mode; size_t max_message; bool is_manual; } providers[] = {
+    {"strict", FI_RMA | FI_READ | FI_REMOTE_READ, BASIC | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY, 40000, true},
+    {"strict_offsets", FI_RMA | FI_READ | FI_REMOTE_READ, BASIC, 1 << 20, true},
+    {"strict_messages", 0, BASIC, 900, true},
+    {"strict_automatic", 0, 0, 900, false},
+};
+
+struct region { struct fid_mr mr; struct node *node; struct region *next; char *start; size_t len; uint64_t access, key; bool is_bound, is_enabled; };
+struct operation { enum { SEND, READ } kind; char *bytes; size_t len; uint64_t peer, address, key; void *context; };
+struct packet { struct packet *next; size_t len; char bytes[]; };
+
+/* A fabric with its one domain, vector, queue and endpoint. Each fid's context points to it. */
+struct node {
+    struct fid_fabric fabric; struct fid_domain domain; struct fid_av av; struct fid_cq cq; struct fid_ep ep;
+    const struct provider *provider;
+    struct node *next;
+    struct region *regions;
+    struct packet *arrived;
+    struct operation posted[QUEUE], receives[QUEUE];
+    int posted_count, receive_count, open_objects, bell;
+    uint64_t name, peers[PEERS];
+    void *failed;
+    bool is_enabled, is_armed, has_rung;
+    atomic_bool is_in_call;
+};
+
+static pthread_mutex_t world = PTHREAD_MUTEX_INITIALIZER;
+static struct node *nodes;
+static uint64_t serial;
+
+/* FI_THREAD_DOMAIN: the caller serialises its calls. */
+static struct node *enter(void *object) {
+    struct node *node = ((struct fid *)object)->context;
+    DEMAND(!atomic_exchange(&node->is_in_call, true));
+    pthread_mutex_lock(&world);
+    return node;
+}
+
+static ssize_t leave(struct node *node, ssize_t result) {
+    pthread_mutex_unlock(&world);
+    node->is_in_call = false;
+    return result;
+}
+
+static struct node *find(uint64_t name) {
+    struct node *node = nodes;
+    while (node && !(node->name == name && node->is_enabled)) node = node->next;
+    return node;
+}
+
+static void check_local(struct node *node, const void *bytes, size_t len, void *descriptor, uint64_t access) {
+    struct region *region = node->regions;
+    while (region && region != descriptor) region = region->next;
+    DEMAND(region && region->is_enabled && (region->access & access));
+    DEMAND((const char *)bytes >= region->start && (const char *)bytes + len <= region->start + region->len);
+}
+
+static void *take_context(struct node *node, void *context) {
+    DEMAND(context);
+    for (int i = 0; i < node->posted_count; i++) DEMAND(node->posted[i].context != context);
+    for (int i = 0; i < node->receive_count; i++) DEMAND(node->receives[i].context != context);
+    return memset(context, SCRIBBLE, sizeof(struct fi_context2));
+}
+
+static void *return_context(void *context) {
+    for (size_t i = 0; i < sizeof(struct fi_context2); i++) DEMAND(((unsigned char *)context)[i] == SCRIBBLE);
+    return context;
+}
+
+static void deliver(uint64_t to, const void *bytes, size_t len) {
+    struct node *peer = find(to);
+    if (!peer) return;
+    struct packet *packet = calloc(1, sizeof *packet + len), **last = &peer->arrived;
+    memcpy(packet->bytes, bytes, packet->len = len);
+    while (*last) last = &(*last)->next;
+    *last = packet;
+    if (peer->is_armed) peer->is_armed = false, peer->has_rung = true, eventfd_write(peer->bell, 1);
+}
+
+static ssize_t admit(struct node *node, fi_addr_t to, size_t len) {
+    DEMAND(node->is_enabled && to < PEERS && node->peers[to] && len <= node->provider->max_message);
+    return node->posted_count < QUEUE && find(node->peers[to]) ? 0 : -FI_EAGAIN;
+}
+
+static ssize_t post(struct node *node, fi_addr_t to, void *descriptor, uint64_t access, struct operation operation) {
+    check_local(node, operation.bytes, operation.len, descriptor, access);
+    if (admit(node, to, operation.len)) return leave(node, -FI_EAGAIN);
+    operation.peer = node->peers[to], take_context(node, operation.context);
+    node->posted[node->posted_count++] = operation;
+    return leave(node, 0);
+}
+
+static ssize_t send_(struct fid_ep *ep, const void *bytes, size_t len, void *descriptor, fi_addr_t to, void *context) {
+    return post(enter(ep), to, descriptor, FI_SEND, (struct operation){SEND, (char *)bytes, len, .context = context});
+}
+
+static ssize_t read_(struct fid_ep *ep, void *bytes, size_t len, void *descriptor, fi_addr_t from, uint64_t address, uint64_t key, void *context) {
+    struct node *node = enter(ep);
+    DEMAND(node->provider->caps & FI_RMA);
+    return post(node, from, descriptor, FI_READ, (struct operation){READ, bytes, len, 0, address, key, context});
+}
+
+static ssize_t inject(struct fid_ep *ep, const void *bytes, size_t len, fi_addr_t to) {
+    struct node *node = enter(ep);
+    DEMAND(len <= INJECT);
+    ssize_t refusal = admit(node, to, len);
+    if (!refusal) deliver(node->peers[to], bytes, len);
+    return leave(node, refusal);
+}
+
+static ssize_t recv_(struct fid_ep *ep, void *bytes, size_t len, void *descriptor, fi_addr_t from, void *context) {
+    struct node *node = enter(ep);
+    DEMAND(node->is_enabled && from == FI_ADDR_UNSPEC && node->receive_count < QUEUE);
+    check_local(node, bytes, len, descriptor, FI_RECV);
+    struct operation receive = {.bytes = bytes, .len = len, .context = take_context(node, context)};
+    node->receives[node->receive_count++] = receive;
+    return leave(node, 0);
+}
+
+/* A bad key breaks the whole connection on real providers, so using one is a breach. */
+static bool copy_remote(struct operation *read) {
+    struct node *owner = find(read->peer);
+    if (!owner || !owner->regions) return false;
+    struct region *region = owner->regions;
+    while (region && !(region->is_enabled && region->key == read->key)) region = region->next;
+    DEMAND(region && (region->access & FI_REMOTE_READ));
+    uint64_t offset = read->address - (owner->provider->mr_mode & FI_MR_VIRT_ADDR ? (uint64_t)region->start : 0);
+    DEMAND(offset <= region->len && read->len <= region->len - offset);
+    return memcpy(read->bytes, region->start + offset, read->len);
+}
+
+static ssize_t cq_read(struct fid_cq *cq, void *entries, size_t room) {
+    struct node *node = enter(cq);
+    struct fi_cq_msg_entry *entry = entries;
+    size_t count = 0;
+    if (node->has_rung) node->has_rung = false, eventfd_read(node->bell, &(eventfd_t){0});
+    while (count < room && node->posted_count && !node->failed) {
+        struct operation *chosen = &node->posted[rand() % node->posted_count], operation = *chosen;
+        *chosen = node->posted[--node->posted_count];
+        if (operation.kind == SEND) deliver(operation.peer, operation.bytes, operation.len);
+        if (operation.kind == READ && !copy_remote(&operation)) node->failed = operation.context;
+        else entry[count++] = (struct fi_cq_msg_entry){return_context(operation.context)};
+    }
+    for (struct packet *packet; count < room && node->receive_count && (packet = node->arrived); free(packet)) {
+        struct operation receive = node->receives[--node->receive_count];
+        DEMAND(packet->len <= receive.len);
+        memcpy(receive.bytes, packet->bytes, packet->len);
+        entry[count++] = (struct fi_cq_msg_entry){return_context(receive.context), FI_RECV, packet->len};
+        node->arrived = packet->next;
+    }
+    return leave(node, count ? (ssize_t)count : node->failed ? -FI_EAVAIL : -FI_EAGAIN);
+}
+
+static ssize_t cq_readerr(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint64_t flags) {
+    struct node *node = enter(cq);
+    DEMAND(node->failed && !entry->err_data && !entry->err_data_size);
+    entry->op_context = return_context(node->failed), entry->err = FI_ECANCELED, node->failed = NULL;
+    return leave(node, 1);
+}
+
+static int trywait(struct fid_fabric *fabric, struct fid **queues, int count) {
+    struct node *node = enter(fabric);
+    DEMAND(count == 1 && queues[0] == &node->cq.fid && node->receive_count);
+    node->is_armed = !node->posted_count && !node->arrived && !node->failed && !node->has_rung;
+    return leave(node, node->is_armed ? 0 : -FI_EAGAIN);
+}
+
+static int insert(struct fid_av *av, const void *name, size_t count, fi_addr_t *index, uint64_t flags, void *context) {
+    struct node *node = enter(av);
+    for (*index = 0; node->peers[*index]; ++*index) DEMAND(*index + 1 < PEERS);
+    memcpy(&node->peers[*index], name, sizeof node->name);
+    return leave(node, 1);
+}
+
+static int remove_(struct fid_av *av, fi_addr_t *index, size_t count, uint64_t flags) {
+    struct node *node = enter(av);
+    for (int i = 0; i < node->posted_count; i++) DEMAND(node->posted[i].peer != node->peers[*index]);
+    node->peers[*index] = 0;
+    return leave(node, 0);
+}
+
+static int getname(fid_t ep, void *name, size_t *len) {
+    struct node *node = enter(ep);
+    memcpy(name, &node->name, *len = sizeof node->name);
+    return leave(node, 0);
+}
+
+static int close_(struct fid *fid) {
+    struct node *node = enter(fid);
+    if (fid->fclass == FI_CLASS_MR) {
+        struct region **link = &node->regions;
+        while (*link != (struct region *)fid) link = &(*link)->next;
+        *link = (*link)->next, free(fid);
+    } else if (fid == &node->ep.fid) {
+        DEMAND(!node->regions);
+        node->is_enabled = false;
+    } else {
+        DEMAND(!node->is_enabled && (fid != &node->domain.fid || node->open_objects == 2));
+        if (fid == &node->cq.fid) close(node->bell);
+    }
+    node->open_objects -= fid == &node->ep.fid || fid == &node->cq.fid || fid == &node->av.fid;
+    return leave(node, 0);
+}
+
+static int bind_(struct fid *fid, struct fid *to, uint64_t flags) {
+    struct node *node = enter(fid);
+    if (fid->fclass == FI_CLASS_MR) ((struct region *)fid)->is_bound = to == &node->ep.fid;
+    return leave(node, 0);
+}
+
+static int control(struct fid *fid, int command, void *argument) {
+    struct node *node = enter(fid);
+    struct region *region = (struct region *)fid;
+    DEMAND(command == FI_GETWAIT || command == FI_ENABLE);
+    if (command == FI_GETWAIT) *(int *)argument = node->bell;
+    else if (fid == &node->ep.fid) node->is_enabled = true;
+    else DEMAND(region->is_bound), region->is_enabled = true, region->mr.key = region->key;
+    return leave(node, 0);
+}
+
+static struct fi_ops ops = {sizeof ops, close_, bind_, control};
+
+static int register_(struct fid *domain, const void *start, size_t len, uint64_t access, uint64_t offset, uint64_t key, uint64_t flags, struct fid_mr **out, void *context) {
+    struct node *node = enter(domain);
+    struct region *region = NEW(struct region);
+    DEMAND(len && !(access & (FI_WRITE | FI_REMOTE_WRITE)));
+    if (node->provider->mr_mode & FI_MR_PROV_KEY) key = ++serial << 20;
+    for (struct region *other = node->regions; other; other = other->next) DEMAND(other->key != key);
+    *region = (struct region){{{FI_CLASS_MR, node, &ops}, region, FI_KEY_NOTAVAIL}, node, node->regions, (char *)start, len, access, key};
+    node->regions = region, *out = &region->mr;
+    return leave(node, 0);
+}
+
+static struct node *opened(void *parent) {
+    struct node *node = ((struct fid *)parent)->context;
+    node->open_objects++;
+    return node;
+}
+
+static int open_av(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **out, void *context) {
+    return *out = &opened(domain)->av, 0;
+}
+
+static int open_cq(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **out, void *context) {
+    DEMAND(attr->format == FI_CQ_FORMAT_MSG);
+    return *out = &opened(domain)->cq, 0;
+}
+
+static int open_ep(struct fid_domain *domain, struct fi_info *info, struct fid_ep **out, void *context) {
+    return *out = &opened(domain)->ep, 0;
+}
+
+static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **out, void *context) {
+    return *out = &opened(fabric)->domain, 0;
+}
+
+int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context) {
+    static struct fi_ops_fabric fabric = {.domain = open_domain, .trywait = trywait};
+    static struct fi_ops_domain domain = {.av_open = open_av, .cq_open = open_cq, .endpoint = open_ep};
+    static struct fi_ops_mr mr = {.reg = register_};
+    static struct fi_ops_av av = {.insert = insert, .remove = remove_};
+    static struct fi_ops_cq cq = {.read = cq_read, .readerr = cq_readerr};
+    static struct fi_ops_cm cm = {.getname = getname};
+    static struct fi_ops_msg msg = {.recv = recv_, .send = send_, .inject = inject};
+    static struct fi_ops_rma rma = {.read = read_};
+    struct node *node = NEW(struct node);
+    struct fid fid = {FI_CLASS_UNSPEC, node, &ops};
+    *node = (struct node){{fid, &fabric}, {fid, &domain, &mr}, {fid, &av}, {fid, &cq}, {fid, NULL, &cm, &msg, &rma}, providers};
+    while (strcmp(node->provider->name, attr->prov_name)) node->provider++;
+    node->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), node->open_objects = 1;
+    pthread_mutex_lock(&world);
+    node->name = ++serial, node->next = nodes, nodes = node;
+    pthread_mutex_unlock(&world);
+    return *out = &node->fabric, 0;
+}
+
+struct fi_info *fi_dupinfo(const struct fi_info *original) {
+    struct fi_info *info = NEW(struct fi_info);
+    DEMAND(!original);
+    info->tx_attr = NEW(struct fi_tx_attr), info->rx_attr = NEW(struct fi_rx_attr), info->ep_attr = NEW(struct fi_ep_attr);
+    info->domain_attr = NEW(struct fi_domain_attr), info->fabric_attr = NEW(struct fi_fabric_attr);
+    return info;
+}
+
+void fi_freeinfo(struct fi_info *info) {
+    if (!info) return;
+    fi_freeinfo(info->next);
+    void *parts[] = {info->fabric_attr->prov_name, info->domain_attr->name, info->fabric_attr, info->domain_attr, info->ep_attr, info->rx_attr, info->tx_attr, info};
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) free(parts[i]);
+}
+
+static bool accepts(const struct provider *provider, const struct fi_info *hints) {
+    const struct fi_domain_attr *domain = hints->domain_attr;
+    return !strcmp(provider->name, hints->fabric_attr->prov_name) && !(hints->caps & ~(provider->caps | FI_MSG | FI_SEND | FI_RECV))
+        && (hints->mode & FI_CONTEXT2) && !(provider->mr_mode & ~domain->mr_mode) && domain->threading != FI_THREAD_SAFE
+        && domain->data_progress != (provider->is_manual ? FI_PROGRESS_AUTO : FI_PROGRESS_MANUAL);
+}
+
+int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints, struct fi_info **out) {
+    *out = NULL;
+    for (const struct provider *provider = providers; provider < providers + sizeof providers / sizeof *providers; provider++) {
+        if (hints && !accepts(provider, hints)) continue;
+        struct fi_info *info = fi_dupinfo(NULL);
+        info->next = *out, *out = info, info->mode = FI_CONTEXT2;
+        info->tx_attr->inject_size = INJECT, info->rx_attr->size = QUEUE, info->ep_attr->max_msg_size = provider->max_message;
+        info->domain_attr->mr_mode = provider->mr_mode, info->fabric_attr->prov_name = strdup(provider->name);
+    }
+    return *out ? 0 : -FI_ENODATA;
+}
+
+uint32_t fi_version(void) { return FI_VERSION(1, 17); }
+const char *fi_strerror(int code) { return strerror(code); }
