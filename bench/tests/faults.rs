@@ -76,12 +76,18 @@ fn calls_without_a_deadline_fail_when_their_server_is_killed(backend: Backend) {
 
 fn the_next_call_after_a_kill_and_a_restart_works(backend: Backend) {
     let mut server = Server::start(&backend.address);
-    let (_engine, peer) = server.connect(Duration::from_secs(10));
+    let (engine, mut peer) = server.connect(Duration::from_secs(10));
     for round in 0..2 {
         drop(server);
         // libfabric tells of no death, so caloris doubts a peer only after 50 ms of silence.
         std::thread::sleep(Duration::from_millis(50));
-        server = Server::start(&peer.to_string());
+        if backend.address.starts_with("ofi+udp") {
+            // That provider crashes on its predecessor's packets.
+            server = Server::start(&backend.address);
+            peer = engine.peer(&server.address).unwrap();
+        } else {
+            server = Server::start(&peer.to_string());
+        }
         assert_eq!(peer.call(ECHO, &round).wait().unwrap(), round);
     }
 }

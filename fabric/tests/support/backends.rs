@@ -46,10 +46,12 @@ impl Backend {
         })
     }
 
-    /// Whether a new endpoint can listen where an old one did. An adapter picks its own names, and
-    /// `shm` takes a name only once in a process.
+    /// Whether a new endpoint can listen where an old one did. An adapter picks its own names,
+    /// `shm` takes a name only once in a process, and `rxd` crashes on its predecessor's packets.
     pub fn can_choose_address(&self) -> bool {
-        self.libfabric.is_none() && self.address != "ofi+shm"
+        self.libfabric.is_none()
+            && self.address != "ofi+shm"
+            && !self.address.starts_with("ofi+udp")
     }
 
     /// The user's own network. Without one, the tests run over IPv6.

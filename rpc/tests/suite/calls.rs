@@ -103,15 +103,19 @@ fn values_of_every_size_around_each_threshold_arrive_whole(backend: Backend) {
     }
 }
 
-/// Restarts on such a back end are tested with processes.
-fn assert_name_is_spent(backend: &Backend) {
-    let address = Server::new(backend).address().unwrap().to_owned();
-    fails(Engine::listen(&address), ErrorKind::AddressInUse, &["twice in one process"]);
+/// Where an address cannot be used twice, the engine at least reaches the successor.
+fn assert_successor_is_reached(backend: &Backend) {
+    let (engine, _) = Server::new(backend).client();
+    let successor = Server::new(backend);
+    assert_eq!(
+        engine.peer(successor.address().unwrap()).unwrap().call(ECHO, &1).wait().unwrap(),
+        1
+    );
 }
 
 fn the_same_peer_works_again_after_a_restart(backend: Backend) {
     if !backend.can_choose_address() {
-        return assert_name_is_spent(&backend);
+        return assert_successor_is_reached(&backend);
     }
     let mut server = Server::new(&backend);
     let ((_engine, peer), address) = (server.client(), server.address().unwrap().to_owned());
@@ -124,7 +128,7 @@ fn the_same_peer_works_again_after_a_restart(backend: Backend) {
 
 fn a_server_that_starts_late_is_reached(backend: Backend) {
     if !backend.can_choose_address() {
-        return assert_name_is_spent(&backend);
+        return assert_successor_is_reached(&backend);
     }
     let (_engine, peer) =
         Server::new(&backend).client_with(Config::default().greeting_timeout(ms(2000)));

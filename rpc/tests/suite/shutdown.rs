@@ -19,7 +19,7 @@ fn a_handler_can_shut_its_engine_down_and_still_reply(backend: Backend) {
     server.handle(STOP, move |()| (engine.shutdown(), noise(3 << 20).into()).1).unwrap();
     assert!(server.client().1.call(STOP, &()).wait().unwrap() == noise(3 << 20));
     eventually(|| server.is_closed());
-    assert_eq!(Engine::listen(server.address().unwrap()).is_ok(), backend.can_choose_address());
+    assert!(!backend.can_choose_address() || Engine::listen(server.address().unwrap()).is_ok());
 }
 
 fn one_way_calls_all_arrive_before_a_clean_shutdown_ends(backend: Backend) {

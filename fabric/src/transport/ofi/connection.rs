@@ -5,6 +5,7 @@ use std::io::Read;
 use std::time::Duration;
 
 use super::libfabric::PeerIndex;
+use super::names::Life;
 use super::packet::{Body, ConnectionId, Header};
 use super::reads::Sights;
 use crate::{Error, ErrorKind, Time};
@@ -20,6 +21,7 @@ pub(super) struct Connection {
     pub peer: PeerIndex,
     /// What the peer has to call this endpoint.
     pub own_name: Vec<u8>,
+    pub life: Option<Life>,
     /// The peer knows the connection.
     pub is_established: bool,
     pub ended: Option<Error>,
@@ -58,6 +60,7 @@ impl Connection {
             id,
             peer,
             own_name,
+            life: None,
             is_established: false,
             ended: None,
             owes_ack: false,

@@ -129,7 +129,9 @@ impl Ofi {
         self.sweeping.push_back(link);
         self.by_id.insert(id, link);
         let own_name = names::as_seen_by(name, &self.name, self.port.terms());
-        Some(self.connections.insert(link, Connection::new(id, peer, own_name, now)))
+        let connection = self.connections.insert(link, Connection::new(id, peer, own_name, now));
+        connection.life = names::Life::of(name);
+        Some(connection)
     }
 
     fn connection(&mut self, link: LinkId) -> &mut Connection {

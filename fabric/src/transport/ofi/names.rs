@@ -1,6 +1,7 @@
 //! Between caloris's addresses and a provider's own names for endpoints.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::unix::fs::MetadataExt;
 
 use super::libfabric::{Terms, Wanted};
 use crate::address::{Host, OfiRoute, usable_ip};
@@ -135,5 +136,24 @@ pub(super) fn is_plausible(name: &[u8], own: &[u8], terms: &Terms) -> bool {
                 && super::housemates::meet(own, name)
         }
         _ => name.len() == own.len() && (!terms.has_ip_addresses || name[..2] == own[..2]),
+    }
+}
+
+/// One life of a peer on `shm`. That provider goes on writing to the old file of a peer that has
+/// restarted, so no probe would reach the new one.
+pub(super) struct Life {
+    path: String,
+    inode: u64,
+}
+
+impl Life {
+    pub fn of(name: &[u8]) -> Option<Self> {
+        let name = str::from_utf8(name.strip_prefix(SHM_PREFIX.as_bytes())?).ok()?;
+        let path = format!("/dev/shm/{}", name.trim_end_matches('\0'));
+        Some(Self { inode: std::fs::metadata(&path).ok()?.ino(), path })
+    }
+
+    pub fn is_over(&self) -> bool {
+        std::fs::metadata(&self.path).is_ok_and(|file| file.ino() != self.inode)
     }
 }

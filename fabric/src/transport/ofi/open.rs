@@ -70,6 +70,9 @@ fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
     let mut notes =
         vec![format!("libfabric {}.{}, domain {}", version >> 16, version & 0xffff, terms.domain)];
     notes.extend(terms.refused.iter().map(|what| format!("it refuses {what}")));
+    if terms.core() == "udp" {
+        notes.push("it crashes if it is restarted on a port that its old peers still send to; pick a new one".into());
+    }
     let setting = |name| std::env::var(name).unwrap_or_default();
     let has_own_cache = matches!(terms.core(), "verbs" | "efa" | "cxi" | "opx");
     if has_own_cache

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::connection::Connection;
 use super::libfabric::{Code, Completion, PeerIndex, Refusal};
+use super::names::Life;
 use super::packet::{self, Body, ConnectionId, Header};
 use super::{Ofi, Tag, names};
 use crate::memory::{Hold, ShareKind, SlotCopy};
@@ -27,8 +28,12 @@ impl Ofi {
     /// Posts the packet that is in `self.packet`.
     pub(super) fn post_packet(&mut self, link: LinkId) -> bool {
         let Some(connection) = self.connections.get_mut(link) else { return false };
-        let result = self.port.inject(connection.peer, &self.packet).unwrap_or_else(|| {
-            if connection.sends_in_flight >= MAX_SENDS_IN_FLIGHT {
+        // `rxd` overruns its own socket unless little is in flight, which only completions tell.
+        let is_fragile = self.port.terms().core() == "udp";
+        let injected =
+            if is_fragile { None } else { self.port.inject(connection.peer, &self.packet) };
+        let result = injected.unwrap_or_else(|| {
+            if connection.sends_in_flight >= if is_fragile { 4 } else { MAX_SENDS_IN_FLIGHT } {
                 return Err(Refusal::NotNow);
             }
             self.port.send(
@@ -234,6 +239,10 @@ impl Ofi {
 
     fn probe_again(&mut self, link: LinkId, now: Time) {
         let Some(connection) = self.connections.get_mut(link) else { return };
+        if connection.life.as_ref().is_some_and(Life::is_over) {
+            connection.end(Error::new(ErrorKind::Forgotten, "the peer has restarted"));
+            return self.ready.push(Ready::Link(link));
+        }
         // The link above limits the time to connect.
         match connection.probe(if connection.is_established {
             self.silence_timeout
