@@ -10,7 +10,7 @@ use caloris::{Buffer, Engine, Peer, RemoteBulk, Rpc};
 use crate::measure::Samples;
 use crate::process::{Cpus, Server, pin_to};
 use crate::report::{Report, Row};
-use crate::service::{self, ECHO, Kind, Pattern, Way};
+use crate::service::{self, ECHO, ECHO_ON_POOL, START_POOL, Kind, Pattern, Way};
 
 const IN_FLIGHT: u64 = 32;
 const SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 8 << 20];
@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Result<()> {
     client.echo(ECHO, 0)?;
 
     let report =
-        Report::new(options.server.as_ref().unwrap_or(&options.transport), options.json, 13);
+        Report::new(options.server.as_ref().unwrap_or(&options.transport), options.json, 14);
     report.heading(&format!("caloris at {address}"))?;
     report.add(client.latency("latency", ECHO)?)?;
     report.add(Row::new("rate", 8).figure("calls_per_s", client.rate(ECHO, IN_FLIGHT)?))?;
@@ -75,7 +75,8 @@ pub fn run(options: &Options) -> Result<()> {
     for (name, way) in [("pull_vec", Way::Pull), ("push_vec", Way::Push)] {
         report.add(client.bulk::<Vec<u8>>(name, way, 1 << 20)?)?;
     }
-    Ok(())
+    client.server.call(START_POOL, &()).wait()?;
+    report.add(client.latency("latency_pool", ECHO_ON_POOL)?)
 }
 
 fn check_echo(sent: u64, received: u64) -> Result<()> {

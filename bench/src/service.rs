@@ -9,6 +9,9 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
 pub const ECHO: Rpc<u64, u64> = Rpc::new("echo");
+/// The server starts a pool of one thread for it only on `START_POOL`.
+pub const ECHO_ON_POOL: Rpc<u64, u64> = Rpc::new("echo_on_pool");
+pub const START_POOL: Rpc<(), ()> = Rpc::new("start_pool");
 /// Exposes so many bytes of fresh memory, blocking or not, and keeps them until `FREE_COLD`.
 pub const EXPOSE_COLD: Rpc<(usize, Exposing), ()> = Rpc::new("expose_cold");
 pub const FREE_COLD: Rpc<(), ()> = Rpc::new("free_cold");
@@ -155,6 +158,11 @@ pub fn serve(options: &Options) -> Result<()> {
     options.cpu.map(crate::process::pin_to).transpose()?;
     let engine = Engine::listen_with(&options.address, config(options.spin).pin(options.pin))?;
     engine.handle(ECHO, |value| value)?;
+    engine.handle_async(START_POOL, async |request, ()| {
+        let engine = request.engine();
+        engine.remove(ECHO_ON_POOL);
+        engine.handle_on(&engine.thread_pool("echo", 1)?, ECHO_ON_POOL, |_, value| Ok(value))
+    })?;
     serve_cold(&engine)?;
     serve_bulk::<Buffer>(&engine)?;
     serve_bulk::<Vec<u8>>(&engine)?;

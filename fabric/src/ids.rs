@@ -45,6 +45,13 @@ pub struct TransferId {
     pub(crate) serial: u64,
 }
 
+impl TransferId {
+    /// The link that it runs on.
+    pub fn link(self) -> LinkId {
+        self.link
+    }
+}
+
 /// A value for each of an endpoint's links, found without hashing.
 #[derive(Debug)]
 pub struct ByLink<T>(Vec<Option<(LinkId, Box<T>)>>);

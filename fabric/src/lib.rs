@@ -41,7 +41,7 @@ mod sys;
 mod time;
 mod transport;
 
-pub use address::Address;
+pub use address::{Address, Subnet};
 pub use deadlines::Deadlines;
 pub use endpoint::{Endpoint, Event, Events, Lookout};
 pub use error::{Error, ErrorKind};

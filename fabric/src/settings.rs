@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::Subnet;
 use crate::sim::Network;
 
 /// The settings of an [`Endpoint`](crate::Endpoint). Start from `default()` and change fields.
@@ -21,6 +22,8 @@ pub struct Settings {
     pub pin: bool,
     /// Bytes that each peer receives with the greeting, at most 1 KiB. None.
     pub hello: Vec<u8>,
+    /// Where an address names no host, the interface is the one in this subnet. None.
+    pub subnet: Option<Subnet>,
     /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
     pub libfabric: PathBuf,
     /// The network that `sim://` addresses belong to. None.
@@ -36,6 +39,7 @@ impl Default for Settings {
             max_links: 1 << 20,
             pin: false,
             hello: Vec::new(),
+            subnet: None,
             libfabric: "libfabric.so.1".into(),
             network: None,
         }

@@ -254,10 +254,8 @@ fn a_taken_address_is_an_error_and_is_free_again_after_a_drop(backend: Backend) 
         let second = Endpoint::listen(&address, backend.settings());
         return assert!(!second.is_ok_and(|second| second.address() == Some(&address)));
     }
-    assert_eq!(
-        Endpoint::listen(&address, backend.settings()).unwrap_err().kind(),
-        ErrorKind::AddressInUse
-    );
+    let refused = Endpoint::listen(&address, backend.settings()).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::AddressInUse, "{refused}");
     drop(server);
     assert_eq!(Endpoint::listen(&address, backend.settings()).unwrap().address(), Some(&address));
 }

@@ -14,7 +14,7 @@ use crate::codec::{self, Scratch, Types};
 use crate::engine::{Operation, check_may_block};
 use crate::protocol::{Admission, CallId, NewCall, OpId, RequestHeader, Ticket};
 use crate::rpc::Name;
-use crate::{EncodesAs, Error, Peer, RemoteBulk, Result, Rpc, Value};
+use crate::{EncodesAs, Error, Peer, RemoteBulk, Request, Result, Rpc, Value};
 
 /// A call that has not been sent. End it with [`wait`](Self::wait), `.await` or [`start`](Self::start).
 ///
@@ -30,8 +30,9 @@ struct Draft<'a> {
     name: Name,
     types: Option<Types>,
     arguments: Result<Scratch>,
-    timeout: Option<Duration>,
-    parent: Option<&'a Ticket>,
+    /// `None` is the default: the request's deadline, or else the engine's setting.
+    timeout: Option<Option<Duration>>,
+    parent: Option<&'a Arc<Ticket>>,
     is_one_way: bool,
 }
 
@@ -56,7 +57,7 @@ impl<'a, R: Value> Call<'a, R> {
             name: rpc.name,
             types: rpc.is_checked.then(Types::of::<A, R>),
             arguments: codec::encode(arguments),
-            timeout: peer.0.engine.shared.config.call_timeout,
+            timeout: None,
             parent: None,
             is_one_way: false,
         };
@@ -68,9 +69,23 @@ impl<'a, R: Value> Call<'a, R> {
         self
     }
 
-    /// The request's deadline takes the place of the default.
-    pub(crate) fn on_behalf_of(mut self, parent: &'a Ticket) -> Self {
-        (self.draft.parent, self.draft.timeout) = (Some(parent), None);
+    /// Makes it on behalf of a request, as [`Request::call`] does. It is for generated clients and
+    /// one-way calls.
+    pub fn within(self, request: &'a Request) -> Self {
+        self.on_behalf_of(&request.ticket)
+    }
+
+    pub(crate) fn park(self) -> Parked<R> {
+        let Draft { peer, name, types, arguments, timeout, parent, is_one_way } = self.draft;
+        let (peer, parent) = (peer.clone(), parent.cloned());
+        Parked(Box::new(move || {
+            let draft = Draft { peer: &peer, name, types, arguments, timeout, parent: parent.as_ref(), is_one_way };
+            Call { draft, reply: PhantomData }.into_future()
+        }))
+    }
+
+    pub(crate) fn on_behalf_of(mut self, parent: &'a Arc<Ticket>) -> Self {
+        self.draft.parent = Some(parent);
         self
     }
 
@@ -78,7 +93,7 @@ impl<'a, R: Value> Call<'a, R> {
     ///
     /// A call made through a request never outlasts that request's deadline.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.draft.timeout = timeout.into();
+        self.draft.timeout = Some(timeout.into());
         self
     }
 
@@ -114,13 +129,24 @@ impl<'a, R: Value> Call<'a, R> {
     }
 }
 
+/// A call that borrows nothing, and has yet to be sent.
+pub(crate) struct Parked<R>(Box<dyn FnOnce() -> PendingCall<R> + Send>);
+
+impl<R> Parked<R> {
+    pub fn send(self) -> PendingCall<R> {
+        self.0()
+    }
+}
+
 impl Draft<'_> {
     fn begin(self, admission: Admission) -> Result<OpId> {
         let Self { peer, name, types, arguments, timeout, parent, is_one_way } = self;
-        let shared = &peer.0.engine.shared;
+        let (shared, parent) = (&peer.0.engine.shared, parent.map(|parent| &**parent));
+        tracing::trace!(rpc = name.text, %peer, "calling");
         let Parcel { payload, size, mut exposure } = Parcel::pack(shared, arguments?)?;
         let now = shared.now();
         let inherited = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
+        let timeout = timeout.unwrap_or(shared.config.call_timeout.filter(|_| parent.is_none()));
         let deadline = timeout.map_or(Time::NEVER, |timeout| now + timeout).min(inherited);
         let (mut core, fingerprints) = shared.lock_with_fingerprints(types);
         let header = RequestHeader {
@@ -132,8 +158,7 @@ impl Draft<'_> {
             is_nested: parent.is_some(),
             is_large: exposure.is_some(),
         };
-        let call = NewCall {
-            target: &peer.0.target,
+        let call = NewCall { rpc: name.text, target: &peer.0.target,
             header,
             payload: &payload,
             size,
@@ -161,6 +186,11 @@ impl<R: Value> PendingCall<R> {
     pub fn wait(mut self) -> Result<R> {
         let shared = Arc::clone(&self.operation.shared);
         shared.wait(Pin::new(&mut self)).unwrap_or_else(|error| Err(self.blame(error.ran(true))))
+    }
+
+    /// Whether waiting for it would return at once. It does not drive the engine.
+    pub fn has_ended(&self) -> bool {
+        self.operation.has_ended()
     }
 
     /// Names this call in an error.

@@ -10,6 +10,10 @@ use crate::{Call, EncodesAs, Engine, Rpc, Value};
 #[derive(Clone)]
 pub struct Peer(pub(crate) Arc<Inner>);
 
+/// One life of an engine. A restarted peer has another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub(crate) caloris_fabric::EndpointId);
+
 pub(crate) struct Inner {
     pub engine: Engine,
     pub target: Target,
@@ -41,6 +45,28 @@ impl Peer {
         arguments: &(impl EncodesAs<A> + ?Sized),
     ) -> Call<'_, ()> {
         Call::new(self, rpc, arguments).one_way()
+    }
+
+    /// Closes the connection, and fails the calls on it. The next call connects again.
+    pub fn disconnect(&self) {
+        let now = self.0.engine.shared.now();
+        self.0.engine.shared.lock().disconnect(&self.0.target, now);
+    }
+}
+
+/// Peers are equal if their addresses are, once resolved; callers that do not listen, if they are
+/// the same engine.
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.target.identity() == other.0.target.identity()
+    }
+}
+
+impl Eq for Peer {}
+
+impl std::hash::Hash for Peer {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.target.identity().hash(state);
     }
 }
 

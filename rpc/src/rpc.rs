@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::stable_hash;
@@ -64,6 +65,13 @@ impl<A, R> Rpc<A, R> {
     /// The name that it was declared with.
     pub const fn name(self) -> &'static str {
         self.name.text
+    }
+}
+
+impl Rpc<Bytes, Bytes> {
+    /// A procedure whose arguments and reply are plain bytes, for an encoding of your own.
+    pub const fn raw(name: &'static str) -> Self {
+        Self::new(name)
     }
 }
 

@@ -1,19 +1,23 @@
 //! Where an endpoint listens.
 
+mod local;
 mod parse;
 mod resolve;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+pub use local::Subnet;
 pub(crate) use resolve::usable_ip;
 
 /// The address of an endpoint: `sm://NAME`, `tcp://HOST:PORT`, `ofi+PROVIDER://…` or `sim://NAME`.
 ///
 /// To listen, parts may be left out: `sm` picks a free name, and `tcp` a free port on every
-/// interface. Printing an address and parsing it again gives the same address.
+/// interface. Several are joined by `#`. Printing an address and parsing it again gives the same address.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
+    /// The host on which its `sm` routes are good, if it has others too.
+    host: Option<String>,
     /// The ways to the endpoint, in the order to try them. Never empty.
     pub(crate) routes: Vec<Route>,
 }
@@ -76,12 +80,6 @@ impl Route {
     }
 }
 
-impl From<Route> for Address {
-    fn from(route: Route) -> Self {
-        Self { routes: vec![route] }
-    }
-}
-
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -110,6 +108,7 @@ impl fmt::Display for Host {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.host.iter().try_for_each(|host| write!(f, "uid://{host}#"))?;
         for (index, route) in self.routes.iter().enumerate() {
             write!(f, "{}{route}", if index == 0 { "" } else { "#" })?;
         }

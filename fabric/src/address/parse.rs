@@ -20,12 +20,14 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim_start_matches('\u{feff}').trim();
+        let qualified = text.strip_prefix("uid://").and_then(|rest| rest.split_once('#'));
+        let (host, rest) = qualified.filter(|(host, _)| name(host).is_ok()).map_or((None, text), |(host, rest)| (Some(host.into()), rest));
         let routes = match text.len() {
             0 => Err("it is empty; try `sm://NAME` or `tcp://HOST:PORT`".into()),
-            1..=MAX_TEXT => text.split('#').map(route).collect(),
+            1..=MAX_TEXT => rest.split('#').map(route).collect(),
             _ => Err(format!("it is longer than {MAX_TEXT} bytes")),
         };
-        routes.map(|routes| Self { routes }).map_err(|why| {
+        routes.map(|routes| Self { host, routes }).map_err(|why| {
             Error::new(ErrorKind::InvalidAddress, format_args!("invalid address {text:?}: {why}"))
         })
     }

@@ -30,7 +30,7 @@ impl Address {
                 _ => routes.push(route.clone()),
             }
         }
-        Ok(Self { routes })
+        Ok(Self { host: self.host.clone(), routes })
     }
 }
 

@@ -18,6 +18,7 @@ impl Endpoint {
     ///
     /// A name or port that is taken is an error.
     pub fn listen(address: &Address, settings: Settings) -> Result<Self, Error> {
+        let address = &address.within(settings.subnet)?;
         let mut endpoint = Self::open(address, Purpose::Listen, settings)?;
         let mut routes = Vec::<Route>::new();
         for route in &address.routes {
@@ -36,7 +37,7 @@ impl Endpoint {
                 })?;
             }
         }
-        endpoint.greeting.address = Some(Address { routes });
+        endpoint.greeting.address = Some(Address::of_listener(routes));
         Ok(endpoint)
     }
 
@@ -46,16 +47,21 @@ impl Endpoint {
     /// [`Event::Opened`](crate::Event::Opened) or an [`Event::Closed`](crate::Event::Closed).
     pub fn connect(&mut self, address: &Address, now: Time) -> Result<LinkId, Error> {
         if let Some(link) =
-            self.by_address.get(address).copied().filter(|link| self.is_usable(*link, now))
+            self.link_at(address).filter(|link| self.is_usable(*link, now))
         {
             return Ok(link);
         }
         address.routes.iter().try_for_each(Route::check_complete)?;
         let id = self.next_id();
-        let link = self.dial(id, address.routes.iter().rev().cloned().collect(), now)?;
+        let link = self.dial(id, address.routes_from_here(), now)?;
         self.by_address.insert(address.clone(), id);
         self.add(id, link, Some(address.clone()), now);
         Ok(id)
+    }
+
+    /// The link that was last dialled to `address`, if it has not ended.
+    pub fn link_at(&self, address: &Address) -> Option<LinkId> {
+        self.by_address.get(address).copied()
     }
 
     /// A usable link to that endpoint, whichever side opened it.
@@ -115,7 +121,7 @@ impl Endpoint {
 
     fn dial(&mut self, id: LinkId, mut untried: Vec<Route>, now: Time) -> Result<Link, Error> {
         loop {
-            let route = untried.pop().expect("an address has a route");
+            let route = untried.pop().ok_or_else(|| Error::new(ErrorKind::Unreachable, "its `sm` is on another host"))?;
             match self.transports.for_route(&route).and_then(|transport| transport.dial(id, &route))
             {
                 Ok(origin) => {

@@ -76,7 +76,7 @@ impl Endpoint {
     /// `transport` is a scheme, or a peer's address. Peers on `sm` and `tcp` can be reached whichever
     /// it is. For libfabric, it chooses the provider and the interface, and opening that blocks.
     pub fn new(transport: &Address, settings: Settings) -> Result<Self, Error> {
-        Self::open(transport, Purpose::Dial, settings)
+        Self::open(&transport.within(settings.subnet)?, Purpose::Dial, settings)
     }
 
     fn open(transport: &Address, purpose: Purpose, settings: Settings) -> Result<Self, Error> {
@@ -153,6 +153,11 @@ impl Endpoint {
     /// The peer of `link`, if it is open.
     pub fn peer(&self, link: LinkId) -> Option<&Arc<PeerInfo>> {
         self.links.get(link.index()).filter(|entry| entry.id == link)?.link.peer()
+    }
+
+    /// Names the other side of `link` for people, even before it is open.
+    pub fn label(&self, link: LinkId) -> Option<&str> {
+        self.links.get(link.index()).filter(|entry| entry.id == link).map(|entry| entry.link.label())
     }
 
     /// Queues one message, made of `parts`, on an open link. It leaves by the next flush or poll.

@@ -4,6 +4,8 @@ mod fingerprint;
 mod guard;
 mod scratch;
 mod tracer;
+#[doc(hidden)]
+pub mod twin;
 
 use bincode::Options;
 use bytes::Bytes;

@@ -1,17 +1,26 @@
 //! What the user may choose about an engine.
 
+mod json;
+mod margo;
+
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use caloris_bulk::Budgets;
-use caloris_fabric::Settings;
+use caloris_fabric::{Settings, Subnet};
+use serde::{Deserialize, Serialize};
 
+pub use self::margo::Converted;
 use crate::protocol::Limits;
+use crate::threads::{Spawner, cpus_exist};
 use crate::sim::Network;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, ThreadBody};
 
 /// How a thread that drives an engine waits for work.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Waiting {
     /// Spin briefly and then sleep, and stop spinning while that does not pay.
@@ -23,19 +32,80 @@ pub enum Waiting {
     Sleep,
 }
 
+/// The settings of one pool of threads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PoolConfig {
+    pub(crate) threads: usize,
+    pub(crate) cpus: Vec<usize>,
+    pub(crate) max_queued: Option<usize>,
+}
+
+impl Default for PoolConfig {
+    fn default() -> Self {
+        Self::new(1)
+    }
+}
+
+impl PoolConfig {
+    /// A pool that starts so many threads. With none, it works only with threads that are lent.
+    pub fn new(threads: usize) -> Self {
+        Self { threads, cpus: Vec::new(), max_queued: None }
+    }
+
+    /// Keeps the threads that it starts on these CPUs.
+    #[must_use]
+    pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// Refuses jobs as [`ErrorKind::Overloaded`] while so many wait for a thread. Without it, the
+    /// callers' windows bound the queue, and callers are slowed down instead.
+    #[must_use]
+    pub fn max_queued(mut self, jobs: usize) -> Self {
+        self.max_queued = Some(jobs);
+        self
+    }
+
+    pub(crate) fn check(&self, name: &str) -> Result<()> {
+        match self {
+            _ if !cpus_exist(&self.cpus) => Err(invalid(format_args!("`pools.{name}.cpus` must name CPUs that this host has"))),
+            Self { threads: 65537.., .. } => Err(invalid(format_args!("`pools.{name}.threads` must be at most 65536"))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The size of a pool that needs no other setting.
+impl From<usize> for PoolConfig {
+    fn from(threads: usize) -> Self {
+        Self::new(threads)
+    }
+}
+
+fn invalid(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidConfig, why)
+}
+
 /// Declares each setting once: its field, its default and its setter.
 macro_rules! settings {
-    ($($(#[doc = $doc:literal])* $name:ident: $kind:ty = $default:expr;)*) => {
-        /// An engine's settings. Start from `default()` and chain the setters.
-        #[derive(Clone, Debug)]
+    ($($(#[doc = $doc:literal])* $name:ident: $kind:ty = $default:expr $(, with $format:literal)?;)*) => {
+        /// An engine's settings. Start from `default()` and chain the setters, or load them as JSON.
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
         pub struct Config {
-            $(pub(crate) $name: $kind,)*
+            $($(#[serde(with = $format)])? pub(crate) $name: $kind,)*
+            pub(crate) pools: BTreeMap<String, PoolConfig>,
+            #[serde(skip)]
+            pub(crate) spawner: Spawner,
+            #[serde(skip)]
             pub(crate) network: Option<Network>,
         }
 
         impl Default for Config {
             fn default() -> Self {
-                Self { $($name: $default,)* network: None }
+                Self { $($name: $default,)* pools: BTreeMap::new(), spawner: Spawner::default(), network: None }
             }
         }
 
@@ -52,17 +122,31 @@ macro_rules! settings {
 
 settings! {
     /// The time that a call has unless it says otherwise; `None` is no limit. 60 s.
-    call_timeout: Option<Duration> = Some(Duration::from_secs(60));
+    call_timeout: Option<Duration> = Some(Duration::from_secs(60)), with "humantime_serde";
     /// How long a transfer may go without progress. 10 s.
-    stall_timeout: Duration = Settings::default().stall_timeout;
+    stall_timeout: Duration = Settings::default().stall_timeout, with "humantime_serde";
     /// How long a new connection may take to open. 30 s.
-    greeting_timeout: Duration = Settings::default().greeting_timeout;
+    greeting_timeout: Duration = Settings::default().greeting_timeout, with "humantime_serde";
     /// How long a peer may answer no probe before it counts as lost. 30 s.
-    silence_timeout: Duration = Settings::default().silence_timeout;
+    silence_timeout: Duration = Settings::default().silence_timeout, with "humantime_serde";
     /// How long shutdown waits for work that is under way. 10 s.
-    shutdown_timeout: Duration = Duration::from_secs(10);
+    shutdown_timeout: Duration = Duration::from_secs(10), with "humantime_serde";
     /// How the driving thread waits. Adaptive.
     waiting: Waiting = Waiting::Adaptive;
+    /// Whether a thread is started that drives the engine. Off.
+    progress_thread: bool = false;
+    /// The CPUs that the progress thread is kept on. Any.
+    progress_cpus: Vec<usize> = Vec::new();
+    /// Whether a listening engine also listens on `sm`, which local peers then use. Off.
+    auto_sm: bool = false;
+    /// Where an address names no host, the subnet whose interface to use, as `10.1.0.0/16`. None.
+    ip_subnet: Option<String> = None;
+    /// Whether peers may shut the engine down. Off.
+    allow_shutdown: bool = false;
+    /// Whether peers may read its statistics and what it has in flight. On.
+    allow_info: bool = true;
+    /// Whether requests are counted and timed. On.
+    statistics: bool = true;
     /// The largest encoded arguments or reply. 256 MiB.
     max_message_bytes: usize = 256 << 20;
     /// How deeply a value may nest. 128.
@@ -95,8 +179,32 @@ impl Config {
         self
     }
 
+    /// Adds a pool that is made with the engine. It takes the place of what
+    /// [`Engine::thread_pool`](crate::Engine::thread_pool) says for that name.
+    #[must_use]
+    pub fn pool(mut self, name: &str, pool: impl Into<PoolConfig>) -> Self {
+        self.pools.insert(name.into(), pool.into());
+        self
+    }
+
+    /// Has `spawn` start every thread, in place of `std::thread`. It gets a name and the thread's
+    /// body, which it may run now or later, but on a thread of the operating system's.
+    #[must_use]
+    pub fn spawner(mut self, spawn: impl Fn(&str, ThreadBody) -> std::io::Result<()> + Send + Sync + 'static) -> Self {
+        self.spawner = Spawner(Arc::new(spawn));
+        self
+    }
+
+    fn subnet(&self) -> Option<Subnet> {
+        self.ip_subnet.as_ref()?.parse().ok()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        self.pools.iter().try_for_each(|(name, pool)| pool.check(name))?;
         let rules = [
+            ("ip_subnet", self.ip_subnet.is_some() == self.subnet().is_some(), "a subnet such as 10.1.0.0/16".into()),
+            ("progress_cpus", cpus_exist(&self.progress_cpus), "CPUs that this host has".into()),
+            ("libfabric", self.libfabric.to_str().is_some(), "a path in UTF-8".into()),
             (
                 "window_bytes",
                 self.window_bytes >= Limits::MIN_WINDOW,
@@ -114,7 +222,7 @@ impl Config {
         ];
         match rules.into_iter().find(|(_, holds, _)| !holds) {
             Some((key, _, rule)) => {
-                Err(Error::new(ErrorKind::InvalidConfig, format!("`{key}` must be {rule}")))
+                Err(invalid(format_args!("`{key}` must be {rule}")))
             }
             None => Ok(()),
         }
@@ -132,6 +240,7 @@ impl Config {
         settings.max_links = self.max_peers;
         settings.pin = self.pin;
         settings.libfabric = self.libfabric.clone();
+        settings.subnet = self.subnet();
         settings.hello = self.limits().encode();
         settings.network = self.network.clone();
         settings

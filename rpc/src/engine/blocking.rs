@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use super::driver::{Role, Visit};
 use super::signal::Signal;
 use super::turn::{Batch, Driving, is_worker};
 use super::{Engine, Shared};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Waiting};
 
 impl Engine {
     /// Drives the engine on this thread until it has shut down. Threads that wait meanwhile sleep.
@@ -20,7 +21,37 @@ impl Engine {
     /// Fails as [`ErrorKind::WouldBlock`] inside a handler.
     pub fn serve(&self) -> Result<()> {
         check_may_drive()?;
-        self.shared.run_until(Role::Server, pin!(self.shared.closed()))
+        self.ready();
+        self.shared.run_until(self.shared.role(Role::Server), pin!(self.shared.closed()))
+    }
+
+    /// Starts the one thread that drives the engine from now on, unless it has one. The thread comes
+    /// from the configured spawner, and ends with the engine.
+    pub fn start_progress_thread(&self) -> Result<()> {
+        self.ready();
+        self.start_driver()
+    }
+
+    pub(super) fn start_driver(&self) -> Result<()> {
+        let (shared, config) = (Arc::clone(&self.shared), &self.shared.config);
+        if shared.has_progress_thread.swap(true, Relaxed) {
+            return Ok(());
+        }
+        let drive = move || shared.run_until(Role::Server, pin!(shared.closed()));
+        let started = config.spawner.spawn("caloris-progress", &config.progress_cpus, drive);
+        started.inspect_err(|_| self.shared.has_progress_thread.store(false, Relaxed))
+    }
+
+    /// Says that the handlers are registered. `serve`, `progress` and `start_progress_thread` do too.
+    ///
+    /// Until then, or until 5 s after the last registration, a listening engine keeps requests that
+    /// have no handler rather than refusing them.
+    #[inline]
+    pub fn ready(&self) {
+        if !self.shared.is_ready.load(Relaxed) {
+            self.shared.lock().set_ready();
+            self.shared.is_ready.store(true, Relaxed);
+        }
     }
 
     /// Runs `future` on this thread, and drives the engine meanwhile unless another thread does.
@@ -38,9 +69,10 @@ impl Engine {
     pub fn progress(&self, timeout: Duration) -> Result<bool> {
         check_may_drive()?;
         let _driving = Driving::begin()?;
+        self.ready();
         let until = if timeout.is_zero() { Time::ZERO } else { self.shared.now() + timeout };
         Ok(Signal::with(|signal| {
-            let mut visit = Visit::new(&self.shared, signal, Role::Waiter);
+            let mut visit = Visit::new(&self.shared, signal, self.shared.role(Role::Waiter));
             loop {
                 signal.lower();
                 let worked = visit.attend(until);
@@ -61,6 +93,7 @@ impl Engine {
     pub fn prepare_wait(&self) -> Option<Duration> {
         let now = self.shared.now();
         match self.shared.prepare_wait(now) {
+            _ if self.shared.config.waiting == Waiting::Spin => Some(Duration::ZERO),
             Wait::Busy => Some(Duration::ZERO),
             Wait::Until(deadline) => deadline.left(now),
         }
@@ -93,7 +126,12 @@ impl Shared {
     /// Blocks until `future` is ready. If that is not allowed, it has not been polled.
     #[inline]
     pub fn wait<F: Future>(self: &Arc<Self>, future: Pin<&mut F>) -> Result<F::Output> {
-        self.run_until(if is_worker() { Role::Worker } else { Role::Waiter }, future)
+        self.run_until(self.role(Role::Waiter), future)
+    }
+
+    #[inline]
+    fn role(&self, wanted: Role) -> Role {
+        if is_worker() || self.has_progress_thread() { Role::Bystander } else { wanted }
     }
 
     #[inline]

@@ -37,8 +37,8 @@ struct Kit {
 pub(super) enum Role {
     Server,
     Waiter,
-    /// A pool's worker, which never drives.
-    Worker,
+    /// A pool's worker, or any thread but the progress thread. It never drives.
+    Bystander,
 }
 
 /// One thread's stay at an engine. It drives when it can, and stands by when it cannot.

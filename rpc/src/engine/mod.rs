@@ -2,6 +2,7 @@
 
 mod blocking;
 mod driver;
+mod hooks;
 mod operation;
 mod patience;
 mod shared;
@@ -12,10 +13,12 @@ mod tasks;
 mod turn;
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use caloris_fabric::{Address, Endpoint};
 
+pub use self::hooks::Hook;
 pub(crate) use self::operation::Operation;
 pub(crate) use self::shared::Shared;
 pub use self::shutdown::Shutdown;
@@ -23,7 +26,7 @@ pub use self::sleep::Sleep;
 pub(crate) use self::tasks::Tasks;
 pub(crate) use self::turn::{check_may_block, never_drive_on_this_thread};
 use crate::protocol::Target;
-use crate::{Config, Peer, Result, TransportInfo};
+use crate::{Config, Error, ErrorKind, Peer, Result, ThreadPool, TransportInfo};
 
 /// One party in a system of RPCs: it calls peers, serves their calls, and transfers bulk data.
 ///
@@ -55,7 +58,8 @@ impl Engine {
         Self::new_with(transport, Config::default())
     }
 
-    /// An engine that listens at `address`: `sm`, `sm://NAME`, `tcp` or `tcp://HOST[:PORT]`.
+    /// An engine that listens at `address`: `sm`, `sm://NAME`, `tcp://HOST[:PORT]`,
+    /// `ofi+PROVIDER://…`, or several of them joined by `#`.
     ///
     /// Fails if the address is malformed or taken. Blocks only to resolve a host name.
     pub fn listen(address: &str) -> Result<Self> {
@@ -71,12 +75,22 @@ impl Engine {
     /// Like [`Engine::listen`], with other settings.
     pub fn listen_with(address: &str, config: Config) -> Result<Self> {
         config.check()?;
-        Self::around(Endpoint::listen(&address.parse()?, config.for_fabric())?, config)
+        let address: Address = address.parse()?;
+        let address = if config.auto_sm { address.with_sm() } else { address };
+        Self::around(Endpoint::listen(&address, config.for_fabric())?, config)
     }
 
     fn around(endpoint: Endpoint, config: Config) -> Result<Self> {
         let shared = Arc::new(Shared::new(endpoint, config));
-        Ok(Self { _owner: Some(Arc::new(Owner(Arc::clone(&shared)))), shared })
+        let engine = Self { _owner: Some(Arc::new(Owner(Arc::clone(&shared)))), shared };
+        crate::builtin::register(&engine)?;
+        for (name, pool) in &engine.shared.config.pools {
+            engine.thread_pool(name, pool.clone())?;
+        }
+        if engine.shared.config.progress_thread {
+            engine.start_driver()?;
+        }
+        Ok(engine)
     }
 
     /// A handle that does not keep the engine open.
@@ -88,6 +102,25 @@ impl Engine {
     /// The address that peers can use, if it listens.
     pub fn address(&self) -> Option<&str> {
         self.shared.address.as_deref()
+    }
+
+    /// Writes the address to a file, so that a reader finds all of it or no file. Blocks.
+    pub fn publish_address(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (path, address) = (path.as_ref(), self.address());
+        let address = address.ok_or_else(|| Error::new(ErrorKind::InvalidAddress, "the engine does not listen"))?;
+        let draft = path.with_file_name(format!(".caloris-{:?}", self.shared.id));
+        let written = std::fs::write(&draft, format!("{address}\n")).and_then(|()| std::fs::rename(&draft, path));
+        written.map_err(|cause| {
+            let _ = std::fs::remove_file(&draft);
+            Error::from(cause).during(format_args!("writing the address to {}", path.display()))
+        })
+    }
+
+    /// The settings in effect, with the pools and the progress thread that were added later.
+    pub fn config(&self) -> Config {
+        let mut config = self.shared.config.clone().progress_thread(self.shared.has_progress_thread());
+        config.pools = self.shared.pools.lock().iter().filter_map(ThreadPool::config).collect();
+        config
     }
 
     /// The transports that it was created with, and what they do to the process.

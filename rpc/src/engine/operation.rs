@@ -83,6 +83,10 @@ impl Operation {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        !matches!(self.state, State::Running { id, .. } if self.shared.lock().is_pending(id))
+    }
+
     /// For operations whose answer is empty.
     pub fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         self.poll(cx, |_, _| {}).map_ok(drop)

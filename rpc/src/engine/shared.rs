@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::Ordering::Relaxed;
 
 use caloris_bulk::Bulk;
@@ -10,6 +10,7 @@ use caloris_fabric::{Bell, Endpoint, EndpointId, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::driver::Seat;
+use super::hooks::Hooks;
 use super::shutdown::Ending;
 use super::tasks::Tasks;
 use super::turn::Batch;
@@ -28,6 +29,9 @@ pub(crate) struct Shared {
     pub pools: Mutex<Vec<ThreadPool>>,
     pub(super) bell: Bell,
     pub(super) ending: Ending,
+    pub(super) hooks: Hooks,
+    pub(super) is_ready: AtomicBool,
+    pub(super) has_progress_thread: AtomicBool,
     congested: Arc<AtomicUsize>,
     state: Mutex<State>,
 }
@@ -60,6 +64,9 @@ impl Shared {
             pools: Mutex::default(),
             bell,
             ending: Ending::default(),
+            hooks: Hooks::default(),
+            is_ready: AtomicBool::new(false),
+            has_progress_thread: AtomicBool::new(false),
             congested: Arc::clone(&core.congested),
             state: Mutex::new(State { core, seat: Seat::new(config.waiting) }),
             config,
@@ -74,6 +81,11 @@ impl Shared {
     #[inline]
     pub fn depth(&self) -> Depth {
         Depth(self.config.max_depth)
+    }
+
+    #[inline]
+    pub fn has_progress_thread(&self) -> bool {
+        self.has_progress_thread.load(Relaxed)
     }
 
     /// Whether any peer has to read some replies before more of its requests run.

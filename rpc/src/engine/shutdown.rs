@@ -36,7 +36,8 @@ impl Engine {
     /// Begins to shut down, and returns at once. Any thread or handler may ask, any number of times.
     ///
     /// New requests are refused. Running handlers, calls in flight and unsent messages get until
-    /// [`shutdown_timeout`](crate::Config::shutdown_timeout). Then what remains fails, exposures are
+    /// [`shutdown_timeout`](crate::Config::shutdown_timeout). Then the
+    /// [`on_shutdown`](Self::on_shutdown) hooks run, what remains fails, exposures are
     /// revoked, the handlers are dropped, and the address is free again.
     pub fn shutdown(&self) -> Shutdown {
         let mut core = self.shared.lock();
@@ -47,6 +48,10 @@ impl Engine {
             let deadline = shared.now() + shared.config.shutdown_timeout;
             self.spawn(async move {
                 shared.drain(mark, deadline).await;
+                let deadline = shared.now() + shared.config.shutdown_timeout;
+                if shared.run_shutdown_hooks(deadline).await {
+                    shared.drain(mark, deadline).await;
+                }
                 shared.close();
             });
         }
@@ -85,7 +90,10 @@ impl Shared {
         self.tasks.close();
         let pools = std::mem::take(&mut *self.pools.lock());
         pools.iter().for_each(|pool| pool.close());
+        self.run_close_hooks();
         let waiters = self.ending.0.lock().take();
+        // An event loop may have gone back to sleep since the protocol closed.
+        self.lock().wake_sleepers();
         waiters.into_iter().flatten().for_each(|(_, waker)| waker.wake());
     }
 

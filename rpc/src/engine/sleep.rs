@@ -24,8 +24,14 @@ impl Engine {
 }
 
 impl Sleep {
+    /// Blocks until the time has come, driving the engine unless another thread does.
+    pub fn wait(mut self) -> Result<()> {
+        Arc::clone(&self.0.shared).wait(Pin::new(&mut self))?
+    }
+
     pub(crate) fn until(shared: &Arc<Shared>, deadline: Time, parent: Option<&Ticket>) -> Self {
-        let begun = shared.lock().begin_timer(deadline, parent);
+        let now = shared.now();
+        let begun = shared.lock().begin_timer(deadline, parent, now);
         Self(Operation::new(shared, begun.map(Some)))
     }
 }

@@ -24,6 +24,7 @@ pub(crate) fn perform(shared: &Arc<Shared>, work: Work, events: &Events, now: Ti
             };
             serve(shared, arrival, in_event, now, Place::Driver);
         }
+        Work::ReportGone(peer) => shared.report_gone(peer),
         Work::FetchReply(call, descriptor) => {
             let engine = Arc::clone(shared);
             Tasks::run(shared.tasks.spawn(async move {
@@ -85,16 +86,17 @@ fn serve(shared: &Arc<Shared>, mut arrival: Arrival, in_event: &[u8], now: Time,
         Arguments::Fetched(buffer) => &buffer[..],
         Arguments::InEvent(_) | Arguments::Withdrawn => in_event,
     };
+    tracing::trace!(rpc = arrival.handler.name.text, provider = %arrival.handler.name.id.provider, "serving");
+    let started = arrival.handler.meter.wants_timing().then_some(now);
     match &arrival.handler.body {
         Body::Inline(handler) => {
             let reply = catching(|| handler(bytes, shared.depth())).flatten();
-            respond(shared, arrival.envelope, arrival.ticket.as_deref(), reply);
+            respond(shared, arrival.envelope, arrival.ticket.as_deref(), &arrival.handler.meter, started, reply);
         }
         Body::Deferred(handler) => {
             let duty = Duty::new(
                 shared,
-                arrival.ticket.take().expect("only inline requests go without a ticket"),
-            );
+                arrival.ticket.take().expect("only inline requests go without a ticket"), started);
             // The duty answers as it unwinds.
             let _ = catching(|| handler(bytes, duty));
         }
@@ -106,7 +108,7 @@ fn refuse(shared: &Arc<Shared>, arrival: &Arrival, why: Error) {
     if arrival.envelope.is_one_way {
         tracing::warn!(rpc = arrival.handler.name.text, %why, "a one-way call is not run");
     }
-    respond(shared, arrival.envelope, arrival.ticket.as_deref(), Err(why));
+    respond(shared, arrival.envelope, arrival.ticket.as_deref(), &arrival.handler.meter, None, Err(why));
 }
 
 /// A request that waits outside the protocol's care. If it is dropped, its caller is told.

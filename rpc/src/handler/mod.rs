@@ -19,16 +19,18 @@ pub use self::responder::Responder;
 use self::responder::Duty;
 use crate::codec::{self, Depth, Fingerprints, Scratch, Types};
 use crate::engine::Tasks;
+use crate::inspect::Meter;
 use crate::protocol::Phase;
 use crate::rpc::Name;
-use crate::{Engine, Error, Result, Rpc, ThreadPool, Value};
+use crate::{Engine, Error, Provider, Result, Rpc, ThreadPool, Value};
 
 pub(crate) struct Handler {
     pub name: Name,
     pub fingerprints: Fingerprints,
     /// Its types, for people.
     pub signature: String,
-    pool: Option<ThreadPool>,
+    pub pool: Option<ThreadPool>,
+    pub meter: Arc<Meter>,
     body: Body,
 }
 
@@ -140,6 +142,18 @@ impl Engine {
         removed.is_some()
     }
 
+    /// Removes all the handlers of a provider at once, and returns how many there were. Its own
+    /// handlers may do so. Requests that it has accepted still run.
+    pub fn remove_provider(&self, provider: Provider) -> usize {
+        let mut core = self.shared.lock();
+        let all = core.registry.all();
+        let is_its_own = |name: Name| name.id.provider == provider && !(provider == Provider(0) && name.text.starts_with("caloris."));
+        let count = all.iter().filter(|handler| is_its_own(handler.name)).filter_map(|handler| core.registry.remove(handler.name)).count();
+        // The handlers are dropped after this, with `all`.
+        drop(core);
+        count
+    }
+
     fn add_handler<A: Value, R: Value>(
         &self,
         rpc: Rpc<A, R>,
@@ -148,9 +162,11 @@ impl Engine {
     ) -> Result<()> {
         let fingerprints =
             self.shared.lock_with_fingerprints(rpc.is_checked.then(Types::of::<A, R>)).1;
-        let signature = format!("`{} -> {}`", type_name::<A>(), type_name::<R>());
-        let handler = Arc::new(Handler { name: rpc.name, fingerprints, signature, pool, body });
+        let signature = format!("{} -> {}", type_name::<A>(), type_name::<R>());
+        let (meter, now) = (Arc::new(Meter::new(rpc.name(), self.shared.config.statistics)), self.shared.now());
+        let handler = Arc::new(Handler { name: rpc.name, fingerprints, signature, pool, meter, body });
         let mut core = self.shared.lock();
+        core.note_registration(now);
         if core.phase == Phase::Closed {
             Err(Error::shut_down())
         } else {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::protocol::{Target, Ticket};
 use crate::stream::Pipe;
 use crate::{
-    BufferPool, Call, Credentials, EncodesAs, Engine, Memory, MemoryMut, Peer, PullChunks,
+    BufferPool, Call, Credentials, EncodesAs, Engine, Memory, MemoryMut, Peer, PeerId, PullChunks,
     PushChunks, Remote, RemoteBulk, Rpc, Sleep, Transfer, Value,
 };
 
@@ -39,6 +39,11 @@ impl Request {
         )
     }
 
+    /// Which life of which engine the caller is: a key for what a service keeps for it.
+    pub fn caller_id(&self) -> PeerId {
+        PeerId(self.ticket.caller.id)
+    }
+
     /// The caller's process and user, as the kernel says. Only on `sm`.
     pub fn credentials(&self) -> Option<Credentials> {
         self.ticket.caller.credentials
@@ -66,7 +71,9 @@ impl Request {
         Sleep::until(&self.engine.shared, self.engine.shared.now() + span, Some(&self.ticket))
     }
 
-    /// Like [`Peer::call`]. It never waits for room, since that could deadlock: it draws on a
+    /// Like [`Peer::call`]. With a peer of another engine, it inherits only the deadline.
+    ///
+    /// It never waits for room, since that could deadlock: it draws on a
     /// reserve, or fails as [`Overloaded`](crate::ErrorKind::Overloaded).
     pub fn call<'a, A: Value, R: Value>(
         &'a self,

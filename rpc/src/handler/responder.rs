@@ -4,10 +4,13 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use caloris_fabric::Time;
+
 use super::{Request, catching};
 use crate::bulk::Parcel;
 use crate::codec::{self, Scratch};
 use crate::engine::Shared;
+use crate::inspect::Meter;
 use crate::protocol::{Envelope, Response, Ticket};
 use crate::{EncodesAs, Engine, Error, Result, Value};
 
@@ -23,6 +26,8 @@ pub(super) struct Duty {
     shared: Arc<Shared>,
     /// Absent once discharged.
     ticket: Option<Arc<Ticket>>,
+    /// When its handler started, if it is timed.
+    started: Option<Time>,
 }
 
 impl<R: Value> Responder<R> {
@@ -42,6 +47,10 @@ impl<R: Value> Responder<R> {
             .discharge(Err(Error::handler(format_args!("the handler failed: {error}")).ran(true)));
     }
 
+    pub(crate) fn refuse(self, why: Error) {
+        self.duty.discharge(Err(why));
+    }
+
     /// Answers with what a handler returned, or with its panic.
     pub(super) fn conclude(self, outcome: Result<Result<R>>) {
         match outcome {
@@ -53,8 +62,8 @@ impl<R: Value> Responder<R> {
 }
 
 impl Duty {
-    pub fn new(shared: &Arc<Shared>, ticket: Arc<Ticket>) -> Self {
-        Self { shared: Arc::clone(shared), ticket: Some(ticket) }
+    pub fn new(shared: &Arc<Shared>, ticket: Arc<Ticket>, started: Option<Time>) -> Self {
+        Self { shared: Arc::clone(shared), ticket: Some(ticket), started }
     }
 
     pub fn shared(&self) -> &Shared {
@@ -74,7 +83,7 @@ impl Duty {
 
     fn answer(&mut self, reply: Result<Scratch>) {
         if let Some(ticket) = self.ticket.take() {
-            respond(&self.shared, ticket.envelope, Some(&ticket), reply);
+            respond(&self.shared, ticket.envelope, Some(&ticket), &ticket.meter, self.started, reply);
         }
     }
 }
@@ -92,23 +101,25 @@ impl Drop for Duty {
 pub(super) fn respond(
     shared: &Shared,
     envelope: Envelope,
-    ticket: Option<&Ticket>,
-    reply: Result<Scratch>,
-) {
+    ticket: Option<&Ticket>, meter: &Meter, started: Option<Time>, reply: Result<Scratch>) {
+    if let Some(started) = started {
+        meter.time(started - envelope.arrived, shared.now() - started);
+    }
     let parcel = reply.and_then(|mut bytes| {
         if envelope.is_one_way {
             bytes.clear();
         }
         Parcel::pack(shared, bytes).map_err(|error| error.ran(true))
     });
+    if let Err(error) = &parcel {
+        tracing::debug!(rpc = meter.rpc, %error, "a request failed");
+    }
+    let mut core = shared.lock();
+    meter.count(envelope.size, parcel.as_ref().ok().map(|parcel| parcel.size));
     match parcel {
-        Ok(Parcel { payload, exposure: None, .. }) => {
-            shared.lock().respond(envelope, ticket, Response::Value(&payload))
-        }
-        Ok(Parcel { payload, size, exposure: Some(exposure) }) => {
-            shared.lock().respond(envelope, ticket, Response::Large(&payload, size, exposure));
-        }
-        Err(error) => shared.lock().respond(envelope, ticket, Response::Failure(&error)),
+        Ok(Parcel { payload, exposure: None, .. }) => core.respond(envelope, ticket, Response::Value(&payload)),
+        Ok(Parcel { payload, size, exposure: Some(exposure) }) => core.respond(envelope, ticket, Response::Large(&payload, size, exposure)),
+        Err(error) => core.respond(envelope, ticket, Response::Failure(&error)),
     }
 }
 

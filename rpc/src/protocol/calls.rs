@@ -8,9 +8,10 @@ use caloris_fabric::{LinkId, Time};
 use super::links::LinkState;
 use super::operations::Activity;
 use super::{Answer, CallId, Core, Message, OpId, ReplyFlags, RequestHeader, Target, Ticket, Work};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, InFlightKind, Result};
 
 pub(crate) struct NewCall<'a> {
+    pub rpc: &'static str,
     pub target: &'a Target,
     /// Its `call` and `time_left` are filled in when it is sent.
     pub header: RequestHeader,
@@ -32,7 +33,8 @@ pub(crate) enum Admission {
 }
 
 pub(super) struct CallState {
-    link: LinkId,
+    pub rpc: &'static str,
+    pub link: LinkId,
     cost: usize,
     stage: Stage,
     pub is_one_way: bool,
@@ -55,6 +57,16 @@ struct Queued {
     payload: Vec<u8>,
     size: usize,
     deadline: Time,
+}
+
+impl CallState {
+    pub fn kind(&self, is_pending: bool) -> InFlightKind {
+        match self.stage {
+            Stage::Queued(_) => InFlightKind::QueuedCall,
+            _ if is_pending => InFlightKind::Call,
+            _ => InFlightKind::EndedCall,
+        }
+    }
 }
 
 impl Queued {
@@ -97,7 +109,7 @@ impl Core {
         arguments: &mut Option<Box<dyn Send>>,
         now: Time,
     ) -> Result<OpId> {
-        let NewCall { target, header, payload, size, deadline, parent, admission } = call;
+        let NewCall { rpc, target, header, payload, size, deadline, parent, admission } = call;
         self.may_begin(parent, deadline, now)?;
         let link = self.link_for(target, now)?;
         let (cost, state) =
@@ -111,16 +123,13 @@ impl Core {
         };
         let (is_sent, is_one_way) = (matches!(stage, Stage::Sent), header.is_one_way);
         let outlives_handle = is_one_way && admission == Admission::IfRoom;
-        let state = CallState {
-            link,
-            cost,
-            stage,
+        let state = CallState { rpc, link, cost, stage,
             is_one_way,
             outlives_handle,
             arguments: arguments.take(),
         };
         // A one-way call has no caller who could lose interest.
-        let id = self.begin(Activity::Call(state), deadline, parent.filter(|_| !is_one_way));
+        let id = self.begin(Activity::Call(state), deadline, parent.filter(|_| !is_one_way), now);
         if is_sent {
             self.transmit(
                 id.index,

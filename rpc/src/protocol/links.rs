@@ -1,5 +1,6 @@
 //! What the protocol knows of each link, and which link leads to a peer.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -8,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use caloris_fabric::{self as fabric, Address, EndpointId, LinkId, PeerInfo, Time};
 
 use super::requests::Served;
-use super::{Arrival, CallId, Core, Limits, OpId};
-use crate::{Error, ErrorKind, Result};
+use super::{Arrival, CallId, Core, Limits, OpId, Work};
+use crate::{Error, ErrorKind, PeerId, Result};
 
 #[derive(Default)]
 pub(super) struct LinkState {
@@ -58,6 +59,10 @@ impl Target {
         Self { label, id: Some(id), address, link: AtomicU64::new(0) }
     }
 
+    pub fn identity(&self) -> (Option<&Address>, Option<EndpointId>) {
+        (self.address.as_ref(), self.id.filter(|_| self.address.is_none()))
+    }
+
     pub fn label(&self) -> &str {
         &self.label
     }
@@ -101,6 +106,14 @@ impl Core {
         Ok(link)
     }
 
+    pub fn disconnect(&mut self, target: &Target, now: Time) {
+        let is_last_usable = self.endpoint.is_usable(target.last_link(), now);
+        let dialled = || self.endpoint.link_at(target.address.as_ref()?);
+        if let Some(link) = is_last_usable.then(|| target.last_link()).or_else(dialled) {
+            self.endpoint.close(link, fabric::Error::new(fabric::ErrorKind::PeerLost, "this side disconnected"));
+        }
+    }
+
     fn link_state(&mut self, link: LinkId) -> &mut LinkState {
         if self.links.get(link).is_none() {
             self.links.insert(link, LinkState::default());
@@ -113,6 +126,7 @@ impl Core {
             return self.expel(link, "it is a bare endpoint, not an engine");
         };
         tracing::debug!(peer = peer.label, "connected");
+        *self.links_per_peer.entry(peer.id).or_default() += 1;
         self.link_state(link).peer = Some((Arc::clone(peer), limits));
         self.send_queued_on_opening(link, now);
     }
@@ -169,5 +183,13 @@ impl Core {
         }
         self.fail_calls(link, &state, &why.clone().into());
         self.abandon_requests(&mut state);
+        if let Some((peer, _)) = &state.peer
+            && let Entry::Occupied(mut links) = self.links_per_peer.entry(peer.id)
+        {
+            *links.get_mut() -= 1;
+            if *links.get() == 0 {
+                self.ready.push(Work::ReportGone(PeerId(links.remove_entry().0)));
+            }
+        }
     }
 }

@@ -4,6 +4,8 @@
 //! a `Drop`) is handed to the caller, who deals with it after unlocking.
 
 mod calls;
+mod dump;
+mod early;
 mod links;
 mod message;
 mod operations;
@@ -18,7 +20,7 @@ use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 
 use caloris_fabric::{
-    self as fabric, Address, ByLink, Deadlines, Endpoint, Event, Events, LinkId, Time, TransferId,
+    self as fabric, Address, ByLink, Deadlines, Endpoint, EndpointId, Event, Events, LinkId, Time, TransferId,
     Wait,
 };
 use slab::Slab;
@@ -30,11 +32,12 @@ pub(crate) use self::operations::{Answer, OpId};
 pub(crate) use self::replies::Response;
 pub(crate) use self::requests::{Arguments, Arrival, Envelope, Ticket, large_value};
 
+use self::early::Early;
 use self::links::LinkState;
 use self::operations::Op;
 use self::registry::Registry;
 use crate::codec::Fingerprints;
-use crate::{Config, Error};
+use crate::{Config, Error, PeerId};
 
 pub(crate) struct Core {
     pub endpoint: Endpoint,
@@ -46,6 +49,8 @@ pub(crate) struct Core {
     max_queued_bytes: usize,
     max_buffered_bytes: usize,
     links: ByLink<LinkState>,
+    links_per_peer: BTreeMap<EndpointId, usize>,
+    early: Early,
     /// How many threads or event loops are between `prepare_wait` and `finish_wait`.
     sleepers: usize,
     sleep_until: Time,
@@ -91,6 +96,7 @@ pub(crate) enum Work {
     Serve(Arrival),
     /// Pull a large reply, whose descriptor this is.
     FetchReply(OpId, Vec<u8>),
+    ReportGone(PeerId),
 }
 
 impl Later {
@@ -113,6 +119,8 @@ impl Later {
 impl Core {
     pub fn new(endpoint: Endpoint, config: &Config) -> Self {
         Self {
+            early: Early::until_ready(endpoint.address().is_some()),
+            links_per_peer: BTreeMap::new(),
             endpoint,
             registry: Registry::default(),
             fingerprints: Default::default(),
@@ -145,6 +153,9 @@ impl Core {
     #[inline]
     pub fn poll(&mut self, now: Time, events: &mut Events, work: &mut Vec<Work>) -> bool {
         let has_moved = self.endpoint.poll(now, events);
+        if self.early.next_retry() <= now {
+            self.retry_early(now, work);
+        }
         self.absorb(events, now, work);
         if !self.stranded.is_empty() {
             self.redial(now);
@@ -228,7 +239,7 @@ impl Core {
 
     pub fn prepare_wait(&mut self, now: Time) -> Wait {
         let own = if self.ready.is_empty() && self.refilled.is_empty() {
-            Wait::Until(self.next_deadline())
+            Wait::Until(self.next_deadline().min(self.early.next_retry()))
         } else {
             Wait::Busy
         };

@@ -24,6 +24,7 @@ pub(crate) struct OpId {
 
 pub(super) struct Op {
     pub serial: u64,
+    pub began: Time,
     pub activity: Activity,
     pub outcome: Outcome,
     pub has_handle: bool,
@@ -94,13 +95,10 @@ impl Core {
         &mut self,
         activity: Activity,
         deadline: Time,
-        parent: Option<&Ticket>,
-    ) -> OpId {
+        parent: Option<&Ticket>, now: Time) -> OpId {
         self.next_serial += 1;
         let serial = self.next_serial;
-        let index = self.ops.insert(Op {
-            serial,
-            activity,
+        let index = self.ops.insert(Op { serial, began: now, activity,
             outcome: Outcome::Pending,
             has_handle: true,
             waker: None,
@@ -118,9 +116,9 @@ impl Core {
     }
 
     /// A timer succeeds at its deadline, and fails if its parent is cancelled first.
-    pub fn begin_timer(&mut self, deadline: Time, parent: Option<&Ticket>) -> Result<OpId> {
-        self.may_begin(parent, Time::NEVER, Time::ZERO)?;
-        Ok(self.begin(Activity::Timer, deadline, parent))
+    pub fn begin_timer(&mut self, deadline: Time, parent: Option<&Ticket>, now: Time) -> Result<OpId> {
+        self.may_begin(parent, Time::NEVER, now)?;
+        Ok(self.begin(Activity::Timer, deadline, parent, now))
     }
 
     /// Returns `None` if the transfer is done already.
@@ -133,7 +131,7 @@ impl Core {
     ) -> Result<Option<OpId>> {
         self.may_begin(parent, deadline, now)?;
         Ok(transfer.start(&mut self.endpoint, now)?.map(|transfer| {
-            let id = self.begin(Activity::Transfer(transfer), deadline, parent);
+            let id = self.begin(Activity::Transfer(transfer), deadline, parent, now);
             self.transfers.insert(transfer, id);
             id
         }))
@@ -153,7 +151,7 @@ impl Core {
         }
     }
 
-    pub(super) fn is_pending(&self, id: OpId) -> bool {
+    pub fn is_pending(&self, id: OpId) -> bool {
         self.ops.get(id.index).is_some_and(|op| op.serial == id.serial && op.is_pending())
     }
 

@@ -41,6 +41,10 @@ impl Registry {
         self.handlers.remove(&name.id)
     }
 
+    pub fn all(&self) -> Vec<Arc<Handler>> {
+        self.handlers.values().cloned().collect()
+    }
+
     /// The handler for a request, if there is one and the types agree.
     #[inline]
     pub fn route(&self, request: &RequestHeader) -> Result<&Arc<Handler>> {
@@ -51,7 +55,7 @@ impl Registry {
             Some(part) => Err(Error::new(
                 ErrorKind::TypeMismatch,
                 format_args!(
-                    "the two sides differ in the type of the {part}; the server has {}",
+                    "the two sides differ in the type of the {part}; the server has `{}`",
                     handler.signature
                 ),
             )),

@@ -150,7 +150,7 @@ impl Core {
         {
             return Some(arrival);
         }
-        arrival.ticket = arrival.ticket.or_else(|| self.issue_ticket(arrival.envelope));
+        arrival.ticket = arrival.ticket.take().or_else(|| self.issue_ticket(&arrival));
         if let Arguments::InEvent(_) = arrival.arguments {
             arrival.arguments = Arguments::Copied(arguments.to_vec());
         }

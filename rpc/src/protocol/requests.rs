@@ -11,6 +11,7 @@ use super::links::LinkState;
 use super::{CallId, Core, Message, OpId, Phase, RequestHeader, Response, Work};
 use crate::codec::{self, Depth};
 use crate::handler::Handler;
+use crate::inspect::Meter;
 use crate::{Error, ErrorKind, Result};
 
 /// What it takes to answer a request.
@@ -18,9 +19,12 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct Envelope {
     pub link: LinkId,
     pub call: CallId,
+    pub arrived: Time,
     pub deadline: Time,
     pub is_one_way: bool,
     pub cost: usize,
+    /// The length of its arguments.
+    pub size: usize,
 }
 
 /// A request that outlasts the step in which it arrived. It must get exactly one response.
@@ -28,6 +32,7 @@ pub(crate) struct Envelope {
 pub(crate) struct Ticket {
     pub envelope: Envelope,
     pub caller: Arc<PeerInfo>,
+    pub meter: Arc<Meter>,
     /// What its large arguments take of the engine's budget, once they have been granted it.
     pub(super) charge: AtomicUsize,
     is_cancelled: AtomicBool,
@@ -71,12 +76,6 @@ impl Ticket {
     }
 }
 
-impl Arrival {
-    fn large_size(&self) -> usize {
-        if let Arguments::Remote(remote) = &self.arguments { remote.len() as usize } else { 0 }
-    }
-}
-
 impl Core {
     #[inline]
     pub(super) fn admit(
@@ -94,23 +93,27 @@ impl Core {
             call: header.call,
             deadline,
             is_one_way: header.is_one_way,
-            cost: header.cost(payload),
-        };
+            cost: header.cost(payload), size: payload.len(), arrived: now };
+        self.route(envelope, header, payload, Arguments::InEvent(event), now, work)
+    }
+
+    #[inline]
+    pub(super) fn route(&mut self, envelope: Envelope, header: RequestHeader, payload: &[u8], arguments: Arguments, now: Time, work: &mut Vec<Work>) -> Option<()> {
         let handler = match self.phase {
             Phase::Running => self.registry.route(&header).cloned(),
             _ => Err(Error::new(ErrorKind::ShutDown, "the peer is shutting down")),
         };
         let handler = match handler {
             Ok(handler) => handler,
-            Err(why) => return self.refuse(envelope, &why),
+            Err(why) => return self.keep_or_refuse(envelope, header, payload, &why, now),
         };
         let mut arrival =
-            Arrival { handler, envelope, ticket: None, arguments: Arguments::InEvent(event) };
+            Arrival { handler, envelope, ticket: None, arguments };
         if header.is_large {
             return self.admit_large(arrival, header.is_nested, payload);
         }
         if !arrival.handler.is_inline() {
-            arrival.ticket = Some(self.issue_ticket(envelope)?);
+            arrival.ticket = Some(self.issue_ticket(&arrival)?);
         }
         work.push(Work::Serve(arrival));
         Some(())
@@ -118,7 +121,7 @@ impl Core {
 
     /// Even refusals cannot pile up for a peer that does not read them.
     #[cold]
-    fn refuse(&mut self, envelope: Envelope, why: &Error) -> Option<()> {
+    pub(super) fn refuse(&mut self, envelope: Envelope, why: &Error) -> Option<()> {
         tracing::debug!(%why, "a request is refused");
         self.respond(envelope, None, Response::Failure(why));
         (self.endpoint.backlog(envelope.link)
@@ -127,11 +130,10 @@ impl Core {
     }
 
     /// `None` if the link has gone, or the request is beyond the caller's credit.
-    pub(super) fn issue_ticket(&mut self, envelope: Envelope) -> Option<Arc<Ticket>> {
+    pub(super) fn issue_ticket(&mut self, arrival: &Arrival) -> Option<Arc<Ticket>> {
+        let (envelope, meter) = (arrival.envelope, Arc::clone(&arrival.handler.meter));
         let caller = Arc::clone(&self.links.get(envelope.link)?.peer.as_ref()?.0);
-        let ticket = Arc::new(Ticket {
-            envelope,
-            caller,
+        let ticket = Arc::new(Ticket { envelope, caller, meter,
             charge: AtomicUsize::new(0),
             is_cancelled: AtomicBool::new(false),
         });
@@ -172,13 +174,14 @@ impl Core {
             Ok(remote) => remote,
             Err(why) => return self.refuse(arrival.envelope, &why),
         };
+        arrival.envelope.size = remote.len() as usize;
         arrival.arguments = Arguments::Remote(Box::new(remote));
-        if is_nested && !self.has_budget_for(arrival.large_size()) {
+        if is_nested && !self.has_budget_for(arrival.envelope.size) {
             let why =
                 Error::new(ErrorKind::Overloaded, "the peer's `max_buffered_bytes` is used up");
             return self.refuse(arrival.envelope, &why);
         }
-        arrival.ticket = Some(self.issue_ticket(arrival.envelope)?);
+        arrival.ticket = Some(self.issue_ticket(&arrival)?);
         if is_nested {
             self.awaiting_budget.push_front(arrival);
         } else {
@@ -198,14 +201,14 @@ impl Core {
         while self
             .awaiting_budget
             .front()
-            .is_some_and(|next| self.has_budget_for(next.large_size()))
+            .is_some_and(|next| self.has_budget_for(next.envelope.size))
         {
             let Some(arrival) = self.awaiting_budget.pop_front() else { break };
-            self.large_arguments += arrival.large_size();
+            self.large_arguments += arrival.envelope.size;
             arrival
                 .ticket
                 .iter()
-                .for_each(|ticket| ticket.charge.store(arrival.large_size(), Relaxed));
+                .for_each(|ticket| ticket.charge.store(arrival.envelope.size, Relaxed));
             self.schedule(Work::Serve(arrival));
         }
     }
@@ -237,6 +240,7 @@ impl Core {
             self.cancel(ticket.as_deref(), children);
             return Some(());
         }
+        self.cancel_early(link, call);
         for work in work.iter_mut().rev() {
             if let Work::Serve(Arrival { envelope, ticket: None, arguments, .. }) = work
                 && (envelope.link, envelope.call) == (link, call)

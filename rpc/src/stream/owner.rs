@@ -10,7 +10,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use futures_channel::mpsc;
-use futures_core::Stream;
+use futures_util::Stream;
 use parking_lot::Mutex;
 
 use super::{RemoteStream, TURN, Turn};

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::Spawner;
 use super::fair_queue::{FairQueue, Lane};
 use crate::engine::never_drive_on_this_thread;
 use crate::protocol::Phase;
-use crate::{Engine, Error, ErrorKind, Result};
+use crate::{Engine, Error, ErrorKind, PoolConfig, Result, ThreadPoolStatistics};
 
 /// It is told whether it may run, or why not.
 type Job = Box<dyn FnOnce(Result<()>) + Send>;
@@ -23,32 +24,41 @@ pub struct ThreadPool(Arc<Inner>);
 
 struct Inner {
     name: String,
-    /// `None` once closed.
-    queue: Mutex<Option<FairQueue<Job>>>,
+    spawner: Spawner,
+    state: Mutex<State>,
     has_work: Condvar,
 }
 
+struct State {
+    /// `None` once closed.
+    queue: Option<FairQueue<Job>>,
+    config: PoolConfig,
+    threads: usize,
+    busy: usize,
+    done: u64,
+    refused: u64,
+}
+
 impl Engine {
-    /// Makes a pool, and starts that many threads for it. With none, lend it threads of your own
-    /// through [`ThreadPool::work`].
-    pub fn thread_pool(&self, name: &str, threads: usize) -> Result<ThreadPool> {
-        let inner = Inner {
-            name: name.into(),
-            queue: Mutex::new(Some(FairQueue::default())),
-            has_work: Condvar::new(),
-        };
-        let pool = ThreadPool(Arc::new(inner));
-        self.shared.pools.lock().push(pool.clone());
-        if self.shared.lock().phase == Phase::Closed {
-            return Err(Error::shut_down());
+    /// The pool of that name. If the configuration or an earlier call has not made it, it is made
+    /// as `config` says, which may be just a number of threads, and those are started.
+    pub fn thread_pool(&self, name: &str, config: impl Into<PoolConfig>) -> Result<ThreadPool> {
+        let config = config.into();
+        config.check(name)?;
+        let mut pools = self.shared.pools.lock();
+        pools.retain(|pool| pool.config().is_some());
+        if let Some(pool) = pools.iter().find(|pool| pool.name() == name) {
+            return Ok(pool.clone());
         }
-        for index in 0..threads {
-            let pool = pool.clone();
-            std::thread::Builder::new()
-                .name(format!("{name}-{index}"))
-                .spawn(move || pool.work())?;
-        }
-        Ok(pool)
+        let (threads, config) = (config.threads, PoolConfig { threads: 0, ..config });
+        let state = Mutex::new(State { queue: Some(FairQueue::default()), config, threads: 0, busy: 0, done: 0, refused: 0 });
+        let spawner = self.shared.config.spawner.clone();
+        let pool = ThreadPool(Arc::new(Inner { name: name.into(), spawner, state, has_work: Condvar::new() }));
+        pools.push(pool.clone());
+        drop(pools);
+        let is_closed = self.shared.lock().phase == Phase::Closed;
+        let started = if is_closed { Err(Error::shut_down()) } else { pool.add_threads(threads) };
+        started.inspect_err(|_| pool.close()).map(|()| pool)
     }
 }
 
@@ -58,18 +68,31 @@ impl ThreadPool {
         &self.0.name
     }
 
-    /// Lends this thread to the pool, and blocks until the engine has closed.
+    /// Starts more threads, through the engine's spawner.
+    pub fn add_threads(&self, count: usize) -> Result<()> {
+        for _ in 0..count {
+            let (pool, PoolConfig { threads, cpus, .. }) = (self.clone(), self.0.state.lock().config.clone());
+            self.0.spawner.spawn(&format!("{}-{threads}", self.name()), &cpus, move || pool.work())?;
+            self.0.state.lock().config.threads += 1;
+        }
+        Ok(())
+    }
+
+    /// Lends this thread to the pool, and blocks until the pool or its engine has closed.
     pub fn work(&self) -> Result<()> {
         never_drive_on_this_thread(|| {
-            let mut queue = self.0.queue.lock();
-            while let Some(jobs) = &mut *queue {
-                match jobs.pop() {
-                    Some(job) => MutexGuard::unlocked(&mut queue, || {
-                        drop(catch_unwind(AssertUnwindSafe(|| job(Ok(())))))
-                    }),
-                    None => self.0.has_work.wait(&mut queue),
-                }
+            let mut state = self.0.state.lock();
+            state.threads += 1;
+            while let Some(queue) = &mut state.queue {
+                let Some(job) = queue.pop() else {
+                    self.0.has_work.wait(&mut state);
+                    continue;
+                };
+                state.busy += 1;
+                MutexGuard::unlocked(&mut state, || drop(catch_unwind(AssertUnwindSafe(|| job(Ok(()))))));
+                (state.busy, state.done) = (state.busy - 1, state.done + 1);
             }
+            state.threads -= 1;
         })
     }
 
@@ -96,28 +119,46 @@ impl ThreadPool {
     }
 
     pub(crate) fn submit(&self, lane: Lane, job: impl FnOnce(Result<()>) + Send + 'static) {
-        let mut queue = self.0.queue.lock();
-        let Some(jobs) = &mut *queue else {
-            drop(queue);
-            return job(Err(Error::new(
-                ErrorKind::ShutDown,
-                format_args!("the pool `{}` has shut down", self.name()),
-            )));
+        let mut state = self.0.state.lock();
+        // A job that an idle thread is about to take does not count as waiting.
+        let room = state.config.max_queued.map_or(usize::MAX, |max| max.saturating_add(state.threads - state.busy));
+        let (kind, why) = match &mut state.queue {
+            Some(queue) if queue.len() < room => {
+                queue.push(lane, Box::new(job));
+                drop(state);
+                self.0.has_work.notify_one();
+                return;
+            }
+            Some(_) => (ErrorKind::Overloaded, "has a full queue"),
+            None => (ErrorKind::ShutDown, "has shut down"),
         };
-        jobs.push(lane, Box::new(job));
-        drop(queue);
-        self.0.has_work.notify_one();
+        state.refused += 1;
+        drop(state);
+        job(Err(Error::new(kind, format_args!("the pool `{}` {why}", self.name()))));
     }
 
-    pub(crate) fn close(&self) {
-        let _unrun = self.0.queue.lock().take();
+    /// Fails the jobs that wait, now and to come. Each thread returns after the job that it has.
+    pub fn close(&self) {
+        let _unrun = self.0.state.lock().queue.take();
         self.0.has_work.notify_all();
+    }
+
+    /// Its name and settings, unless it has closed.
+    pub(crate) fn config(&self) -> Option<(String, PoolConfig)> {
+        let state = self.0.state.lock();
+        state.queue.is_some().then(|| (self.0.name.clone(), state.config.clone()))
+    }
+
+    pub(crate) fn statistics(&self) -> ThreadPoolStatistics {
+        let state = self.0.state.lock();
+        let State { ref queue, threads, busy, done, refused, .. } = *state;
+        let queued = queue.as_ref().map_or(0, FairQueue::len);
+        ThreadPoolStatistics { name: self.0.name.clone(), threads, busy, queued, done, refused }
     }
 }
 
 impl fmt::Debug for ThreadPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let queued = self.0.queue.lock().as_ref().map(FairQueue::len);
-        f.debug_struct("ThreadPool").field("name", &self.name()).field("queued", &queued).finish()
+        f.debug_tuple("ThreadPool").field(&self.statistics()).finish()
     }
 }

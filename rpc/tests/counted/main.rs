@@ -20,6 +20,20 @@ fn the_meter_sees_what_an_uncached_exposure_costs() {
 }
 
 #[test]
+fn a_small_call_on_sm_allocates_nothing_on_either_side() {
+    let (server, client) = (Engine::listen("sm").unwrap(), Engine::new("sm").unwrap());
+    let peer = client.peer(server.address().unwrap()).unwrap();
+    let call = || {
+        let call = peer.call(caloris::builtin::PING, &7).start().unwrap();
+        while !call.has_ended() {
+            [&server, &client].iter().for_each(|engine| drop(engine.progress(std::time::Duration::ZERO)));
+        }
+        assert_eq!(call.wait().unwrap(), 7);
+    };
+    assert_eq!(costs_of(1000, call).allocations, 0);
+}
+
+#[test]
 fn a_cached_exposure_is_free() {
     let engine = pinning();
     let mut buffer = Some(engine.buffer(LEN).unwrap());

@@ -7,10 +7,14 @@ mod backends;
 
 mod bad_input;
 mod calls;
+mod config;
 mod deadlines;
 mod driving;
 mod flow_control;
+mod inspecting;
+mod services;
 mod shutdown;
 mod streams;
 mod support;
+mod threads;
 mod transfers;

@@ -90,3 +90,48 @@ fn dropping_the_last_handle_frees_the_address_and_ends_the_pools() {
     fails(futures::executor::block_on(sleep), ErrorKind::ShutDown, &[]);
     assert!(Engine::listen(&address).is_ok());
 }
+
+#[test]
+fn hooks_run_once_and_newest_first_and_the_early_ones_can_call_out() {
+    let (sim, (log, entries)) = (Sim::new(), std::sync::mpsc::channel());
+    for name in ["old", "new"] {
+        let (early, late) = (log.clone(), log.clone());
+        sim.client.on_close(move || late.send(format!("close {name}")).unwrap());
+        sim.client.on_shutdown(async move |engine| {
+            let echoed = engine.peer("sim://server").unwrap().call(ECHO, &7).await.unwrap();
+            early.send(format!("shutdown {name} {echoed}")).unwrap();
+        });
+    }
+    sim.client.on_shutdown(async |_| panic!("a hook fails"));
+    sim.client.on_close(move || log.send("withdrawn".into()).unwrap()).withdraw();
+    for _ in 0..4 {
+        sim.client.shutdown();
+        sim.advance(ms(1));
+    }
+    assert!(sim.client.is_closed());
+    assert_eq!(entries.try_iter().collect::<Vec<_>>(), ["shutdown new 7", "shutdown old 7", "close new", "close old"]);
+}
+
+#[test]
+fn a_hook_that_hangs_does_not_stop_the_shutdown() {
+    let sim = Sim::new();
+    sim.server.on_shutdown(|_| std::future::pending());
+    sim.server.shutdown().wait().unwrap();
+    assert!(sim.server.is_closed());
+}
+
+#[test]
+fn two_threads_and_a_handler_can_all_ask_under_load() {
+    for _ in 0..30 {
+        let server = Server::with(&Backend::real("sm").unwrap(), Config::default().allow_shutdown(true));
+        let (closes, (_engine, peer)) = (Counter::default(), server.client());
+        let count = closes.clone();
+        server.on_close(move || count.bump());
+        std::thread::scope(|scope| {
+            scope.spawn(|| while peer.call(ECHO, &1).wait().is_ok() {});
+            scope.spawn(|| peer.call(caloris::builtin::SHUTDOWN, &()).wait());
+            (0..2).for_each(|_| drop(scope.spawn(|| server.shutdown().wait().unwrap())));
+        });
+        assert_eq!(closes.get(), 1);
+    }
+}

@@ -22,6 +22,8 @@ pub(super) struct Connection {
     /// What the peer has to call this endpoint.
     pub own_name: Vec<u8>,
     pub life: Option<Life>,
+    /// See `housemates`.
+    pub only_injects: bool,
     /// The peer knows the connection.
     pub is_established: bool,
     pub ended: Option<Error>,
@@ -61,6 +63,7 @@ impl Connection {
             peer,
             own_name,
             life: None,
+            only_injects: false,
             is_established: false,
             ended: None,
             owes_ack: false,

@@ -3,6 +3,7 @@
 //! It reaches an endpoint in the same process through that endpoint's own mapping, found by name
 //! in a list that is never pruned, and closing an endpoint unmaps it. So endpoints that have met
 //! are closed together, with the last of them, and a name that has gone is never used again.
+//! In libfabric 2 it also crashes on anything between them that is too long to inject.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,6 +26,10 @@ fn key(name: &[u8]) -> Vec<u8> {
 pub(super) fn is_fresh(name: &[u8]) -> bool {
     let house = HOUSE.lock();
     !house.gone.contains(&key(name)) && !house.live.contains_key(&key(name))
+}
+
+pub(super) fn is_here(name: &[u8]) -> bool {
+    HOUSE.lock().live.contains_key(&key(name))
 }
 
 pub(super) fn move_in(name: &[u8]) {

@@ -131,6 +131,7 @@ impl Ofi {
         let own_name = names::as_seen_by(name, &self.name, self.port.terms());
         let connection = self.connections.insert(link, Connection::new(id, peer, own_name, now));
         connection.life = names::Life::of(name);
+        connection.only_injects = self.port.terms().major_version >= 2 && housemates::is_here(name);
         Some(connection)
     }
 
@@ -220,9 +221,8 @@ impl Transport for Ofi {
         let (mut written, total) = (0, parts.iter().map(|part| part.len()).sum::<usize>());
         while written < total && self.pay_debts(link) {
             let connection = self.connections.get_mut(link).expect(KNOWN);
-            let len = (total - written)
-                .min(connection.room())
-                .min(self.port.max_packet() - packet::HEADER);
+            let longest = self.port.max_packet().min(if connection.only_injects { self.port.terms().inject_size } else { usize::MAX });
+            let len = (total - written).min(connection.room()).min(longest - packet::HEADER);
             packet::encode(connection.header(), Body::Data(&[]), &mut self.packet);
             while let missing @ 1.. = packet::HEADER + len - self.packet.len() {
                 while part.is_empty() {

@@ -58,6 +58,7 @@ unsafe impl Send for Info {}
 pub struct Terms {
     pub provider: String,
     pub domain: String,
+    pub major_version: u32,
     pub can_read: bool,
     pub is_thread_safe: bool,
     pub has_ip_addresses: bool,
@@ -156,6 +157,7 @@ impl Info {
             Terms {
                 provider: text((*info.fabric_attr).prov_name),
                 domain: text((*info.domain_attr).name),
+                major_version: self.library.version >> 16,
                 can_read: granted.contains(&Wish::RemoteReads),
                 is_thread_safe: granted.contains(&Wish::ThreadSafety),
                 has_ip_addresses: matches!(info.addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6),
@@ -226,6 +228,11 @@ pub fn survey(library: Library, wanted: &Wanted) -> Vec<(String, Option<&'static
 }
 
 fn nothing_fits(library: Library, wanted: &Wanted) -> Error {
+    // `verbs` binds the port as it looks for a match.
+    let on_any_port = Wanted { source: wanted.source.map(|at| SocketAddr::new(at.ip(), 0)), ..wanted.clone() };
+    if on_any_port.source != wanted.source && Info::ask(library, &on_any_port, &REQUIRED.map(|(wish, _)| wish)).is_some() {
+        return Error::new(ErrorKind::AddressInUse, "the port is already in use");
+    }
     let verdicts = survey(library, wanted).into_iter().map(|(provider, refused)| match refused {
         Some(what) => format!("`{provider}` refuses {what}"),
         None => format!("`{provider}` would do"),

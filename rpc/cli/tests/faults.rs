@@ -1,7 +1,7 @@
 //! A server in a process of its own is stopped, killed and restarted.
 
 #[macro_use]
-#[path = "../../fabric/tests/support/backends.rs"]
+#[path = "../../../fabric/tests/support/backends.rs"]
 mod backends;
 
 use std::io::{BufRead, BufReader};
@@ -9,7 +9,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use backends::Backend;
-use caloris::{Config, Engine, ErrorKind, Peer, Rpc};
+use caloris::builtin::PING;
+use caloris::{Config, Engine, ErrorKind, Peer};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 on_real_backends!(
@@ -17,8 +18,6 @@ on_real_backends!(
     the_next_call_after_a_kill_and_a_restart_works,
     a_server_that_is_only_busy_is_not_counted_lost,
 );
-
-const ECHO: Rpc<u64, u64> = Rpc::new("echo");
 
 /// It is killed when dropped.
 struct Server {
@@ -28,9 +27,9 @@ struct Server {
 
 impl Server {
     fn start(address: &str) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_caloris-bench"));
+        let mut command = Command::new(env!("CARGO_BIN_EXE_caloris"));
         let mut process = command
-            .args(["serve", address, "--die-with-parent"])
+            .args(["serve", address])
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
@@ -43,7 +42,7 @@ impl Server {
         let engine =
             Engine::new_with(&self.address, Config::default().silence_timeout(silence)).unwrap();
         let peer = engine.peer(&self.address).unwrap();
-        assert_eq!(peer.call(ECHO, &1).wait().unwrap(), 1);
+        assert_eq!(peer.call(PING, &1).wait().unwrap(), 1);
         (engine, peer)
     }
 
@@ -69,7 +68,7 @@ fn calls_without_a_deadline_fail_when_their_server_is_killed(backend: Backend) {
     let (_engine, peer) = server.connect(Duration::from_secs(2));
     server.stop();
     let calls: Vec<_> =
-        (0..10).map(|value| peer.call(ECHO, &value).timeout(None).start().unwrap()).collect();
+        (0..10).map(|value| peer.call(PING, &value).timeout(None).start().unwrap()).collect();
     drop(server);
     assert!(calls.into_iter().all(|call| call.wait().unwrap_err().kind() == ErrorKind::PeerLost));
 }
@@ -88,7 +87,7 @@ fn the_next_call_after_a_kill_and_a_restart_works(backend: Backend) {
         } else {
             server = Server::start(&peer.to_string());
         }
-        assert_eq!(peer.call(ECHO, &round).wait().unwrap(), round);
+        assert_eq!(peer.call(PING, &round).wait().unwrap(), round);
     }
 }
 
@@ -96,7 +95,7 @@ fn a_server_that_is_only_busy_is_not_counted_lost(backend: Backend) {
     let server = Server::start(&backend.address);
     let (engine, peer) = server.connect(Duration::from_secs(30));
     server.stop();
-    let call = peer.call(ECHO, &2).start().unwrap();
+    let call = peer.call(PING, &2).start().unwrap();
     engine.block_on(engine.sleep(Duration::from_millis(1300))).unwrap().unwrap();
     kill_process(Pid::from_child(&server.process), Signal::CONT).unwrap();
     assert_eq!(call.wait().unwrap(), 2);

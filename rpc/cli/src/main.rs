@@ -1,0 +1,90 @@
+//! The `caloris` command.
+
+mod client;
+mod serve;
+mod show;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use caloris::Config;
+use clap::{Parser, Subcommand};
+
+/// Serves, pings and inspects caloris engines.
+#[derive(Parser)]
+#[command(name = "caloris", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the transports that work on this host, and why the others do not
+    Transports {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run an engine that has only the built-in RPCs, until SIGINT or SIGTERM
+    Serve(serve::Options),
+    /// Time round trips to a server, back to back
+    Ping {
+        #[command(flatten)]
+        server: client::Server,
+        /// How many round trips
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+        count: u32,
+    },
+    /// Show a server's providers, RPCs, threads, statistics and calls in flight
+    Info {
+        #[command(flatten)]
+        server: client::Server,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check or convert a configuration file, and print the effective configuration
+    Config {
+        /// The file is Margo's
+        #[arg(long)]
+        from_margo: bool,
+        /// A JSON file
+        file: PathBuf,
+    },
+    /// Ask a server to shut down
+    Shutdown(client::Server),
+}
+
+/// Returns what to print.
+fn run(command: Command) -> Result<String> {
+    match command {
+        Command::Transports { json } => Ok(show::transports(json)),
+        Command::Serve(options) => serve::serve(&options).map(|()| String::new()),
+        Command::Ping { server, count } => server.ping(count),
+        Command::Info { server, json } => server.info().map(|info| if json { info.to_json() + "\n" } else { show::info(&info) }),
+        Command::Config { from_margo: false, file } => Ok(Config::load(file)?.to_json() + "\n"),
+        Command::Config { from_margo: true, file } => {
+            let converted = Config::load_margo(file)?;
+            converted.left_out.iter().for_each(|key| eprintln!("left out, as it has no counterpart: {key}"));
+            Ok(converted.config.to_json() + "\n")
+        }
+        Command::Shutdown(server) => server.shut_down(),
+    }
+}
+
+fn main() -> ExitCode {
+    let print = |text: String| match std::io::stdout().write_all(text.as_bytes()) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => Err(cause.into()),
+        _ => Ok(()),
+    };
+    match run(Arguments::parse().command).and_then(print) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("caloris: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Text for people.
+
+use caloris::{Config, Info, TransportInfo};
+use serde_json::json;
+
+/// Aligns the columns, and escapes what a peer may have put into a cell.
+fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let safe = |cell: String| cell.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect();
+    let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.into_iter().map(safe).collect()).collect();
+    let width = |column: usize| rows.iter().filter(|row| column + 1 < row.len()).map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let line = |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+}
+
+macro_rules! row {
+    ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
+}
+
+fn describe(transport: &TransportInfo) -> String {
+    let waits = if transport.can_sleep { "sleeps when idle" } else { "polls when idle" };
+    [&[format!("{} threads, {waits}", transport.threads)], &transport.notes[..]].concat().join("; ")
+}
+
+pub fn transports(as_json: bool) -> String {
+    let all = caloris::survey_transports(&Config::default());
+    if as_json {
+        let entries = all.iter().map(|(name, result)| match result {
+            Ok(info) => json!({ "name": name, "works": true, "threads": info.threads, "can_sleep": info.can_sleep, "notes": info.notes }),
+            Err(why) => json!({ "name": name, "works": false, "reason": why.to_string() }),
+        });
+        return format!("{:#}\n", json!(entries.collect::<Vec<_>>()));
+    }
+    table(all.iter().map(|(name, result)| match result {
+        Ok(info) => row![name, "works", describe(info)],
+        Err(why) => row![name, "no", why],
+    }))
+}
+
+pub fn info(info: &Info) -> String {
+    let (statistics, cache) = (&info.statistics, &info.statistics.cache);
+    let mut facts = vec![
+        row!["address", info.address.as_deref().unwrap_or("none")],
+        row!["version", info.version],
+        row!["providers", info.providers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")],
+        row!["progress thread", if info.progress_thread { "yes" } else { "no" }],
+        row!["cache", format!("{} hits, {} misses, {} evictions, {} bytes pinned", cache.hits, cache.misses, cache.evictions, cache.pinned_bytes)],
+    ];
+    facts.extend(info.transports.iter().map(|transport| row![transport.name, describe(transport)]));
+    facts.extend(statistics.pools.iter().map(|pool| {
+        let load = format!("{} threads, {} busy, {} queued, {} done, {} refused", pool.threads, pool.busy, pool.queued, pool.done, pool.refused);
+        row![format!("pool {}", pool.name), load]
+    }));
+    let heading = row!["provider", "RPC", "pool", "count", "errors", "bytes in", "bytes out", "queue p50/p99 µs", "run p50/p99 µs", "types"];
+    let rpcs = statistics.rpcs.iter().map(|rpc| {
+        let [queue, run] = [rpc.queue_time, rpc.run_time].map(|times| format!("{:.1}/{:.1}", times.p50_us, times.p99_us));
+        let (pool, types) = (rpc.pool.as_deref().unwrap_or("-"), if rpc.is_checked { "checked" } else { "unchecked" });
+        row![rpc.provider, rpc.name, pool, rpc.count, rpc.errors, rpc.bytes_in, rpc.bytes_out, queue, run, types]
+    });
+    let in_flight = info.in_flight.iter().map(|entry| {
+        row![format!("{:?}", entry.kind), entry.rpc.as_deref().unwrap_or("-"), entry.peer, format!("{:.1?}", entry.age)]
+    });
+    let sections = [table(facts), table([heading].into_iter().chain(rpcs)), table([row!["in flight", "RPC", "peer", "age"]].into_iter().chain(in_flight))];
+    sections.join("\n")
+}

@@ -1,0 +1,110 @@
+//! Each command, as a real process.
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+fn caloris(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_caloris"));
+    command.args(arguments);
+    command
+}
+
+/// What it printed, to stdout if it exits with 0 and to stderr otherwise.
+#[track_caller]
+fn run(status: i32, arguments: &[&str]) -> String {
+    let output = caloris(arguments).output().unwrap();
+    assert_eq!(output.status.code(), Some(status), "{output:?}");
+    String::from_utf8(if status == 0 { output.stdout } else { output.stderr }).unwrap()
+}
+
+fn scratch(name: &str, contents: &[u8]) -> String {
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-{name}", std::process::id()));
+    std::fs::write(&path, contents).unwrap();
+    path.to_str().unwrap().into()
+}
+
+struct Server(Child, String);
+
+impl Server {
+    fn start(arguments: &[&str]) -> Self {
+        let mut child = caloris(&["serve"]).args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        let address = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self(child, address)
+    }
+
+    fn status(&self, fields: &[&str]) -> String {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
+        status.lines().filter(|line| fields.iter().any(|field| line.contains(field))).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn a_server_is_pinged_inspected_and_shut_down() {
+    for transport in ["na+sm", "tcp://lo"] {
+        let file = scratch("address", b"stale");
+        let mut server = Server::start(&[transport, "--address-file", &file, "--allow-shutdown"]);
+        let address = std::fs::read_to_string(&file).unwrap();
+        assert!(run(0, &["ping", &address, "--count", "5"]).contains("5 round trips: min "));
+        let info: Value = serde_json::from_str(&run(0, &["info", &address, "--json"])).unwrap();
+        assert!(info["statistics"]["rpcs"].as_array().unwrap().iter().any(|rpc| rpc["name"] == "caloris.ping" && rpc["count"] == 6));
+        assert!(run(0, &["info", &address]).contains("caloris.shutdown"));
+        run(0, &["shutdown", &address]);
+        assert!(server.0.wait().unwrap().success() && !std::fs::exists(&file).unwrap());
+        assert!(run(1, &["ping", &address]).contains("cannot connect"));
+    }
+}
+
+#[test]
+fn a_server_has_one_thread_never_wakes_while_idle_and_stops_on_a_signal() {
+    let threaded = scratch("threaded", br#"{"progress_thread": true, "pools": {"disk": {"threads": 2}}}"#);
+    for (signal, options, threads) in [(Signal::INT, &["sm"][..], 1), (Signal::TERM, &["tcp://127.0.0.1"], 1), (Signal::TERM, &["sm", "--config", &threaded], 4)] {
+        let mut server = Server::start(options);
+        assert!(run(1, &["shutdown", &server.1]).contains("`allow_shutdown` is off"));
+        assert_eq!(server.status(&["Threads"]), format!("Threads:\t{threads}"));
+        let is_still = || {
+            let before = server.status(&["State", "ctxt_switches"]);
+            std::thread::sleep(Duration::from_millis(300));
+            before.contains("sleeping") && before == server.status(&["State", "ctxt_switches"])
+        };
+        assert!((0..10).any(|_| is_still()));
+        kill_process(Pid::from_child(&server.0), signal).unwrap();
+        assert!(server.0.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn config_checks_and_converts() {
+    let margo = scratch("margo", b"\xef\xbb\xbf{\r\n\"rpc_thread_count\": 2, \"handle_cache_size\": 9}\r\n");
+    assert!(run(1, &["config", &margo]).contains("--from-margo"));
+    let output = caloris(&["config", "--from-margo", &margo]).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("handle_cache_size"));
+    assert_eq!(run(0, &["config", &scratch("converted", &output.stdout)]).as_bytes(), output.stdout);
+    assert!(run(1, &["config", &scratch("wide", b"\xff\xfe{\0}\0")]).contains("UTF-16"));
+    assert!(run(1, &["config", "/no/such/file"]).contains("/no/such/file: No such file"));
+}
+
+#[test]
+fn transports_lists_what_works_and_why_the_rest_does_not() {
+    let all: Vec<Value> = serde_json::from_str(&run(0, &["transports", "--json"])).unwrap();
+    assert!(all[0]["name"] == "sm" && all[1]["name"] == "tcp" && all[1]["works"] == true && all[1]["threads"] == 0);
+    assert!(all.len() > 2 && all.iter().all(|entry| entry["works"] == true || entry["reason"].is_string()));
+}
+
+#[test]
+fn wrong_usage_exits_with_2_and_a_bad_address_with_1() {
+    assert!(run(2, &["ping"]).contains("<ADDRESS>"));
+    assert!(run(2, &["ping", "sm://x", "--timeout", "soon"]).contains("--timeout"));
+    assert!(run(1, &["serve", "nonsense"]).contains("not a transport"));
+}

@@ -1,0 +1,122 @@
+//! Writing the client and the registration.
+
+use std::collections::BTreeSet;
+
+use proc_macro2::{Span, TokenStream};
+use quote::{format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::{Error, Ident, ItemTrait, Result, TraitItem, parse_quote};
+
+use crate::method::{Method, Place};
+
+pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
+    if !options.is_empty() {
+        return Err(Error::new_spanned(options, "`service` takes no options"));
+    }
+    let mut service: ItemTrait = syn::parse2(item).map_err(|error| Error::new(error.span(), "`service` goes on a trait"))?;
+    if !service.generics.params.is_empty() {
+        return Err(Error::new_spanned(&service.generics, "a service cannot be generic"));
+    }
+    let methods = service.items.iter_mut().map(|item| match item {
+        TraitItem::Fn(method) => Method::extract(method),
+        other => Err(Error::new_spanned(other, "a service holds only methods")),
+    });
+    let methods = methods.collect::<Result<Vec<_>>>()?;
+    let (visibility, name) = (service.vis.clone(), service.ident.clone());
+    let client = format_ident!("{name}Client");
+    let pools: BTreeSet<_> = methods.iter().filter_map(|method| if let Place::Pool(pool) = &method.place { Some(pool) } else { None }).collect();
+    let (pools, registrations) = (pools.into_iter(), methods.iter().map(|method| registration(method, &client)));
+    let [engine, provider] = ["engine", "provider"].map(hidden);
+    service.items.push(parse_quote! {
+        /// Serves this instance in `provider`. The pools are in alphabetical order.
+        fn register(
+            self: ::std::sync::Arc<Self>,
+            #engine: &::caloris::Engine,
+            #provider: ::caloris::Provider,
+            #(#pools: &::caloris::ThreadPool,)*
+        ) -> ::caloris::Result<()>
+        where
+            Self: ::core::marker::Sized + ::core::marker::Send + ::core::marker::Sync + 'static,
+        {
+            #(#registrations)*
+            ::core::result::Result::Ok(())
+        }
+    });
+    let (calls, doc) = (methods.iter().map(|method| call(method, &name)), format!("Calls a peer's [`{name}`]."));
+    Ok(quote! {
+        #service
+
+        #[doc = #doc]
+        #[derive(Clone, Debug)]
+        #visibility struct #client {
+            peer: ::caloris::Peer,
+            provider: ::caloris::Provider,
+        }
+
+        impl #client {
+            /// The service in the peer's provider 0.
+            pub fn new(peer: ::caloris::Peer) -> Self {
+                Self { peer, provider: ::caloris::Provider(0) }
+            }
+
+            /// The service in another provider.
+            #[must_use]
+            pub fn at(self, provider: ::caloris::Provider) -> Self {
+                Self { provider, ..self }
+            }
+
+            #(#calls)*
+        }
+    })
+}
+
+/// A name that cannot clash with the user's.
+fn hidden(name: &str) -> Ident {
+    Ident::new(name, Span::mixed_site())
+}
+
+fn constant(method: &Method) -> Ident {
+    Ident::new(&method.name.unraw().to_string().to_uppercase(), method.name.span())
+}
+
+/// One argument travels as itself, and any other number as a tuple.
+fn tuple(parts: Vec<TokenStream>) -> TokenStream {
+    if let [only] = &parts[..] { only.clone() } else { quote!((#(#parts),*)) }
+}
+
+fn call(method: &Method, service: &Ident) -> TokenStream {
+    let Method { name, docs, parameters, reply, .. } = method;
+    let (constant, wire_name) = (constant(method), format!("{service}.{}", name.unraw()));
+    let arguments = tuple(parameters.iter().map(|(_, kind)| quote!(#kind)).collect());
+    let values = tuple(parameters.iter().map(|(name, kind)| quote!(::caloris::__private::encoded_as::<#kind, _>(#name))).collect());
+    let inputs = parameters.iter().map(|(name, kind)| quote!(#name: &(impl ::caloris::EncodesAs<#kind> + ?::core::marker::Sized)));
+    let (unchecked, doc) = (method.is_unchecked.then(|| quote!(.unchecked())), format!("The RPC `{wire_name}`."));
+    let verb = if method.is_one_way { quote!(notify) } else { quote!(call) };
+    quote! {
+        #[doc = #doc]
+        pub const #constant: ::caloris::Rpc<#arguments, #reply> = ::caloris::Rpc::new(#wire_name) #unchecked;
+
+        #(#docs)*
+        pub fn #name(&self, #(#inputs),*) -> ::caloris::Call<'_, #reply> {
+            self.peer.#verb(Self::#constant.at(self.provider), &::caloris::__private::Twin::new(#values))
+        }
+    }
+}
+
+fn registration(method: &Method, client: &Ident) -> TokenStream {
+    let (name, constant) = (&method.name, constant(method));
+    let [engine, provider, service, request] = ["engine", "provider", "service", "request"].map(hidden);
+    let names: Vec<_> = method.parameters.iter().map(|(name, _)| quote!(#name)).collect();
+    let pattern = tuple(names.clone());
+    let (bound, passed) = if method.takes_request { (quote!(#request), Some(quote!(#request,))) } else { (quote!(_), None) };
+    let (rpc, run) = (quote!(#client::#constant.at(#provider)), quote!(Self::#name(&#service, #passed #(#names),*)));
+    let handle = match &method.place {
+        Place::Inline => quote_spanned!(name.span()=> #engine.handle(#rpc, move |#pattern| #run)),
+        Place::Future => quote_spanned!(name.span()=> #engine.handle_async(#rpc, move |#bound, #pattern| async move { #run.await })),
+        Place::Pool(pool) => quote_spanned!(name.span()=> #engine.handle_on(#pool, #rpc, move |#bound, #pattern| #run)),
+    };
+    quote! {
+        let #service = ::std::sync::Arc::clone(&self);
+        #handle?;
+    }
+}

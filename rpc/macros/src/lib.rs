@@ -1,0 +1,24 @@
+//! The `service` attribute. Use it as `caloris::service`.
+
+mod expand;
+mod method;
+
+use proc_macro::TokenStream;
+
+/// Writes the constants, a client and the registration for a trait's methods.
+///
+/// For a trait `Store`, it adds `StoreClient`, which has a constant and a method for each RPC, and
+/// gives the trait a method `register`. A method `put` is called `"Store.put"` on the wire.
+///
+/// | a method that is | runs | returns |
+/// |---|---|---|
+/// | plain | inline | its reply |
+/// | `async` | as a future on the driving thread | `caloris::Result` of its reply |
+/// | `#[on(disk)]` | on the pool that `register` is given as `disk` | `caloris::Result` of its reply |
+///
+/// The last two may take a `Request` after `&self`. `#[one_way]` makes the client not wait for the
+/// handler, and `#[unchecked]` leaves out the check of the types.
+#[proc_macro_attribute]
+pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
+    expand::service(options.into(), item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+}

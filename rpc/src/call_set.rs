@@ -1,0 +1,69 @@
+//! Many calls from one thread, with a bounded number in flight.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+
+use crate::call::Parked;
+use crate::{Call, Engine, PendingCall, Result, Value};
+
+/// Calls whose results are taken as they arrive. `K` tells them apart. Dropping it cancels them.
+///
+/// A call is sent, and its time starts to run, when it gets a place in the window.
+#[must_use = "nothing is sent before `next` or `wait_next`"]
+pub struct CallSet<K, R> {
+    engine: Engine,
+    window: usize,
+    waiting: VecDeque<(K, Parked<R>)>,
+    in_flight: FuturesUnordered<Keyed<K, R>>,
+}
+
+struct Keyed<K, R>(Option<K>, PendingCall<R>);
+
+impl<K, R> Unpin for Keyed<K, R> {}
+
+impl<K, R: Value> Future for Keyed<K, R> {
+    type Output = (K, Result<R>);
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.1).poll(cx).map(|result| (self.0.take().expect("a call ends once"), result))
+    }
+}
+
+impl Engine {
+    /// An empty set that keeps up to `window` calls in flight.
+    pub fn call_set<K, R>(&self, window: usize) -> CallSet<K, R> {
+        CallSet { engine: self.clone(), window: window.max(1), waiting: VecDeque::new(), in_flight: FuturesUnordered::new() }
+    }
+}
+
+impl<K, R: Value> CallSet<K, R> {
+    /// Adds a call. More can be added at any time.
+    pub fn push(&mut self, key: K, call: Call<'_, R>) {
+        self.waiting.push_back((key, call.park()));
+    }
+
+    /// The next call to end, or `None` if none is left.
+    pub async fn next(&mut self) -> Option<(K, Result<R>)> {
+        self.engine.batch(|| {
+            let room = (self.window - self.in_flight.len()).min(self.waiting.len());
+            self.in_flight.extend(self.waiting.drain(..room).map(|(key, call)| Keyed(Some(key), call.send())));
+        });
+        poll_fn(|cx| self.in_flight.poll_next_unpin(cx)).await
+    }
+
+    /// Like [`next`](Self::next), but it blocks as [`Call::wait`] does.
+    pub fn wait_next(&mut self) -> Result<Option<(K, Result<R>)>> {
+        self.engine.shared.clone().wait(pin!(self.next()))
+    }
+}
+
+impl<K, R> fmt::Debug for CallSet<K, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CallSet").field("in_flight", &self.in_flight.len()).field("waiting", &self.waiting.len()).finish()
+    }
+}

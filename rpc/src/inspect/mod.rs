@@ -1,0 +1,187 @@
+//! Seeing inside an engine: statistics, and what is in flight.
+
+mod meter;
+mod prometheus;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::meter::Meter;
+use crate::{CacheStats, Engine, Provider, Result, ThreadPool, TransportInfo};
+
+/// What an engine has served, and the state of its pools and its cache.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Each registered RPC, by provider and name.
+    pub rpcs: Vec<RpcStatistics>,
+    /// Each pool of threads.
+    pub pools: Vec<ThreadPoolStatistics>,
+    /// The registration cache.
+    pub cache: CacheStats,
+}
+
+/// One RPC of one provider, as its server sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RpcStatistics {
+    /// Its name.
+    pub name: String,
+    /// Its provider.
+    pub provider: Provider,
+    /// Its types, for people.
+    pub signature: String,
+    /// False if it has opted out of the check of types, or one of them has no fingerprint.
+    pub is_checked: bool,
+    /// The pool that runs it, if any.
+    pub pool: Option<String>,
+    /// The requests that have been answered.
+    pub count: u64,
+    /// Those of them that failed, or were cancelled or expired before they ran.
+    pub errors: u64,
+    /// The bytes of their arguments.
+    pub bytes_in: u64,
+    /// The bytes of their replies.
+    pub bytes_out: u64,
+    /// From a request's arrival to the start of its handler.
+    pub queue_time: Percentiles,
+    /// From there to its reply.
+    pub run_time: Percentiles,
+}
+
+/// Times in microseconds, to about 6%. The first 1,000 requests are timed, and then one in 64.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Percentiles {
+    /// The median.
+    pub p50_us: f64,
+    /// The 99th percentile.
+    pub p99_us: f64,
+    /// The longest that was timed.
+    pub max_us: f64,
+}
+
+/// One pool of threads.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ThreadPoolStatistics {
+    /// Its name.
+    pub name: String,
+    /// The threads that work for it now, lent ones included.
+    pub threads: usize,
+    /// Those of them that are running a job.
+    pub busy: usize,
+    /// The jobs that wait.
+    pub queued: usize,
+    /// The jobs that have ended.
+    pub done: u64,
+    /// The jobs that were refused because the queue was full.
+    pub refused: u64,
+}
+
+/// Something that has begun and not ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct InFlight {
+    /// What it is.
+    pub kind: InFlightKind,
+    /// Its RPC, unless it is a transfer.
+    pub rpc: Option<String>,
+    /// The other side.
+    pub peer: String,
+    /// How long ago it began.
+    #[serde(with = "humantime_serde")]
+    pub age: Duration,
+}
+
+/// The kinds of things that can be in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum InFlightKind {
+    /// A call that waits for a connection, or for room in its peer's window.
+    QueuedCall,
+    /// A call that waits for its reply.
+    Call,
+    /// A call that nobody waits for, whose server is not done with it or keeps memory for it.
+    EndedCall,
+    /// A peer's call that is being served.
+    Request,
+    /// A pull or a push.
+    Transfer,
+}
+
+/// Everything that `caloris info` shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Info {
+    /// The version of caloris.
+    pub version: String,
+    /// Where the engine listens.
+    pub address: Option<String>,
+    /// Its transports, with the threads that they started.
+    pub transports: Vec<TransportInfo>,
+    /// Whether it has a progress thread.
+    pub progress_thread: bool,
+    /// The providers that have a handler.
+    pub providers: Vec<Provider>,
+    /// Its RPCs, pools and cache.
+    pub statistics: Statistics,
+    /// What is in flight, oldest first.
+    pub in_flight: Vec<InFlight>,
+}
+
+impl Info {
+    /// As [`builtin::INFO`](crate::builtin::INFO) returns it.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("it has only strings for keys")
+    }
+
+    /// Undoes [`Info::to_json`].
+    pub fn from_json(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map_err(|cause| crate::Error::new(crate::ErrorKind::Protocol, format_args!("unreadable info: {cause}")))
+    }
+}
+
+impl Engine {
+    /// A snapshot of the counters. Any thread may take one.
+    pub fn statistics(&self) -> Statistics {
+        let mut handlers = self.shared.lock().registry.all();
+        handlers.sort_by_key(|handler| (handler.name.id.provider, handler.name.text));
+        Statistics {
+            rpcs: handlers.iter().map(|handler| handler.statistics()).collect(),
+            pools: self.shared.pools.lock().iter().map(ThreadPool::statistics).collect(),
+            cache: self.cache_stats(),
+        }
+    }
+
+    /// The calls, requests and transfers that have not ended, oldest first: for when something
+    /// seems stuck. Any thread may ask, even while the driving one is stuck in a handler.
+    pub fn in_flight(&self) -> Vec<InFlight> {
+        let now = self.shared.now();
+        self.shared.lock().in_flight(now)
+    }
+
+    /// Both of those, and how the engine is set up.
+    pub fn info(&self) -> Info {
+        let statistics = self.statistics();
+        let mut providers: Vec<_> = statistics.rpcs.iter().map(|rpc| rpc.provider).collect();
+        providers.dedup();
+        Info {
+            version: env!("CARGO_PKG_VERSION").into(),
+            address: self.address().map(str::to_owned),
+            transports: self.transports(),
+            progress_thread: self.shared.has_progress_thread(),
+            providers,
+            statistics,
+            in_flight: self.in_flight(),
+        }
+    }
+}
+
+/// Opens each transport and libfabric provider on this host in turn, and tells how that went. Blocks.
+pub fn survey_transports(config: &crate::Config) -> Vec<(String, Result<TransportInfo>)> {
+    let all = caloris_fabric::survey(&config.for_fabric());
+    all.into_iter().map(|(name, result)| (name, result.map_err(Into::into))).collect()
+}

@@ -1,0 +1,52 @@
+//! Statistics, the dump of what is in flight, and tracing.
+
+use caloris::builtin::{INFO, SHUTDOWN};
+use caloris::{Config, ErrorKind, InFlightKind, Info};
+
+use crate::support::*;
+
+#[test]
+fn statistics_count_requests_errors_bytes_and_times() {
+    let sim = Sim::new();
+    let gate = Gate::on(&sim.server);
+    let _calls = [1, 2, 3].map(|value| sim.peer.call(GATED, &value).start().unwrap());
+    sim.settle();
+    sim.advance(ms(8));
+    let mut held = gate.take();
+    held.pop().unwrap().2.fail("no");
+    held.into_iter().for_each(|(_, value, responder)| responder.reply(&value));
+    let statistics = Info::from_json(&sim.finish(sim.peer.call(INFO, &())).unwrap()).unwrap().statistics;
+    let gated = statistics.rpcs.iter().find(|rpc| rpc.name == "gated").unwrap();
+    assert_eq!([gated.count, gated.errors, gated.bytes_in, gated.bytes_out], [3, 1, 24, 16]);
+    assert!((8000.0..8500.0).contains(&gated.run_time.p50_us) && gated.queue_time.max_us == 0.0, "{gated:?}");
+    let text = statistics.to_prometheus();
+    for line in ["# TYPE caloris_requests_total counter", "caloris_request_errors_total{rpc=\"gated\",provider=\"0\"} 1", "caloris_cache_hits_total 0"] {
+        assert!(text.lines().any(|found| found == line), "{text}");
+    }
+}
+
+#[test]
+fn the_dump_names_what_is_stuck_with_its_peer_and_age() {
+    let sim = Sim::new();
+    let (_gate, exposed) = (Gate::on(&sim.server), sim.client.expose(noise(10_000)).unwrap());
+    let _call = sim.peer.call(GATED, &1).start().unwrap();
+    sim.settle();
+    sim.advance(ms(500));
+    let _pull = sim.server.pull(&exposed.remote(), vec![0u8; 10_000]).start().unwrap();
+    let dump = [sim.client.in_flight(), sim.server.in_flight()].concat();
+    let dump: Vec<_> = dump.iter().map(|entry| (entry.kind, entry.rpc.as_deref(), &entry.peer[..], entry.age)).collect();
+    let expected = [
+        (InFlightKind::Call, Some("gated"), "sim://server", ms(500)),
+        (InFlightKind::Request, Some("gated"), "sim://client", ms(500)),
+        (InFlightKind::Transfer, None, "sim://client", ms(0)),
+    ];
+    assert_eq!(dump, expected);
+}
+
+#[test]
+fn remote_shutdown_is_off_and_info_can_be_turned_off() {
+    let sim = Sim::with(Config::default().allow_info(false));
+    fails(sim.finish(sim.peer.call(SHUTDOWN, &())), ErrorKind::Denied, &["allow_shutdown"]);
+    fails(sim.finish(sim.peer.call(INFO, &())), ErrorKind::Denied, &["allow_info"]);
+    assert_eq!(sim.finish(sim.peer.call(ECHO, &1)).unwrap(), 1);
+}
