@@ -10,7 +10,7 @@ use caloris::{Buffer, Engine, Peer, RemoteBulk, Rpc};
 use crate::measure::Samples;
 use crate::process::{Cpus, Server, pin_to};
 use crate::report::{Report, Row};
-use crate::service::{self, ECHO, ECHO_ON_POOL, START_POOL, Kind, Pattern, Way};
+use crate::service::{self, ECHO, ECHO_ON_POOL, Kind, Pattern, START_POOL, Way};
 
 const IN_FLIGHT: u64 = 32;
 const SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 8 << 20];

@@ -20,7 +20,8 @@ fn rows(arguments: &[&str]) -> Vec<Value> {
 fn run_reports_every_workload() {
     for transport in ["sm", "tcp://127.0.0.1"] {
         let rows = rows(&["run", "--transport", transport, "--time", "5ms"]);
-        let mut expected = vec![("latency", 8, "p50_us"), ("latency", 8, "p99_us"), ("latency_pool", 8, "p50_us")];
+        let mut expected =
+            vec![("latency", 8, "p50_us"), ("latency", 8, "p99_us"), ("latency_pool", 8, "p50_us")];
         expected.extend(["rate", "rate_unbatched"].map(|workload| (workload, 8, "calls_per_s")));
         expected.extend(["pull_vec", "push_vec"].map(|workload| (workload, 1 << 20, "gb_per_s")));
         expected.extend(

@@ -15,7 +15,12 @@ pub const SHUTDOWN: Rpc<(), ()> = Rpc::new("caloris.shutdown");
 pub const IDENTITY: Rpc<(), String> = Rpc::new("caloris.identity");
 
 pub(crate) fn register(engine: &Engine) -> Result<()> {
-    let denied = |setting| Error::new(ErrorKind::Denied, format_args!("the peer does not allow it: `{setting}` is off"));
+    let denied = |setting| {
+        Error::new(
+            ErrorKind::Denied,
+            format_args!("the peer does not allow it: `{setting}` is off"),
+        )
+    };
     engine.handle(PING, |value| value)?;
     engine.handle_deferred(INFO, move |request, (), responder| match request.engine() {
         engine if engine.shared.config.allow_info => responder.reply(&engine.info().to_json()),

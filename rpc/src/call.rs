@@ -79,7 +79,15 @@ impl<'a, R: Value> Call<'a, R> {
         let Draft { peer, name, types, arguments, timeout, parent, is_one_way } = self.draft;
         let (peer, parent) = (peer.clone(), parent.cloned());
         Parked(Box::new(move || {
-            let draft = Draft { peer: &peer, name, types, arguments, timeout, parent: parent.as_ref(), is_one_way };
+            let draft = Draft {
+                peer: &peer,
+                name,
+                types,
+                arguments,
+                timeout,
+                parent: parent.as_ref(),
+                is_one_way,
+            };
             Call { draft, reply: PhantomData }.into_future()
         }))
     }
@@ -158,7 +166,9 @@ impl Draft<'_> {
             is_nested: parent.is_some(),
             is_large: exposure.is_some(),
         };
-        let call = NewCall { rpc: name.text, target: &peer.0.target,
+        let call = NewCall {
+            rpc: name.text,
+            target: &peer.0.target,
             header,
             payload: &payload,
             size,

@@ -30,14 +30,21 @@ impl<K, R: Value> Future for Keyed<K, R> {
     type Output = (K, Result<R>);
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.1).poll(cx).map(|result| (self.0.take().expect("a call ends once"), result))
+        Pin::new(&mut self.1)
+            .poll(cx)
+            .map(|result| (self.0.take().expect("a call ends once"), result))
     }
 }
 
 impl Engine {
     /// An empty set that keeps up to `window` calls in flight.
     pub fn call_set<K, R>(&self, window: usize) -> CallSet<K, R> {
-        CallSet { engine: self.clone(), window: window.max(1), waiting: VecDeque::new(), in_flight: FuturesUnordered::new() }
+        CallSet {
+            engine: self.clone(),
+            window: window.max(1),
+            waiting: VecDeque::new(),
+            in_flight: FuturesUnordered::new(),
+        }
     }
 }
 
@@ -51,7 +58,9 @@ impl<K, R: Value> CallSet<K, R> {
     pub async fn next(&mut self) -> Option<(K, Result<R>)> {
         self.engine.batch(|| {
             let room = (self.window - self.in_flight.len()).min(self.waiting.len());
-            self.in_flight.extend(self.waiting.drain(..room).map(|(key, call)| Keyed(Some(key), call.send())));
+            self.in_flight.extend(
+                self.waiting.drain(..room).map(|(key, call)| Keyed(Some(key), call.send())),
+            );
         });
         poll_fn(|cx| self.in_flight.poll_next_unpin(cx)).await
     }
@@ -64,6 +73,9 @@ impl<K, R: Value> CallSet<K, R> {
 
 impl<K, R> fmt::Debug for CallSet<K, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CallSet").field("in_flight", &self.in_flight.len()).field("waiting", &self.waiting.len()).finish()
+        f.debug_struct("CallSet")
+            .field("in_flight", &self.in_flight.len())
+            .field("waiting", &self.waiting.len())
+            .finish()
     }
 }

@@ -18,11 +18,15 @@ mod stream;
 mod threads;
 
 pub use bytes::Bytes;
-pub use caloris_bulk::{Buffer, CacheStats, Exposed, Memory, MemoryMut, Number, PoolStats, RemoteBulk, SharedBuffer};
+pub use caloris_bulk::{
+    Buffer, CacheStats, Exposed, Memory, MemoryMut, Number, PoolStats, RemoteBulk, SharedBuffer,
+};
 pub use caloris_fabric::{Credentials, TransportInfo, sim};
 pub use caloris_macros::service;
 
-pub use self::bulk::{BufferPool, ExposedMut, GetBuffer, MemoryError, PendingTransfer, Registering, Transfer};
+pub use self::bulk::{
+    BufferPool, ExposedMut, GetBuffer, MemoryError, PendingTransfer, Registering, Transfer,
+};
 pub use self::call::{Call, PendingCall};
 pub use self::call_set::CallSet;
 #[doc(hidden)]
@@ -32,7 +36,10 @@ pub use self::config::{Config, Converted, PoolConfig, Waiting};
 pub use self::engine::{Engine, Hook, Shutdown, Sleep};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::handler::{Request, Responder};
-pub use self::inspect::{InFlight, InFlightKind, Info, Percentiles, RpcStatistics, Statistics, ThreadPoolStatistics, survey_transports};
+pub use self::inspect::{
+    InFlight, InFlightKind, Info, Percentiles, RpcStatistics, Statistics, ThreadPoolStatistics,
+    survey_transports,
+};
 pub use self::peer::{Peer, PeerId};
 pub use self::rpc::{Provider, Rpc};
 pub use self::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};

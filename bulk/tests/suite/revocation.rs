@@ -19,9 +19,9 @@ on_every_backend!(
 
 /// Long enough to take several steps on every back end.
 fn length(backend: &Backend) -> usize {
-    match &backend.address[..3] {
-        "sim" => 40_000,
-        "ofi" => 700_000,
+    match backend.address.get(..3) {
+        Some("sim") => 40_000,
+        Some("ofi") => 700_000,
         _ => 6 << 20,
     }
 }

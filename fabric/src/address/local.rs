@@ -12,7 +12,10 @@ use crate::{Error, ErrorKind, sys};
 pub(crate) static THIS_HOST: LazyLock<String> = LazyLock::new(|| {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |file| file.ino());
-    format!("{}-{namespace:x}", boot.chars().filter(char::is_ascii_hexdigit).take(16).collect::<String>())
+    format!(
+        "{}-{namespace:x}",
+        boot.chars().filter(char::is_ascii_hexdigit).take(16).collect::<String>()
+    )
 });
 
 /// IPv4 addresses with a common prefix: `10.1.0.0/16`, or `10.1`, where each number is 8 bits.
@@ -27,14 +30,25 @@ impl FromStr for Subnet {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let parse = || {
-            let (numbers, bits) = text.split_once('/').map_or((text, None), |(numbers, bits)| (numbers, Some(bits)));
-            let numbers = numbers.split('.').map(|number| number.parse().ok()).collect::<Option<Vec<u8>>>()?;
+            let (numbers, bits) =
+                text.split_once('/').map_or((text, None), |(numbers, bits)| (numbers, Some(bits)));
+            let numbers = numbers
+                .split('.')
+                .map(|number| number.parse().ok())
+                .collect::<Option<Vec<u8>>>()?;
             let mut octets = [0; 4];
             octets.get_mut(..numbers.len())?.copy_from_slice(&numbers);
-            let bits = bits.map_or(Some(8 * numbers.len() as u32), |bits| bits.parse().ok()).filter(|bits| *bits <= 32)?;
+            let bits = bits
+                .map_or(Some(8 * numbers.len() as u32), |bits| bits.parse().ok())
+                .filter(|bits| *bits <= 32)?;
             Some(Self { base: octets.into(), bits })
         };
-        parse().ok_or_else(|| Error::new(ErrorKind::InvalidAddress, format_args!("{text:?} is not a subnet such as 10.1.0.0/16")))
+        parse().ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidAddress,
+                format_args!("{text:?} is not a subnet such as 10.1.0.0/16"),
+            )
+        })
     }
 }
 
@@ -42,7 +56,10 @@ impl Subnet {
     fn local_ip(self) -> Result<IpAddr, Error> {
         let holds = |ip: &IpAddr| matches!(ip, IpAddr::V4(ip) if (ip.to_bits() ^ self.base.to_bits()).leading_zeros() >= self.bits);
         sys::interfaces().into_iter().map(|(_, ip)| ip).find(holds).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidAddress, format_args!("no running interface is in the subnet {}/{}", self.base, self.bits))
+            Error::new(
+                ErrorKind::InvalidAddress,
+                format_args!("no running interface is in the subnet {}/{}", self.base, self.bits),
+            )
         })
     }
 }
@@ -62,7 +79,13 @@ impl Address {
         let mut address = self.clone();
         for route in &mut address.routes {
             let takes_ip = !matches!(route, Route::Ofi(ofi) if !ofi.has_ip_addresses());
-            if let (Route::Tcp(host @ Host::Unnamed, _) | Route::Ofi(OfiRoute { host: host @ Host::Unnamed, .. }), Some(subnet), true) = (route, subnet, takes_ip) {
+            if let (
+                Route::Tcp(host @ Host::Unnamed, _)
+                | Route::Ofi(OfiRoute { host: host @ Host::Unnamed, .. }),
+                Some(subnet),
+                true,
+            ) = (route, subnet, takes_ip)
+            {
                 *host = Host::Ip(subnet.local_ip()?);
             }
         }
@@ -72,12 +95,20 @@ impl Address {
     /// The address of a listener on these routes. Local peers try `sm` first, and others never do.
     pub(crate) fn of_listener(mut routes: Vec<Route>) -> Self {
         routes.sort_by_key(|route| !matches!(route, Route::Sm(_)));
-        Self { host: matches!(routes[..], [Route::Sm(_), _, ..]).then(|| THIS_HOST.clone()), routes }
+        Self {
+            host: matches!(routes[..], [Route::Sm(_), _, ..]).then(|| THIS_HOST.clone()),
+            routes,
+        }
     }
 
     /// The routes that can lead there from this host, last first.
     pub(crate) fn routes_from_here(&self) -> Vec<Route> {
         let is_elsewhere = self.host.as_ref().is_some_and(|host| *host != *THIS_HOST);
-        self.routes.iter().rev().filter(|route| !(is_elsewhere && matches!(route, Route::Sm(_)))).cloned().collect()
+        self.routes
+            .iter()
+            .rev()
+            .filter(|route| !(is_elsewhere && matches!(route, Route::Sm(_))))
+            .cloned()
+            .collect()
     }
 }

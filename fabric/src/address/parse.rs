@@ -21,7 +21,9 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim_start_matches('\u{feff}').trim();
         let qualified = text.strip_prefix("uid://").and_then(|rest| rest.split_once('#'));
-        let (host, rest) = qualified.filter(|(host, _)| name(host).is_ok()).map_or((None, text), |(host, rest)| (Some(host.into()), rest));
+        let (host, rest) = qualified
+            .filter(|(host, _)| name(host).is_ok())
+            .map_or((None, text), |(host, rest)| (Some(host.into()), rest));
         let routes = match text.len() {
             0 => Err("it is empty; try `sm://NAME` or `tcp://HOST:PORT`".into()),
             1..=MAX_TEXT => rest.split('#').map(route).collect(),

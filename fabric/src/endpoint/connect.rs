@@ -46,9 +46,7 @@ impl Endpoint {
     /// An address with a host name must come from [`Address::resolve`]. A new link goes on to an
     /// [`Event::Opened`](crate::Event::Opened) or an [`Event::Closed`](crate::Event::Closed).
     pub fn connect(&mut self, address: &Address, now: Time) -> Result<LinkId, Error> {
-        if let Some(link) =
-            self.link_at(address).filter(|link| self.is_usable(*link, now))
-        {
+        if let Some(link) = self.link_at(address).filter(|link| self.is_usable(*link, now)) {
             return Ok(link);
         }
         address.routes.iter().try_for_each(Route::check_complete)?;
@@ -121,7 +119,9 @@ impl Endpoint {
 
     fn dial(&mut self, id: LinkId, mut untried: Vec<Route>, now: Time) -> Result<Link, Error> {
         loop {
-            let route = untried.pop().ok_or_else(|| Error::new(ErrorKind::Unreachable, "its `sm` is on another host"))?;
+            let route = untried
+                .pop()
+                .ok_or_else(|| Error::new(ErrorKind::Unreachable, "its `sm` is on another host"))?;
             match self.transports.for_route(&route).and_then(|transport| transport.dial(id, &route))
             {
                 Ok(origin) => {

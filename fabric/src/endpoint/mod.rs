@@ -157,7 +157,10 @@ impl Endpoint {
 
     /// Names the other side of `link` for people, even before it is open.
     pub fn label(&self, link: LinkId) -> Option<&str> {
-        self.links.get(link.index()).filter(|entry| entry.id == link).map(|entry| entry.link.label())
+        self.links
+            .get(link.index())
+            .filter(|entry| entry.id == link)
+            .map(|entry| entry.link.label())
     }
 
     /// Queues one message, made of `parts`, on an open link. It leaves by the next flush or poll.

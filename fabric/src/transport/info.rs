@@ -20,14 +20,13 @@ pub struct TransportInfo {
 impl TransportInfo {
     pub(crate) fn built_in(kind: Kind) -> Self {
         let notes = match kind {
-            Kind::Sm => vec!["one host and one user; a descriptor and a mapping for each peer".into()],
+            Kind::Sm => {
+                vec!["one host and one user; a descriptor and a mapping for each peer".into()]
+            }
             Kind::Tcp => vec!["a descriptor for each peer".into()],
             _ => Vec::new(),
         };
-        Self { name: format!("{kind:?}").to_lowercase(),
-            threads: 0,
-            can_sleep: true,
-            notes }
+        Self { name: format!("{kind:?}").to_lowercase(), threads: 0, can_sleep: true, notes }
     }
 }
 
@@ -40,7 +39,8 @@ pub fn survey(settings: &Settings) -> Vec<(String, Result<TransportInfo, Error>)
     match ofi::providers(&settings.libfabric) {
         Ok(providers) => all.extend(providers.into_iter().map(|(provider, refused)| {
             let name = format!("ofi+{provider}");
-            let is_software = ["tcp", "udp", "sockets", "net"].iter().any(|core| provider.starts_with(core));
+            let is_software =
+                ["tcp", "udp", "sockets", "net"].iter().any(|core| provider.starts_with(core));
             let local = if is_software { format!("{name}://127.0.0.1") } else { name.clone() };
             let refusal =
                 |what| Err(Error::new(ErrorKind::Unsupported, format_args!("it refuses {what}")));

@@ -17,21 +17,28 @@ pub struct Server {
 
 impl Server {
     fn peer(&self) -> Result<Peer> {
-        Ok(Engine::new_with(&self.address, Config::default().call_timeout(Some(self.timeout)))?.peer(&self.address)?)
+        Ok(Engine::new_with(&self.address, Config::default().call_timeout(Some(self.timeout)))?
+            .peer(&self.address)?)
     }
 
     pub fn ping(&self, count: u32) -> Result<String> {
         let peer = self.peer()?;
         let round_trip = |value: u32| {
             let started = Instant::now();
-            ensure!(peer.call(PING, &u64::from(value)).wait()? == u64::from(value), "{peer} answered with another number");
+            ensure!(
+                peer.call(PING, &u64::from(value)).wait()? == u64::from(value),
+                "{peer} answered with another number"
+            );
             Ok(started.elapsed())
         };
         let connecting = round_trip(0)?;
         let mut times = (1..=count).map(round_trip).collect::<Result<Vec<_>>>()?;
         times.sort_unstable();
-        let [min, p50, p99, max] = [0, 50, 99, 100].map(|percent| times[(times.len() - 1) * percent / 100]);
-        Ok(format!("{peer}: connected in {connecting:.1?}\n{count} round trips: min {min:.1?}, p50 {p50:.1?}, p99 {p99:.1?}, max {max:.1?}\n"))
+        let [min, p50, p99, max] =
+            [0, 50, 99, 100].map(|percent| times[(times.len() - 1) * percent / 100]);
+        Ok(format!(
+            "{peer}: connected in {connecting:.1?}\n{count} round trips: min {min:.1?}, p50 {p50:.1?}, p99 {p99:.1?}, max {max:.1?}\n"
+        ))
     }
 
     pub fn info(&self) -> Result<Info> {

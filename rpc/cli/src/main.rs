@@ -64,11 +64,16 @@ fn run(command: Command) -> Result<String> {
         Command::Transports { json } => Ok(show::transports(json)),
         Command::Serve(options) => serve::serve(&options).map(|()| String::new()),
         Command::Ping { server, count } => server.ping(count),
-        Command::Info { server, json } => server.info().map(|info| if json { info.to_json() + "\n" } else { show::info(&info) }),
+        Command::Info { server, json } => {
+            server.info().map(|info| if json { info.to_json() + "\n" } else { show::info(&info) })
+        }
         Command::Config { from_margo: false, file } => Ok(Config::load(file)?.to_json() + "\n"),
         Command::Config { from_margo: true, file } => {
             let converted = Config::load_margo(file)?;
-            converted.left_out.iter().for_each(|key| eprintln!("left out, as it has no counterpart: {key}"));
+            converted
+                .left_out
+                .iter()
+                .for_each(|key| eprintln!("left out, as it has no counterpart: {key}"));
             Ok(converted.config.to_json() + "\n")
         }
         Command::Shutdown(server) => server.shut_down(),

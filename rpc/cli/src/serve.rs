@@ -34,29 +34,41 @@ pub struct Options {
 pub fn serve(options: &Options) -> Result<()> {
     let config = options.config.as_ref().map_or(Ok(Config::default()), Config::load)?;
     // The flag is for a busy server, and the socket wakes an idle one.
-    let (is_signalled, (signals, handler_end)) = (Arc::new(AtomicBool::new(false)), UnixStream::pair()?);
+    let (is_signalled, (signals, handler_end)) =
+        (Arc::new(AtomicBool::new(false)), UnixStream::pair()?);
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, Arc::clone(&is_signalled))?;
         signal_hook::low_level::pipe::register(signal, handler_end.try_clone()?)?;
     }
-    let engine = Engine::listen_with(&options.address, if options.allow_shutdown { config.allow_shutdown(true) } else { config })?;
+    let engine = Engine::listen_with(
+        &options.address,
+        if options.allow_shutdown { config.allow_shutdown(true) } else { config },
+    )?;
     if let Some(path) = options.address_file.clone() {
         engine.publish_address(&path)?;
         engine.on_close(|| drop(std::fs::remove_file(path)));
     }
-    writeln!(std::io::stdout(), "{}", engine.address().context("a listening engine has an address")?)?;
+    writeln!(
+        std::io::stdout(),
+        "{}",
+        engine.address().context("a listening engine has an address")?
+    )?;
 
     let (has_ended, ends) = UnixStream::pair()?;
     engine.on_close(|| drop(ends));
     engine.ready();
     let drives = !engine.info().progress_thread;
     while !is_signalled.load(Relaxed) && !engine.is_closed() {
-        let mut watched = vec![PollFd::new(&signals, PollFlags::IN), PollFd::new(&has_ended, PollFlags::IN)];
+        let mut watched =
+            vec![PollFd::new(&signals, PollFlags::IN), PollFd::new(&has_ended, PollFlags::IN)];
         if !drives {
             let _ = poll(&mut watched, None);
         } else if !engine.progress(BUSY)? {
             watched.push(PollFd::new(&engine, PollFlags::IN));
-            let _ = poll(&mut watched, engine.prepare_wait().and_then(|span| Timespec::try_from(span).ok()).as_ref());
+            let _ = poll(
+                &mut watched,
+                engine.prepare_wait().and_then(|span| Timespec::try_from(span).ok()).as_ref(),
+            );
             engine.finish_wait();
         }
     }

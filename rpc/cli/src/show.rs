@@ -5,11 +5,24 @@ use serde_json::json;
 
 /// Aligns the columns, and escapes what a peer may have put into a cell.
 fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let safe = |cell: String| cell.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect();
-    let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.into_iter().map(safe).collect()).collect();
-    let width = |column: usize| rows.iter().filter(|row| column + 1 < row.len()).map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let safe = |cell: String| {
+        cell.chars()
+            .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
+            .collect()
+    };
+    let rows: Vec<Vec<String>> =
+        rows.into_iter().map(|row| row.into_iter().map(safe).collect()).collect();
+    let width = |column: usize| {
+        rows.iter()
+            .filter(|row| column + 1 < row.len())
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
     let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
-    let line = |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    let line = |row: &Vec<String>| {
+        row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>()
+    };
     rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
 }
 
@@ -42,24 +55,71 @@ pub fn info(info: &Info) -> String {
     let mut facts = vec![
         row!["address", info.address.as_deref().unwrap_or("none")],
         row!["version", info.version],
-        row!["providers", info.providers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")],
+        row![
+            "providers",
+            info.providers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+        ],
         row!["progress thread", if info.progress_thread { "yes" } else { "no" }],
-        row!["cache", format!("{} hits, {} misses, {} evictions, {} bytes pinned", cache.hits, cache.misses, cache.evictions, cache.pinned_bytes)],
+        row![
+            "cache",
+            format!(
+                "{} hits, {} misses, {} evictions, {} bytes pinned",
+                cache.hits, cache.misses, cache.evictions, cache.pinned_bytes
+            )
+        ],
     ];
     facts.extend(info.transports.iter().map(|transport| row![transport.name, describe(transport)]));
     facts.extend(statistics.pools.iter().map(|pool| {
-        let load = format!("{} threads, {} busy, {} queued, {} done, {} refused", pool.threads, pool.busy, pool.queued, pool.done, pool.refused);
+        let load = format!(
+            "{} threads, {} busy, {} queued, {} done, {} refused",
+            pool.threads, pool.busy, pool.queued, pool.done, pool.refused
+        );
         row![format!("pool {}", pool.name), load]
     }));
-    let heading = row!["provider", "RPC", "pool", "count", "errors", "bytes in", "bytes out", "queue p50/p99 µs", "run p50/p99 µs", "types"];
+    let heading = row![
+        "provider",
+        "RPC",
+        "pool",
+        "count",
+        "errors",
+        "bytes in",
+        "bytes out",
+        "queue p50/p99 µs",
+        "run p50/p99 µs",
+        "types"
+    ];
     let rpcs = statistics.rpcs.iter().map(|rpc| {
-        let [queue, run] = [rpc.queue_time, rpc.run_time].map(|times| format!("{:.1}/{:.1}", times.p50_us, times.p99_us));
-        let (pool, types) = (rpc.pool.as_deref().unwrap_or("-"), if rpc.is_checked { "checked" } else { "unchecked" });
-        row![rpc.provider, rpc.name, pool, rpc.count, rpc.errors, rpc.bytes_in, rpc.bytes_out, queue, run, types]
+        let [queue, run] = [rpc.queue_time, rpc.run_time]
+            .map(|times| format!("{:.1}/{:.1}", times.p50_us, times.p99_us));
+        let (pool, types) = (
+            rpc.pool.as_deref().unwrap_or("-"),
+            if rpc.is_checked { "checked" } else { "unchecked" },
+        );
+        row![
+            rpc.provider,
+            rpc.name,
+            pool,
+            rpc.count,
+            rpc.errors,
+            rpc.bytes_in,
+            rpc.bytes_out,
+            queue,
+            run,
+            types
+        ]
     });
     let in_flight = info.in_flight.iter().map(|entry| {
-        row![format!("{:?}", entry.kind), entry.rpc.as_deref().unwrap_or("-"), entry.peer, format!("{:.1?}", entry.age)]
+        row![
+            format!("{:?}", entry.kind),
+            entry.rpc.as_deref().unwrap_or("-"),
+            entry.peer,
+            format!("{:.1?}", entry.age)
+        ]
     });
-    let sections = [table(facts), table([heading].into_iter().chain(rpcs)), table([row!["in flight", "RPC", "peer", "age"]].into_iter().chain(in_flight))];
+    let sections = [
+        table(facts),
+        table([heading].into_iter().chain(rpcs)),
+        table([row!["in flight", "RPC", "peer", "age"]].into_iter().chain(in_flight)),
+    ];
     sections.join("\n")
 }

@@ -23,7 +23,8 @@ fn run(status: i32, arguments: &[&str]) -> String {
 }
 
 fn scratch(name: &str, contents: &[u8]) -> String {
-    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-{name}", std::process::id()));
+    let path =
+        PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-{name}", std::process::id()));
     std::fs::write(&path, contents).unwrap();
     path.to_str().unwrap().into()
 }
@@ -58,7 +59,13 @@ fn a_server_is_pinged_inspected_and_shut_down() {
         let address = std::fs::read_to_string(&file).unwrap();
         assert!(run(0, &["ping", &address, "--count", "5"]).contains("5 round trips: min "));
         let info: Value = serde_json::from_str(&run(0, &["info", &address, "--json"])).unwrap();
-        assert!(info["statistics"]["rpcs"].as_array().unwrap().iter().any(|rpc| rpc["name"] == "caloris.ping" && rpc["count"] == 6));
+        assert!(
+            info["statistics"]["rpcs"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|rpc| rpc["name"] == "caloris.ping" && rpc["count"] == 6)
+        );
         assert!(run(0, &["info", &address]).contains("caloris.shutdown"));
         run(0, &["shutdown", &address]);
         assert!(server.0.wait().unwrap().success() && !std::fs::exists(&file).unwrap());
@@ -68,8 +75,13 @@ fn a_server_is_pinged_inspected_and_shut_down() {
 
 #[test]
 fn a_server_has_one_thread_never_wakes_while_idle_and_stops_on_a_signal() {
-    let threaded = scratch("threaded", br#"{"progress_thread": true, "pools": {"disk": {"threads": 2}}}"#);
-    for (signal, options, threads) in [(Signal::INT, &["sm"][..], 1), (Signal::TERM, &["tcp://127.0.0.1"], 1), (Signal::TERM, &["sm", "--config", &threaded], 4)] {
+    let threaded =
+        scratch("threaded", br#"{"progress_thread": true, "pools": {"disk": {"threads": 2}}}"#);
+    for (signal, options, threads) in [
+        (Signal::INT, &["sm"][..], 1),
+        (Signal::TERM, &["tcp://127.0.0.1"], 1),
+        (Signal::TERM, &["sm", "--config", &threaded], 4),
+    ] {
         let mut server = Server::start(options);
         assert!(run(1, &["shutdown", &server.1]).contains("`allow_shutdown` is off"));
         assert_eq!(server.status(&["Threads"]), format!("Threads:\t{threads}"));
@@ -86,11 +98,17 @@ fn a_server_has_one_thread_never_wakes_while_idle_and_stops_on_a_signal() {
 
 #[test]
 fn config_checks_and_converts() {
-    let margo = scratch("margo", b"\xef\xbb\xbf{\r\n\"rpc_thread_count\": 2, \"handle_cache_size\": 9}\r\n");
+    let margo = scratch(
+        "margo",
+        b"\xef\xbb\xbf{\r\n\"rpc_thread_count\": 2, \"handle_cache_size\": 9}\r\n",
+    );
     assert!(run(1, &["config", &margo]).contains("--from-margo"));
     let output = caloris(&["config", "--from-margo", &margo]).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("handle_cache_size"));
-    assert_eq!(run(0, &["config", &scratch("converted", &output.stdout)]).as_bytes(), output.stdout);
+    assert_eq!(
+        run(0, &["config", &scratch("converted", &output.stdout)]).as_bytes(),
+        output.stdout
+    );
     assert!(run(1, &["config", &scratch("wide", b"\xff\xfe{\0}\0")]).contains("UTF-16"));
     assert!(run(1, &["config", "/no/such/file"]).contains("/no/such/file: No such file"));
 }
@@ -98,8 +116,16 @@ fn config_checks_and_converts() {
 #[test]
 fn transports_lists_what_works_and_why_the_rest_does_not() {
     let all: Vec<Value> = serde_json::from_str(&run(0, &["transports", "--json"])).unwrap();
-    assert!(all[0]["name"] == "sm" && all[1]["name"] == "tcp" && all[1]["works"] == true && all[1]["threads"] == 0);
-    assert!(all.len() > 2 && all.iter().all(|entry| entry["works"] == true || entry["reason"].is_string()));
+    assert!(
+        all[0]["name"] == "sm"
+            && all[1]["name"] == "tcp"
+            && all[1]["works"] == true
+            && all[1]["threads"] == 0
+    );
+    assert!(
+        all.len() > 2
+            && all.iter().all(|entry| entry["works"] == true || entry["reason"].is_string())
+    );
 }
 
 #[test]

@@ -28,11 +28,7 @@ struct Server {
 impl Server {
     fn start(address: &str) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_caloris"));
-        let mut process = command
-            .args(["serve", address])
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut process = command.args(["serve", address]).stdout(Stdio::piped()).spawn().unwrap();
         let address =
             BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         Self { process, address }

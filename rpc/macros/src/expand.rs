@@ -13,7 +13,8 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     if !options.is_empty() {
         return Err(Error::new_spanned(options, "`service` takes no options"));
     }
-    let mut service: ItemTrait = syn::parse2(item).map_err(|error| Error::new(error.span(), "`service` goes on a trait"))?;
+    let mut service: ItemTrait =
+        syn::parse2(item).map_err(|error| Error::new(error.span(), "`service` goes on a trait"))?;
     if !service.generics.params.is_empty() {
         return Err(Error::new_spanned(&service.generics, "a service cannot be generic"));
     }
@@ -24,8 +25,12 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let methods = methods.collect::<Result<Vec<_>>>()?;
     let (visibility, name) = (service.vis.clone(), service.ident.clone());
     let client = format_ident!("{name}Client");
-    let pools: BTreeSet<_> = methods.iter().filter_map(|method| if let Place::Pool(pool) = &method.place { Some(pool) } else { None }).collect();
-    let (pools, registrations) = (pools.into_iter(), methods.iter().map(|method| registration(method, &client)));
+    let pools: BTreeSet<_> = methods
+        .iter()
+        .filter_map(|method| if let Place::Pool(pool) = &method.place { Some(pool) } else { None })
+        .collect();
+    let (pools, registrations) =
+        (pools.into_iter(), methods.iter().map(|method| registration(method, &client)));
     let [engine, provider] = ["engine", "provider"].map(hidden);
     service.items.push(parse_quote! {
         /// Serves this instance in `provider`. The pools are in alphabetical order.
@@ -42,7 +47,8 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
             ::core::result::Result::Ok(())
         }
     });
-    let (calls, doc) = (methods.iter().map(|method| call(method, &name)), format!("Calls a peer's [`{name}`]."));
+    let (calls, doc) =
+        (methods.iter().map(|method| call(method, &name)), format!("Calls a peer's [`{name}`]."));
     Ok(quote! {
         #service
 
@@ -88,9 +94,17 @@ fn call(method: &Method, service: &Ident) -> TokenStream {
     let Method { name, docs, parameters, reply, .. } = method;
     let (constant, wire_name) = (constant(method), format!("{service}.{}", name.unraw()));
     let arguments = tuple(parameters.iter().map(|(_, kind)| quote!(#kind)).collect());
-    let values = tuple(parameters.iter().map(|(name, kind)| quote!(::caloris::__private::encoded_as::<#kind, _>(#name))).collect());
-    let inputs = parameters.iter().map(|(name, kind)| quote!(#name: &(impl ::caloris::EncodesAs<#kind> + ?::core::marker::Sized)));
-    let (unchecked, doc) = (method.is_unchecked.then(|| quote!(.unchecked())), format!("The RPC `{wire_name}`."));
+    let values = tuple(
+        parameters
+            .iter()
+            .map(|(name, kind)| quote!(::caloris::__private::encoded_as::<#kind, _>(#name)))
+            .collect(),
+    );
+    let inputs = parameters.iter().map(
+        |(name, kind)| quote!(#name: &(impl ::caloris::EncodesAs<#kind> + ?::core::marker::Sized)),
+    );
+    let (unchecked, doc) =
+        (method.is_unchecked.then(|| quote!(.unchecked())), format!("The RPC `{wire_name}`."));
     let verb = if method.is_one_way { quote!(notify) } else { quote!(call) };
     quote! {
         #[doc = #doc]
@@ -105,15 +119,27 @@ fn call(method: &Method, service: &Ident) -> TokenStream {
 
 fn registration(method: &Method, client: &Ident) -> TokenStream {
     let (name, constant) = (&method.name, constant(method));
-    let [engine, provider, service, request] = ["engine", "provider", "service", "request"].map(hidden);
+    let [engine, provider, service, request] =
+        ["engine", "provider", "service", "request"].map(hidden);
     let names: Vec<_> = method.parameters.iter().map(|(name, _)| quote!(#name)).collect();
     let pattern = tuple(names.clone());
-    let (bound, passed) = if method.takes_request { (quote!(#request), Some(quote!(#request,))) } else { (quote!(_), None) };
-    let (rpc, run) = (quote!(#client::#constant.at(#provider)), quote!(Self::#name(&#service, #passed #(#names),*)));
+    let (bound, passed) = if method.takes_request {
+        (quote!(#request), Some(quote!(#request,)))
+    } else {
+        (quote!(_), None)
+    };
+    let (rpc, run) = (
+        quote!(#client::#constant.at(#provider)),
+        quote!(Self::#name(&#service, #passed #(#names),*)),
+    );
     let handle = match &method.place {
         Place::Inline => quote_spanned!(name.span()=> #engine.handle(#rpc, move |#pattern| #run)),
-        Place::Future => quote_spanned!(name.span()=> #engine.handle_async(#rpc, move |#bound, #pattern| async move { #run.await })),
-        Place::Pool(pool) => quote_spanned!(name.span()=> #engine.handle_on(#pool, #rpc, move |#bound, #pattern| #run)),
+        Place::Future => {
+            quote_spanned!(name.span()=> #engine.handle_async(#rpc, move |#bound, #pattern| async move { #run.await }))
+        }
+        Place::Pool(pool) => {
+            quote_spanned!(name.span()=> #engine.handle_on(#pool, #rpc, move |#bound, #pattern| #run))
+        }
     };
     quote! {
         let #service = ::std::sync::Arc::clone(&self);

@@ -20,5 +20,7 @@ use proc_macro::TokenStream;
 /// handler, and `#[unchecked]` leaves out the check of the types.
 #[proc_macro_attribute]
 pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
-    expand::service(options.into(), item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+    expand::service(options.into(), item.into())
+        .unwrap_or_else(syn::Error::into_compile_error)
+        .into()
 }

@@ -1,6 +1,9 @@
 //! Reading one method of a service.
 
-use syn::{Error, FnArg, GenericArgument, Ident, Pat, PathArguments, Result, ReturnType, TraitItemFn, Type, parse_quote};
+use syn::{
+    Error, FnArg, GenericArgument, Ident, Pat, PathArguments, Result, ReturnType, TraitItemFn,
+    Type, parse_quote,
+};
 
 /// The client and the trait have methods of these names already.
 const TAKEN: [&str; 3] = ["new", "at", "register"];
@@ -28,7 +31,9 @@ fn last_segment(kind: &Type) -> Option<&syn::PathSegment> {
 
 /// The `T` of `Result<T>`.
 fn success_of(kind: &Type) -> Option<Type> {
-    let PathArguments::AngleBracketed(arguments) = &last_segment(kind).filter(|last| last.ident == "Result")?.arguments else {
+    let PathArguments::AngleBracketed(arguments) =
+        &last_segment(kind).filter(|last| last.ident == "Result")?.arguments
+    else {
         return None;
     };
     match arguments.args.iter().collect::<Vec<_>>()[..] {
@@ -40,21 +45,40 @@ fn success_of(kind: &Type) -> Option<Type> {
 impl Method {
     /// Takes caloris's attributes off the method, and makes its future `Send`.
     pub fn extract(method: &mut TraitItemFn) -> Result<Self> {
-        let mut take = |name| method.attrs.extract_if(.., |attribute| attribute.path().is_ident(name)).last();
-        let (pool, is_one_way, is_unchecked) = (take("on"), take("one_way").is_some(), take("unchecked").is_some());
+        let mut take =
+            |name| method.attrs.extract_if(.., |attribute| attribute.path().is_ident(name)).last();
+        let (pool, is_one_way, is_unchecked) =
+            (take("on"), take("one_way").is_some(), take("unchecked").is_some());
         let signature = &method.sig;
         let fault = |at: &dyn quote::ToTokens, why: &str| Err(Error::new_spanned(at, why));
         if TAKEN.iter().any(|taken| signature.ident == taken) {
-            return fault(&signature.ident, "the generated code has a method of this name; choose another");
+            return fault(
+                &signature.ident,
+                "the generated code has a method of this name; choose another",
+            );
         }
         if !signature.generics.params.is_empty() {
-            return fault(&signature.generics, "an RPC cannot be generic: both sides have to know its types");
+            return fault(
+                &signature.generics,
+                "an RPC cannot be generic: both sides have to know its types",
+            );
         }
-        if !signature.receiver().is_some_and(|own| own.reference.is_some() && own.mutability.is_none()) {
-            return fault(&signature.ident, "an RPC takes `&self`: calls share the service, so keep what changes in a `Mutex`");
+        if !signature
+            .receiver()
+            .is_some_and(|own| own.reference.is_some() && own.mutability.is_none())
+        {
+            return fault(
+                &signature.ident,
+                "an RPC takes `&self`: calls share the service, so keep what changes in a `Mutex`",
+            );
         }
         let place = match (pool, signature.asyncness) {
-            (Some(pool), Some(_)) => return fault(&pool, "a method is `async` or runs on a pool, not both; an async one can await `pool.run`"),
+            (Some(pool), Some(_)) => {
+                return fault(
+                    &pool,
+                    "a method is `async` or runs on a pool, not both; an async one can await `pool.run`",
+                );
+            }
             (Some(pool), None) => Place::Pool(pool.parse_args()?),
             (None, Some(_)) => Place::Future,
             (None, None) => Place::Inline,
@@ -64,19 +88,45 @@ impl Method {
             let FnArg::Typed(input) = input else { continue };
             let is_request = last_segment(&input.ty).is_some_and(|last| last.ident == "Request");
             match (&*input.pat, &*input.ty) {
-                _ if is_request && position == 1 && !matches!(place, Place::Inline) => takes_request = true,
-                _ if is_request => return fault(input, "a `Request` comes right after `&self`, in a method that is `async` or `#[on(pool)]`"),
-                (_, Type::Reference(_) | Type::ImplTrait(_)) => return fault(&input.ty, "an argument is an owned type, such as `String`; callers can still pass a `&str`"),
+                _ if is_request && position == 1 && !matches!(place, Place::Inline) => {
+                    takes_request = true
+                }
+                _ if is_request => {
+                    return fault(
+                        input,
+                        "a `Request` comes right after `&self`, in a method that is `async` or `#[on(pool)]`",
+                    );
+                }
+                (_, Type::Reference(_) | Type::ImplTrait(_)) => {
+                    return fault(
+                        &input.ty,
+                        "an argument is an owned type, such as `String`; callers can still pass a `&str`",
+                    );
+                }
                 (Pat::Ident(name), kind) => parameters.push((name.ident.clone(), kind.clone())),
                 (pattern, _) => return fault(pattern, "give the argument a plain name"),
             }
         }
-        let output: Type = if let ReturnType::Type(_, kind) = &signature.output { (**kind).clone() } else { parse_quote!(()) };
+        let output: Type = if let ReturnType::Type(_, kind) = &signature.output {
+            (**kind).clone()
+        } else {
+            parse_quote!(())
+        };
         let reply = match (&place, success_of(&output)) {
             (Place::Inline, None) => output.clone(),
-            (Place::Inline, Some(_)) => return fault(&output, "a plain method returns its reply itself; spell out both types of a `Result`, or make it `async`"),
+            (Place::Inline, Some(_)) => {
+                return fault(
+                    &output,
+                    "a plain method returns its reply itself; spell out both types of a `Result`, or make it `async`",
+                );
+            }
             (_, Some(success)) => success,
-            (_, None) => return fault(&signature.ident, "a method that is `async` or `#[on(pool)]` returns `caloris::Result<Reply>`"),
+            (_, None) => {
+                return fault(
+                    &signature.ident,
+                    "a method that is `async` or `#[on(pool)]` returns `caloris::Result<Reply>`",
+                );
+            }
         };
         if is_one_way && !matches!(&reply, Type::Tuple(tuple) if tuple.elems.is_empty()) {
             return fault(&reply, "a one-way call has no reply");
@@ -86,7 +136,12 @@ impl Method {
             method.sig.output = parse_quote!(-> impl ::core::future::Future<Output = #output> + ::core::marker::Send);
             method.default = method.default.take().map(|body| parse_quote!({ async move #body }));
         }
-        let docs = method.attrs.iter().filter(|attribute| attribute.path().is_ident("doc")).cloned().collect();
+        let docs = method
+            .attrs
+            .iter()
+            .filter(|attribute| attribute.path().is_ident("doc"))
+            .cloned()
+            .collect();
         Ok(Self { name, docs, place, takes_request, parameters, reply, is_one_way, is_unchecked })
     }
 }

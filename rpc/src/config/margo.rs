@@ -43,7 +43,11 @@ struct Source(Value);
 
 impl Source {
     fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
-        let value = self.0.pointer_mut(&format!("/{}", key.replace('.', "/"))).map(Value::take).unwrap_or_default();
+        let value = self
+            .0
+            .pointer_mut(&format!("/{}", key.replace('.', "/")))
+            .map(Value::take)
+            .unwrap_or_default();
         serde_json::from_value(value).map_err(|cause| invalid(format_args!("`{key}`: {cause}")))
     }
 
@@ -53,11 +57,18 @@ impl Source {
 }
 
 fn list_leaves(value: &Value, path: &str, leaves: &mut Vec<String>) {
-    let below = |key: &dyn std::fmt::Display| if path.is_empty() { key.to_string() } else { format!("{path}.{key}") };
+    let below = |key: &dyn std::fmt::Display| {
+        if path.is_empty() { key.to_string() } else { format!("{path}.{key}") }
+    };
     match value {
         Value::Null => {}
-        Value::Object(fields) => fields.iter().for_each(|(key, value)| list_leaves(value, &below(key), leaves)),
-        Value::Array(items) => items.iter().enumerate().for_each(|(index, item)| list_leaves(item, &below(&index), leaves)),
+        Value::Object(fields) => {
+            fields.iter().for_each(|(key, value)| list_leaves(value, &below(key), leaves))
+        }
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .for_each(|(index, item)| list_leaves(item, &below(&index), leaves)),
         _ => leaves.push(path.into()),
     }
 }
@@ -71,7 +82,9 @@ impl Config {
     /// Converts a file of Margo's. Blocks.
     pub fn load_margo(path: impl AsRef<Path>) -> Result<Converted> {
         let path = path.as_ref();
-        json::read(path).and_then(|text| Self::from_margo(&text)).map_err(|error| error.during(path.display()))
+        json::read(path)
+            .and_then(|text| Self::from_margo(&text))
+            .map_err(|error| error.during(path.display()))
     }
 }
 
@@ -79,8 +92,10 @@ fn convert(margo: Map<String, Value>) -> Result<Converted> {
     let (mut source, mut config) = (Source(margo.into()), Config::default());
     config.progress_thread = source.take("use_progress_thread")?.unwrap_or(false);
     config.auto_sm = source.take("mercury.auto_sm")?.unwrap_or(false);
-    config.ip_subnet = source.take::<String>("mercury.ip_subnet")?.filter(|subnet| !subnet.is_empty());
-    let (never_blocks, longest_sleep) = (source.take("mercury.na_no_block")?, source.take::<u64>("progress_timeout_ub_msec")?);
+    config.ip_subnet =
+        source.take::<String>("mercury.ip_subnet")?.filter(|subnet| !subnet.is_empty());
+    let (never_blocks, longest_sleep) =
+        (source.take("mercury.na_no_block")?, source.take::<u64>("progress_timeout_ub_msec")?);
     config.waiting = match source.take::<u64>("progress_spindown_msec")? {
         _ if never_blocks == Some(true) || longest_sleep == Some(0) => Waiting::Spin,
         Some(0) => Waiting::Sleep,
@@ -94,35 +109,51 @@ fn convert(margo: Map<String, Value>) -> Result<Converted> {
 /// Each xstream becomes a thread of the first pool that it serves. Returns what that leaves out.
 fn convert_pools(source: &mut Source, config: &mut Config) -> Result<Vec<String>> {
     let count = source.len("pools");
-    let name = |index| Ok(source.take(&format!("argobots.pools.{index}.name"))?.unwrap_or(format!("pool{index}")));
+    let name = |index| {
+        Ok(source.take(&format!("argobots.pools.{index}.name"))?.unwrap_or(format!("pool{index}")))
+    };
     let names = (0..count).map(name).collect::<Result<Vec<String>>>()?;
     let resolve = |key: &str, pool: &Value| {
-        let name = pool.as_u64().and_then(|index| names.get(index as usize)).map(String::as_str).or(pool.as_str());
+        let name = pool
+            .as_u64()
+            .and_then(|index| names.get(index as usize))
+            .map(String::as_str)
+            .or(pool.as_str());
         let known = name.filter(|name| *name == PRIMARY || names.iter().any(|known| known == name));
-        known.map(str::to_owned).ok_or_else(|| invalid(format_args!("`{key}`: there is no pool {pool}")))
+        known
+            .map(str::to_owned)
+            .ok_or_else(|| invalid(format_args!("`{key}`: there is no pool {pool}")))
     };
-    let mut pools: BTreeMap<_, _> = names.iter().map(|name| (name.clone(), PoolConfig::new(0))).collect();
+    let mut pools: BTreeMap<_, _> =
+        names.iter().map(|name| (name.clone(), PoolConfig::new(0))).collect();
     let mut left_out = Vec::new();
     for index in 0..source.len("xstreams") {
         let key = |field| format!("argobots.xstreams.{index}.{field}");
         let is_primary = source.take::<String>(&key("name"))?.is_some_and(|name| name == PRIMARY);
         let served: Vec<Value> = source.take(&key("scheduler.pools"))?.unwrap_or_default();
-        left_out.extend((1..served.len()).map(|later| format!("{}.{later}", key("scheduler.pools"))));
+        left_out
+            .extend((1..served.len()).map(|later| format!("{}.{later}", key("scheduler.pools"))));
         let Some(first) = served.first().filter(|_| !is_primary) else { continue };
-        let pool = pools.entry(resolve(&key("scheduler.pools"), first)?).or_insert(PoolConfig::new(0));
+        let pool =
+            pools.entry(resolve(&key("scheduler.pools"), first)?).or_insert(PoolConfig::new(0));
         pool.threads += 1;
-        pool.cpus.extend(source.take::<i64>(&key("cpubind"))?.and_then(|cpu| usize::try_from(cpu).ok()));
+        pool.cpus
+            .extend(source.take::<i64>(&key("cpubind"))?.and_then(|cpu| usize::try_from(cpu).ok()));
         pool.cpus.extend(source.take::<Vec<usize>>(&key("affinity"))?.unwrap_or_default());
         pool.cpus.sort_unstable();
         pool.cpus.dedup();
     }
     let mut named = |key| source.take::<Value>(key)?.map(|pool| resolve(key, &pool)).transpose();
     let (progress_pool, rpc_pool) = (named("progress_pool")?, named("rpc_pool")?);
-    if let Some(pool) = progress_pool.filter(|pool| pool != PRIMARY).and_then(|pool| pools.remove(&pool)) {
+    if let Some(pool) =
+        progress_pool.filter(|pool| pool != PRIMARY).and_then(|pool| pools.remove(&pool))
+    {
         (config.progress_thread, config.progress_cpus) = (true, pool.cpus);
     }
     match (rpc_pool, source.take::<i64>("rpc_thread_count")?) {
-        (None, Some(threads @ 1..)) => drop(pools.insert("rpc".into(), PoolConfig::new(threads as usize))),
+        (None, Some(threads @ 1..)) => {
+            drop(pools.insert("rpc".into(), PoolConfig::new(threads as usize)))
+        }
         // Here each handler names its pool when it is registered.
         (Some(_), _) => left_out.push("rpc_pool".into()),
         _ => {}

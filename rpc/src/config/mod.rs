@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::margo::Converted;
 use crate::protocol::Limits;
-use crate::threads::{Spawner, cpus_exist};
 use crate::sim::Network;
+use crate::threads::{Spawner, cpus_exist};
 use crate::{Error, ErrorKind, Result, ThreadBody};
 
 /// How a thread that drives an engine waits for work.
@@ -70,8 +70,12 @@ impl PoolConfig {
 
     pub(crate) fn check(&self, name: &str) -> Result<()> {
         match self {
-            _ if !cpus_exist(&self.cpus) => Err(invalid(format_args!("`pools.{name}.cpus` must name CPUs that this host has"))),
-            Self { threads: 65537.., .. } => Err(invalid(format_args!("`pools.{name}.threads` must be at most 65536"))),
+            _ if !cpus_exist(&self.cpus) => {
+                Err(invalid(format_args!("`pools.{name}.cpus` must name CPUs that this host has")))
+            }
+            Self { threads: 65537.., .. } => {
+                Err(invalid(format_args!("`pools.{name}.threads` must be at most 65536")))
+            }
             _ => Ok(()),
         }
     }
@@ -190,7 +194,10 @@ impl Config {
     /// Has `spawn` start every thread, in place of `std::thread`. It gets a name and the thread's
     /// body, which it may run now or later, but on a thread of the operating system's.
     #[must_use]
-    pub fn spawner(mut self, spawn: impl Fn(&str, ThreadBody) -> std::io::Result<()> + Send + Sync + 'static) -> Self {
+    pub fn spawner(
+        mut self,
+        spawn: impl Fn(&str, ThreadBody) -> std::io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
         self.spawner = Spawner(Arc::new(spawn));
         self
     }
@@ -202,7 +209,11 @@ impl Config {
     pub(crate) fn check(&self) -> Result<()> {
         self.pools.iter().try_for_each(|(name, pool)| pool.check(name))?;
         let rules = [
-            ("ip_subnet", self.ip_subnet.is_some() == self.subnet().is_some(), "a subnet such as 10.1.0.0/16".into()),
+            (
+                "ip_subnet",
+                self.ip_subnet.is_some() == self.subnet().is_some(),
+                "a subnet such as 10.1.0.0/16".into(),
+            ),
             ("progress_cpus", cpus_exist(&self.progress_cpus), "CPUs that this host has".into()),
             ("libfabric", self.libfabric.to_str().is_some(), "a path in UTF-8".into()),
             (
@@ -221,9 +232,7 @@ impl Config {
             ("silence_timeout", !self.silence_timeout.is_zero(), "more than zero".into()),
         ];
         match rules.into_iter().find(|(_, holds, _)| !holds) {
-            Some((key, _, rule)) => {
-                Err(invalid(format_args!("`{key}` must be {rule}")))
-            }
+            Some((key, _, rule)) => Err(invalid(format_args!("`{key}` must be {rule}"))),
             None => Ok(()),
         }
     }

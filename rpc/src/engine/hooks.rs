@@ -40,7 +40,10 @@ pub struct Hook {
 impl Hook {
     /// Takes the hook out again, as a provider that is removed early would.
     pub fn withdraw(self) {
-        let _action = self.shared.upgrade().and_then(|shared| shared.hooks.0.lock().as_mut()?.1.remove(&self.key));
+        let _action = self
+            .shared
+            .upgrade()
+            .and_then(|shared| shared.hooks.0.lock().as_mut()?.1.remove(&self.key));
     }
 }
 
@@ -92,8 +95,17 @@ impl Action {
 
 impl Shared {
     pub fn report_gone(&self, peer: PeerId) {
-        let watcher = |action: &Action| if let Action::PeerGone(hook) = action { Some(Arc::clone(hook)) } else { None };
-        let watchers: Vec<_> = self.hooks.0.lock().iter().flat_map(|(_, all)| all.values()).filter_map(watcher).collect();
+        let watcher = |action: &Action| {
+            if let Action::PeerGone(hook) = action { Some(Arc::clone(hook)) } else { None }
+        };
+        let watchers: Vec<_> = self
+            .hooks
+            .0
+            .lock()
+            .iter()
+            .flat_map(|(_, all)| all.values())
+            .filter_map(watcher)
+            .collect();
         for hook in watchers {
             let _ = catch_unwind(AssertUnwindSafe(|| hook(peer)));
         }
@@ -124,7 +136,10 @@ impl Shared {
 
     pub(super) fn run_close_hooks(&self) {
         let hooks = self.hooks.0.lock().take();
-        hooks.into_iter().flat_map(|(_, actions)| actions.into_values().rev()).for_each(Action::run_at_close);
+        hooks
+            .into_iter()
+            .flat_map(|(_, actions)| actions.into_values().rev())
+            .for_each(Action::run_at_close);
     }
 }
 

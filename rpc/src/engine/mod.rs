@@ -107,9 +107,11 @@ impl Engine {
     /// Writes the address to a file, so that a reader finds all of it or no file. Blocks.
     pub fn publish_address(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, address) = (path.as_ref(), self.address());
-        let address = address.ok_or_else(|| Error::new(ErrorKind::InvalidAddress, "the engine does not listen"))?;
+        let address = address
+            .ok_or_else(|| Error::new(ErrorKind::InvalidAddress, "the engine does not listen"))?;
         let draft = path.with_file_name(format!(".caloris-{:?}", self.shared.id));
-        let written = std::fs::write(&draft, format!("{address}\n")).and_then(|()| std::fs::rename(&draft, path));
+        let written = std::fs::write(&draft, format!("{address}\n"))
+            .and_then(|()| std::fs::rename(&draft, path));
         written.map_err(|cause| {
             let _ = std::fs::remove_file(&draft);
             Error::from(cause).during(format_args!("writing the address to {}", path.display()))
@@ -118,7 +120,8 @@ impl Engine {
 
     /// The settings in effect, with the pools and the progress thread that were added later.
     pub fn config(&self) -> Config {
-        let mut config = self.shared.config.clone().progress_thread(self.shared.has_progress_thread());
+        let mut config =
+            self.shared.config.clone().progress_thread(self.shared.has_progress_thread());
         config.pools = self.shared.pools.lock().iter().filter_map(ThreadPool::config).collect();
         config
     }

@@ -91,12 +91,21 @@ fn serve(shared: &Arc<Shared>, mut arrival: Arrival, in_event: &[u8], now: Time,
     match &arrival.handler.body {
         Body::Inline(handler) => {
             let reply = catching(|| handler(bytes, shared.depth())).flatten();
-            respond(shared, arrival.envelope, arrival.ticket.as_deref(), &arrival.handler.meter, started, reply);
+            respond(
+                shared,
+                arrival.envelope,
+                arrival.ticket.as_deref(),
+                &arrival.handler.meter,
+                started,
+                reply,
+            );
         }
         Body::Deferred(handler) => {
             let duty = Duty::new(
                 shared,
-                arrival.ticket.take().expect("only inline requests go without a ticket"), started);
+                arrival.ticket.take().expect("only inline requests go without a ticket"),
+                started,
+            );
             // The duty answers as it unwinds.
             let _ = catching(|| handler(bytes, duty));
         }
@@ -108,7 +117,14 @@ fn refuse(shared: &Arc<Shared>, arrival: &Arrival, why: Error) {
     if arrival.envelope.is_one_way {
         tracing::warn!(rpc = arrival.handler.name.text, %why, "a one-way call is not run");
     }
-    respond(shared, arrival.envelope, arrival.ticket.as_deref(), &arrival.handler.meter, None, Err(why));
+    respond(
+        shared,
+        arrival.envelope,
+        arrival.ticket.as_deref(),
+        &arrival.handler.meter,
+        None,
+        Err(why),
+    );
 }
 
 /// A request that waits outside the protocol's care. If it is dropped, its caller is told.

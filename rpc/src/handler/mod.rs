@@ -147,8 +147,15 @@ impl Engine {
     pub fn remove_provider(&self, provider: Provider) -> usize {
         let mut core = self.shared.lock();
         let all = core.registry.all();
-        let is_its_own = |name: Name| name.id.provider == provider && !(provider == Provider(0) && name.text.starts_with("caloris."));
-        let count = all.iter().filter(|handler| is_its_own(handler.name)).filter_map(|handler| core.registry.remove(handler.name)).count();
+        let is_its_own = |name: Name| {
+            name.id.provider == provider
+                && !(provider == Provider(0) && name.text.starts_with("caloris."))
+        };
+        let count = all
+            .iter()
+            .filter(|handler| is_its_own(handler.name))
+            .filter_map(|handler| core.registry.remove(handler.name))
+            .count();
         // The handlers are dropped after this, with `all`.
         drop(core);
         count
@@ -163,8 +170,10 @@ impl Engine {
         let fingerprints =
             self.shared.lock_with_fingerprints(rpc.is_checked.then(Types::of::<A, R>)).1;
         let signature = format!("{} -> {}", type_name::<A>(), type_name::<R>());
-        let (meter, now) = (Arc::new(Meter::new(rpc.name(), self.shared.config.statistics)), self.shared.now());
-        let handler = Arc::new(Handler { name: rpc.name, fingerprints, signature, pool, meter, body });
+        let (meter, now) =
+            (Arc::new(Meter::new(rpc.name(), self.shared.config.statistics)), self.shared.now());
+        let handler =
+            Arc::new(Handler { name: rpc.name, fingerprints, signature, pool, meter, body });
         let mut core = self.shared.lock();
         core.note_registration(now);
         if core.phase == Phase::Closed {

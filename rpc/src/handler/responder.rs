@@ -83,7 +83,14 @@ impl Duty {
 
     fn answer(&mut self, reply: Result<Scratch>) {
         if let Some(ticket) = self.ticket.take() {
-            respond(&self.shared, ticket.envelope, Some(&ticket), &ticket.meter, self.started, reply);
+            respond(
+                &self.shared,
+                ticket.envelope,
+                Some(&ticket),
+                &ticket.meter,
+                self.started,
+                reply,
+            );
         }
     }
 }
@@ -101,7 +108,11 @@ impl Drop for Duty {
 pub(super) fn respond(
     shared: &Shared,
     envelope: Envelope,
-    ticket: Option<&Ticket>, meter: &Meter, started: Option<Time>, reply: Result<Scratch>) {
+    ticket: Option<&Ticket>,
+    meter: &Meter,
+    started: Option<Time>,
+    reply: Result<Scratch>,
+) {
     if let Some(started) = started {
         meter.time(started - envelope.arrived, shared.now() - started);
     }
@@ -117,8 +128,12 @@ pub(super) fn respond(
     let mut core = shared.lock();
     meter.count(envelope.size, parcel.as_ref().ok().map(|parcel| parcel.size));
     match parcel {
-        Ok(Parcel { payload, exposure: None, .. }) => core.respond(envelope, ticket, Response::Value(&payload)),
-        Ok(Parcel { payload, size, exposure: Some(exposure) }) => core.respond(envelope, ticket, Response::Large(&payload, size, exposure)),
+        Ok(Parcel { payload, exposure: None, .. }) => {
+            core.respond(envelope, ticket, Response::Value(&payload))
+        }
+        Ok(Parcel { payload, size, exposure: Some(exposure) }) => {
+            core.respond(envelope, ticket, Response::Large(&payload, size, exposure))
+        }
         Err(error) => core.respond(envelope, ticket, Response::Failure(&error)),
     }
 }

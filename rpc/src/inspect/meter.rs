@@ -34,7 +34,9 @@ impl Meter {
     /// Call it under the engine's lock, which spares the cost of atomic additions.
     #[inline]
     pub fn count(&self, bytes_in: usize, bytes_out: Option<usize>) {
-        let add = |counter: &AtomicU64, more: usize| counter.store(counter.load(Relaxed).wrapping_add(more as u64), Relaxed);
+        let add = |counter: &AtomicU64, more: usize| {
+            counter.store(counter.load(Relaxed).wrapping_add(more as u64), Relaxed)
+        };
         if self.is_on {
             add(&self.count, 1);
             add(&self.bytes_in, bytes_in);
@@ -51,7 +53,11 @@ impl Meter {
     #[cold]
     pub fn time(&self, queued: Duration, ran: Duration) {
         // Fixed bounds, so that recording never allocates: up to an hour, to one part in sixteen.
-        let fresh = || [(); 2].map(|()| Histogram::new_with_max(3_600_000_000_000, 1).expect("the bounds are valid"));
+        let fresh = || {
+            [(); 2].map(|()| {
+                Histogram::new_with_max(3_600_000_000_000, 1).expect("the bounds are valid")
+            })
+        };
         let mut times = self.times.lock();
         for (histogram, time) in times.get_or_insert_with(fresh).iter_mut().zip([queued, ran]) {
             histogram.saturating_record(time.as_nanos() as u64);
@@ -63,7 +69,11 @@ impl Handler {
     pub(super) fn statistics(&self) -> RpcStatistics {
         let (meter, times) = (&self.meter, self.meter.times.lock());
         let percentiles = |index: usize| {
-            let at = |quantile| times.as_ref().map_or(0.0, |times| times[index].value_at_quantile(quantile) as f64 / 1e3);
+            let at = |quantile| {
+                times
+                    .as_ref()
+                    .map_or(0.0, |times| times[index].value_at_quantile(quantile) as f64 / 1e3)
+            };
             Percentiles { p50_us: at(0.5), p99_us: at(0.99), max_us: at(1.0) }
         };
         RpcStatistics {

@@ -140,7 +140,9 @@ impl Info {
 
     /// Undoes [`Info::to_json`].
     pub fn from_json(json: &str) -> Result<Self> {
-        serde_json::from_str(json).map_err(|cause| crate::Error::new(crate::ErrorKind::Protocol, format_args!("unreadable info: {cause}")))
+        serde_json::from_str(json).map_err(|cause| {
+            crate::Error::new(crate::ErrorKind::Protocol, format_args!("unreadable info: {cause}"))
+        })
     }
 }
 

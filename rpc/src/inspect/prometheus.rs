@@ -12,7 +12,10 @@ struct Text(String);
 impl Text {
     /// One metric, with a sample for each set of labels.
     fn family(&mut self, name: &str, samples: impl IntoIterator<Item = (String, f64)>) {
-        self.0 += &format!("# TYPE caloris_{name} {}\n", if name.ends_with("_total") { "counter" } else { "gauge" });
+        self.0 += &format!(
+            "# TYPE caloris_{name} {}\n",
+            if name.ends_with("_total") { "counter" } else { "gauge" }
+        );
         for (labels, value) in samples {
             let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
             self.0 += &format!("caloris_{name}{labels} {value}\n");
@@ -24,7 +27,9 @@ impl Statistics {
     /// The same figures, for a `/metrics` page or a textfile collector.
     pub fn to_prometheus(&self) -> String {
         let mut text = Text::default();
-        let of_rpc = |rpc: &RpcStatistics| format!("rpc={},provider=\"{}\"", quoted(&rpc.name), rpc.provider);
+        let of_rpc = |rpc: &RpcStatistics| {
+            format!("rpc={},provider=\"{}\"", quoted(&rpc.name), rpc.provider)
+        };
         let mut per_rpc = |name, figure: fn(&RpcStatistics) -> u64| {
             text.family(name, self.rpcs.iter().map(|rpc| (of_rpc(rpc), figure(rpc) as f64)));
         };
@@ -35,14 +40,20 @@ impl Statistics {
         let mut times = |name, figure: fn(&RpcStatistics) -> Percentiles| {
             let samples = self.rpcs.iter().flat_map(|rpc| {
                 let Percentiles { p50_us, p99_us, max_us } = figure(rpc);
-                [(0.5, p50_us), (0.99, p99_us), (1.0, max_us)].map(|(at, time)| (format!("{},quantile=\"{at}\"", of_rpc(rpc)), time / 1e6))
+                [(0.5, p50_us), (0.99, p99_us), (1.0, max_us)]
+                    .map(|(at, time)| (format!("{},quantile=\"{at}\"", of_rpc(rpc)), time / 1e6))
             });
             text.family(name, samples);
         };
         times("queue_seconds", |rpc| rpc.queue_time);
         times("run_seconds", |rpc| rpc.run_time);
         let mut per_pool = |name, figure: fn(&ThreadPoolStatistics) -> u64| {
-            text.family(name, self.pools.iter().map(|pool| (format!("pool={}", quoted(&pool.name)), figure(pool) as f64)));
+            text.family(
+                name,
+                self.pools
+                    .iter()
+                    .map(|pool| (format!("pool={}", quoted(&pool.name)), figure(pool) as f64)),
+            );
         };
         per_pool("pool_threads", |pool| pool.threads as u64);
         per_pool("pool_busy_threads", |pool| pool.busy as u64);

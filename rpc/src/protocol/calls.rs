@@ -123,7 +123,11 @@ impl Core {
         };
         let (is_sent, is_one_way) = (matches!(stage, Stage::Sent), header.is_one_way);
         let outlives_handle = is_one_way && admission == Admission::IfRoom;
-        let state = CallState { rpc, link, cost, stage,
+        let state = CallState {
+            rpc,
+            link,
+            cost,
+            stage,
             is_one_way,
             outlives_handle,
             arguments: arguments.take(),

@@ -54,15 +54,28 @@ impl Core {
 
     /// Keeps a request that has no handler if it may yet get one, and refuses it otherwise.
     #[cold]
-    pub(super) fn keep_or_refuse(&mut self, envelope: Envelope, header: RequestHeader, payload: &[u8], why: &Error, now: Time) -> Option<()> {
+    pub(super) fn keep_or_refuse(
+        &mut self,
+        envelope: Envelope,
+        header: RequestHeader,
+        payload: &[u8],
+        why: &Error,
+        now: Time,
+    ) -> Option<()> {
         let is_unknown = matches!(why.kind(), ErrorKind::UnknownRpc | ErrorKind::UnknownProvider);
         // An engine that waits for its own call cannot be registering meanwhile.
-        let is_own = self.endpoint.peer(envelope.link).is_none_or(|peer| peer.id == self.endpoint.domain().id());
+        let is_own = self
+            .endpoint
+            .peer(envelope.link)
+            .is_none_or(|peer| peer.id == self.endpoint.domain().id());
         if !is_unknown || is_own || self.early.ready_at.is_none_or(|ready_at| ready_at <= now) {
             return self.refuse(envelope, why);
         }
         if self.early.cost + envelope.cost > self.max_queued_bytes {
-            return self.refuse(envelope, &Error::new(ErrorKind::Overloaded, "the peer is still starting"));
+            return self.refuse(
+                envelope,
+                &Error::new(ErrorKind::Overloaded, "the peer is still starting"),
+            );
         }
         self.early.cost += envelope.cost;
         self.early.requests.push((envelope, header, payload.to_vec()));
@@ -70,7 +83,12 @@ impl Core {
     }
 
     pub(super) fn cancel_early(&mut self, link: LinkId, call: CallId) {
-        if let Some(index) = self.early.requests.iter().position(|(early, ..)| (early.link, early.call) == (link, call)) {
+        if let Some(index) = self
+            .early
+            .requests
+            .iter()
+            .position(|(early, ..)| (early.link, early.call) == (link, call))
+        {
             let (envelope, ..) = self.early.requests.remove(index);
             self.early.cost -= envelope.cost;
             self.refuse(envelope, &Error::cancelled());

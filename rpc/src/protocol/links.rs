@@ -110,7 +110,10 @@ impl Core {
         let is_last_usable = self.endpoint.is_usable(target.last_link(), now);
         let dialled = || self.endpoint.link_at(target.address.as_ref()?);
         if let Some(link) = is_last_usable.then(|| target.last_link()).or_else(dialled) {
-            self.endpoint.close(link, fabric::Error::new(fabric::ErrorKind::PeerLost, "this side disconnected"));
+            self.endpoint.close(
+                link,
+                fabric::Error::new(fabric::ErrorKind::PeerLost, "this side disconnected"),
+            );
         }
     }
 

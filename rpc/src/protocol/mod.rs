@@ -20,8 +20,8 @@ use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 
 use caloris_fabric::{
-    self as fabric, Address, ByLink, Deadlines, Endpoint, EndpointId, Event, Events, LinkId, Time, TransferId,
-    Wait,
+    self as fabric, Address, ByLink, Deadlines, Endpoint, EndpointId, Event, Events, LinkId, Time,
+    TransferId, Wait,
 };
 use slab::Slab;
 

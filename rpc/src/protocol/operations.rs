@@ -95,10 +95,15 @@ impl Core {
         &mut self,
         activity: Activity,
         deadline: Time,
-        parent: Option<&Ticket>, now: Time) -> OpId {
+        parent: Option<&Ticket>,
+        now: Time,
+    ) -> OpId {
         self.next_serial += 1;
         let serial = self.next_serial;
-        let index = self.ops.insert(Op { serial, began: now, activity,
+        let index = self.ops.insert(Op {
+            serial,
+            began: now,
+            activity,
             outcome: Outcome::Pending,
             has_handle: true,
             waker: None,
@@ -116,7 +121,12 @@ impl Core {
     }
 
     /// A timer succeeds at its deadline, and fails if its parent is cancelled first.
-    pub fn begin_timer(&mut self, deadline: Time, parent: Option<&Ticket>, now: Time) -> Result<OpId> {
+    pub fn begin_timer(
+        &mut self,
+        deadline: Time,
+        parent: Option<&Ticket>,
+        now: Time,
+    ) -> Result<OpId> {
         self.may_begin(parent, Time::NEVER, now)?;
         Ok(self.begin(Activity::Timer, deadline, parent, now))
     }

@@ -93,12 +93,23 @@ impl Core {
             call: header.call,
             deadline,
             is_one_way: header.is_one_way,
-            cost: header.cost(payload), size: payload.len(), arrived: now };
+            cost: header.cost(payload),
+            size: payload.len(),
+            arrived: now,
+        };
         self.route(envelope, header, payload, Arguments::InEvent(event), now, work)
     }
 
     #[inline]
-    pub(super) fn route(&mut self, envelope: Envelope, header: RequestHeader, payload: &[u8], arguments: Arguments, now: Time, work: &mut Vec<Work>) -> Option<()> {
+    pub(super) fn route(
+        &mut self,
+        envelope: Envelope,
+        header: RequestHeader,
+        payload: &[u8],
+        arguments: Arguments,
+        now: Time,
+        work: &mut Vec<Work>,
+    ) -> Option<()> {
         let handler = match self.phase {
             Phase::Running => self.registry.route(&header).cloned(),
             _ => Err(Error::new(ErrorKind::ShutDown, "the peer is shutting down")),
@@ -107,8 +118,7 @@ impl Core {
             Ok(handler) => handler,
             Err(why) => return self.keep_or_refuse(envelope, header, payload, &why, now),
         };
-        let mut arrival =
-            Arrival { handler, envelope, ticket: None, arguments };
+        let mut arrival = Arrival { handler, envelope, ticket: None, arguments };
         if header.is_large {
             return self.admit_large(arrival, header.is_nested, payload);
         }
@@ -133,7 +143,10 @@ impl Core {
     pub(super) fn issue_ticket(&mut self, arrival: &Arrival) -> Option<Arc<Ticket>> {
         let (envelope, meter) = (arrival.envelope, Arc::clone(&arrival.handler.meter));
         let caller = Arc::clone(&self.links.get(envelope.link)?.peer.as_ref()?.0);
-        let ticket = Arc::new(Ticket { envelope, caller, meter,
+        let ticket = Arc::new(Ticket {
+            envelope,
+            caller,
+            meter,
             charge: AtomicUsize::new(0),
             is_cancelled: AtomicBool::new(false),
         });

@@ -26,7 +26,8 @@ impl Group {
     /// A group of these engines. Each stays in it until it has closed.
     pub fn new(engines: impl IntoIterator<Item = Engine>) -> Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(std::io::Error::from)?;
-        let mut group = Self { epoll, engines: Slab::new(), deadlines: Deadlines::default(), due: Vec::new() };
+        let mut group =
+            Self { epoll, engines: Slab::new(), deadlines: Deadlines::default(), due: Vec::new() };
         engines.into_iter().try_for_each(|engine| group.add(engine))?;
         Ok(group)
     }
@@ -54,7 +55,12 @@ impl Group {
     pub fn progress(&mut self, timeout: Duration) -> Result<bool> {
         check_may_block()?;
         let now = Time::now();
-        let sleep = self.deadlines.earliest().min(now + timeout).left(now).and_then(|span| Timespec::try_from(span).ok());
+        let sleep = self
+            .deadlines
+            .earliest()
+            .min(now + timeout)
+            .left(now)
+            .and_then(|span| Timespec::try_from(span).ok());
         let _ = poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], sleep.as_ref());
         let mut events = [MaybeUninit::uninit(); 256];
         if let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) {

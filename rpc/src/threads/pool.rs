@@ -51,9 +51,21 @@ impl Engine {
             return Ok(pool.clone());
         }
         let (threads, config) = (config.threads, PoolConfig { threads: 0, ..config });
-        let state = Mutex::new(State { queue: Some(FairQueue::default()), config, threads: 0, busy: 0, done: 0, refused: 0 });
+        let state = Mutex::new(State {
+            queue: Some(FairQueue::default()),
+            config,
+            threads: 0,
+            busy: 0,
+            done: 0,
+            refused: 0,
+        });
         let spawner = self.shared.config.spawner.clone();
-        let pool = ThreadPool(Arc::new(Inner { name: name.into(), spawner, state, has_work: Condvar::new() }));
+        let pool = ThreadPool(Arc::new(Inner {
+            name: name.into(),
+            spawner,
+            state,
+            has_work: Condvar::new(),
+        }));
         pools.push(pool.clone());
         drop(pools);
         let is_closed = self.shared.lock().phase == Phase::Closed;
@@ -71,8 +83,11 @@ impl ThreadPool {
     /// Starts more threads, through the engine's spawner.
     pub fn add_threads(&self, count: usize) -> Result<()> {
         for _ in 0..count {
-            let (pool, PoolConfig { threads, cpus, .. }) = (self.clone(), self.0.state.lock().config.clone());
-            self.0.spawner.spawn(&format!("{}-{threads}", self.name()), &cpus, move || pool.work())?;
+            let (pool, PoolConfig { threads, cpus, .. }) =
+                (self.clone(), self.0.state.lock().config.clone());
+            self.0
+                .spawner
+                .spawn(&format!("{}-{threads}", self.name()), &cpus, move || pool.work())?;
             self.0.state.lock().config.threads += 1;
         }
         Ok(())
@@ -89,7 +104,9 @@ impl ThreadPool {
                     continue;
                 };
                 state.busy += 1;
-                MutexGuard::unlocked(&mut state, || drop(catch_unwind(AssertUnwindSafe(|| job(Ok(()))))));
+                MutexGuard::unlocked(&mut state, || {
+                    drop(catch_unwind(AssertUnwindSafe(|| job(Ok(())))))
+                });
                 (state.busy, state.done) = (state.busy - 1, state.done + 1);
             }
             state.threads -= 1;
@@ -121,7 +138,10 @@ impl ThreadPool {
     pub(crate) fn submit(&self, lane: Lane, job: impl FnOnce(Result<()>) + Send + 'static) {
         let mut state = self.0.state.lock();
         // A job that an idle thread is about to take does not count as waiting.
-        let room = state.config.max_queued.map_or(usize::MAX, |max| max.saturating_add(state.threads - state.busy));
+        let room = state
+            .config
+            .max_queued
+            .map_or(usize::MAX, |max| max.saturating_add(state.threads - state.busy));
         let (kind, why) = match &mut state.queue {
             Some(queue) if queue.len() < room => {
                 queue.push(lane, Box::new(job));

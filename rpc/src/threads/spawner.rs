@@ -17,13 +17,20 @@ pub(crate) struct Spawner(pub Arc<Spawn>);
 
 impl Default for Spawner {
     fn default() -> Self {
-        Self(Arc::new(|name, body| std::thread::Builder::new().name(name.escape_debug().to_string()).spawn(body).map(drop)))
+        Self(Arc::new(|name, body| {
+            std::thread::Builder::new().name(name.escape_debug().to_string()).spawn(body).map(drop)
+        }))
     }
 }
 
 impl Spawner {
     /// With no `cpus`, the thread runs wherever the spawner puts it.
-    pub fn spawn(&self, name: &str, cpus: &[usize], body: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+    pub fn spawn(
+        &self,
+        name: &str,
+        cpus: &[usize],
+        body: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         let cpus = cpus.to_vec();
         let run = move || {
             let mut set = CpuSet::new();
@@ -33,12 +40,15 @@ impl Spawner {
             }
             body().unwrap_or_else(|error| tracing::error!(%error, "a thread cannot do its work"));
         };
-        self.0(name, Box::new(run)).map_err(|cause| Error::from(cause).during(format_args!("starting the thread `{name}`")))
+        self.0(name, Box::new(run)).map_err(|cause| {
+            Error::from(cause).during(format_args!("starting the thread `{name}`"))
+        })
     }
 }
 
 pub(crate) fn cpus_exist(cpus: &[usize]) -> bool {
-    let exists = |cpu: usize| std::path::Path::new(&format!("/sys/devices/system/cpu/cpu{cpu}")).exists();
+    let exists =
+        |cpu: usize| std::path::Path::new(&format!("/sys/devices/system/cpu/cpu{cpu}")).exists();
     cpus.iter().all(|cpu| *cpu < CpuSet::MAX_CPU && (exists(*cpu) || !exists(0)))
 }
 

@@ -23,10 +23,14 @@ impl Engine {
     ///
     /// Inline and async handlers run inside its polls. It never spins or blocks.
     pub async fn serve_on_tokio(&self) -> Result<()> {
-        #[allow(deprecated, reason = "it is unsound only for descriptors that can close, unlike this")]
+        #[allow(
+            deprecated,
+            reason = "it is unsound only for descriptors that can close, unlike this"
+        )]
         let bell = AsyncFd::with_interest(self.as_fd(), Interest::READABLE)?;
         // tokio reports only changes, so whatever is ready already has to be looked for.
-        let is_readable = || poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
+        let is_readable =
+            || poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
         loop {
             self.progress(Duration::ZERO)?;
             let (sleep, _asleep) = (self.prepare_wait(), Asleep(self));
@@ -34,7 +38,9 @@ impl Engine {
                 return Ok(());
             } else if sleep == Some(Duration::ZERO) || is_readable() {
                 tokio::task::yield_now().await;
-            } else if let Ok(ready) = tokio::time::timeout(sleep.unwrap_or(Duration::MAX), bell.readable()).await {
+            } else if let Ok(ready) =
+                tokio::time::timeout(sleep.unwrap_or(Duration::MAX), bell.readable()).await
+            {
                 ready?.clear_ready();
             }
         }

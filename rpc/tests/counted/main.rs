@@ -26,7 +26,9 @@ fn a_small_call_on_sm_allocates_nothing_on_either_side() {
     let call = || {
         let call = peer.call(caloris::builtin::PING, &7).start().unwrap();
         while !call.has_ended() {
-            [&server, &client].iter().for_each(|engine| drop(engine.progress(std::time::Duration::ZERO)));
+            [&server, &client]
+                .iter()
+                .for_each(|engine| drop(engine.progress(std::time::Duration::ZERO)));
         }
         assert_eq!(call.wait().unwrap(), 7);
     };

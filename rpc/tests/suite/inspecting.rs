@@ -15,12 +15,20 @@ fn statistics_count_requests_errors_bytes_and_times() {
     let mut held = gate.take();
     held.pop().unwrap().2.fail("no");
     held.into_iter().for_each(|(_, value, responder)| responder.reply(&value));
-    let statistics = Info::from_json(&sim.finish(sim.peer.call(INFO, &())).unwrap()).unwrap().statistics;
+    let statistics =
+        Info::from_json(&sim.finish(sim.peer.call(INFO, &())).unwrap()).unwrap().statistics;
     let gated = statistics.rpcs.iter().find(|rpc| rpc.name == "gated").unwrap();
     assert_eq!([gated.count, gated.errors, gated.bytes_in, gated.bytes_out], [3, 1, 24, 16]);
-    assert!((8000.0..8500.0).contains(&gated.run_time.p50_us) && gated.queue_time.max_us == 0.0, "{gated:?}");
+    assert!(
+        (8000.0..8500.0).contains(&gated.run_time.p50_us) && gated.queue_time.max_us == 0.0,
+        "{gated:?}"
+    );
     let text = statistics.to_prometheus();
-    for line in ["# TYPE caloris_requests_total counter", "caloris_request_errors_total{rpc=\"gated\",provider=\"0\"} 1", "caloris_cache_hits_total 0"] {
+    for line in [
+        "# TYPE caloris_requests_total counter",
+        "caloris_request_errors_total{rpc=\"gated\",provider=\"0\"} 1",
+        "caloris_cache_hits_total 0",
+    ] {
         assert!(text.lines().any(|found| found == line), "{text}");
     }
 }
@@ -34,7 +42,10 @@ fn the_dump_names_what_is_stuck_with_its_peer_and_age() {
     sim.advance(ms(500));
     let _pull = sim.server.pull(&exposed.remote(), vec![0u8; 10_000]).start().unwrap();
     let dump = [sim.client.in_flight(), sim.server.in_flight()].concat();
-    let dump: Vec<_> = dump.iter().map(|entry| (entry.kind, entry.rpc.as_deref(), &entry.peer[..], entry.age)).collect();
+    let dump: Vec<_> = dump
+        .iter()
+        .map(|entry| (entry.kind, entry.rpc.as_deref(), &entry.peer[..], entry.age))
+        .collect();
     let expected = [
         (InFlightKind::Call, Some("gated"), "sim://server", ms(500)),
         (InFlightKind::Request, Some("gated"), "sim://client", ms(500)),

@@ -9,7 +9,10 @@ use futures::FutureExt;
 use crate::backends::Backend;
 use crate::support::*;
 
-on_real_backends!(a_service_hears_once_that_a_peer_has_gone, a_listener_on_two_transports_gives_local_peers_sm);
+on_real_backends!(
+    a_service_hears_once_that_a_peer_has_gone,
+    a_listener_on_two_transports_gives_local_peers_sm
+);
 
 #[caloris::service]
 trait Notes {
@@ -73,14 +76,19 @@ fn each_provider_has_its_own_state_and_pool_and_can_remove_itself() {
 #[test]
 fn providers_come_and_go_while_calls_run() {
     let server = Server::new(&Backend::real("sm").unwrap());
-    let (pool, notes) = (server.thread_pool("disk", 1).unwrap(), NotesClient::new(server.client().1).at(Provider(1)));
+    let (pool, notes) = (
+        server.thread_pool("disk", 1).unwrap(),
+        NotesClient::new(server.client().1).at(Provider(1)),
+    );
     let (mut answered, mut refused) = (0, 0);
     for _ in 0..100 {
         Arc::new(Notebook::default()).register(&server, Provider(1), &pool).unwrap();
         let first = notes.thread().wait();
         let racing: Vec<_> = (0..20).map(|_| notes.thread().start().unwrap()).collect();
         server.remove_provider(Provider(1));
-        for result in racing.into_iter().map(|call| call.wait()).chain([first, notes.thread().wait()]) {
+        for result in
+            racing.into_iter().map(|call| call.wait()).chain([first, notes.thread().wait()])
+        {
             match result.map_err(|error| error.kind()) {
                 Ok(_) => answered += 1,
                 Err(kind) => refused += usize::from(kind == ErrorKind::UnknownProvider),
@@ -114,9 +122,16 @@ fn an_old_client_calls_a_new_server_that_has_opted_out_of_the_check() {
     Files::register(Arc::new(()), &sim.server, Provider(0)).unwrap();
     assert!(sim.finish(sim.peer.call(Rpc::<Old, bool>::new("Files.open"), &Old::Read)).unwrap());
     assert!(!sim.finish(FilesClient::new(sim.peer.clone()).open(&New::Append)).unwrap());
-    fails(sim.finish(sim.peer.call(Rpc::<Old, ()>::new("Files.checked"), &Old::Read)), ErrorKind::TypeMismatch, &[]);
+    fails(
+        sim.finish(sim.peer.call(Rpc::<Old, ()>::new("Files.checked"), &Old::Read)),
+        ErrorKind::TypeMismatch,
+        &[],
+    );
     let listed = sim.server.statistics().rpcs;
-    assert_eq!(listed.iter().filter(|rpc| !rpc.is_checked).map(|rpc| &rpc.name).collect::<Vec<_>>(), ["Files.open"]);
+    assert_eq!(
+        listed.iter().filter(|rpc| !rpc.is_checked).map(|rpc| &rpc.name).collect::<Vec<_>>(),
+        ["Files.open"]
+    );
 }
 
 #[test]
@@ -127,7 +142,11 @@ fn a_handler_on_sm_knows_its_callers_process_and_user() {
     let expected = myself.clone();
     let who = async move |request: Request, _| {
         assert_eq!(request.caller(), expected);
-        Ok(request.credentials().map(|caller| format!("{} {}", caller.pid, caller.uid)).unwrap().into())
+        Ok(request
+            .credentials()
+            .map(|caller| format!("{} {}", caller.pid, caller.uid))
+            .unwrap()
+            .into())
     };
     engine.handle_async(WHO, who).unwrap();
     let own = format!("{} {}", std::process::id(), rustix::process::geteuid().as_raw());
@@ -169,7 +188,15 @@ fn a_listener_on_two_transports_gives_local_peers_sm(backend: Backend) {
     const IS_LOCAL: Rpc<(), bool> = Rpc::new("is_local");
     let server = Server::with(&backend, Config::default().auto_sm(true));
     server.handle_async(IS_LOCAL, async |request, ()| Ok(request.credentials().is_some())).unwrap();
-    let ask = |address: &str| Engine::new(address).unwrap().peer(&format!(" {address}\n")).unwrap().call(IS_LOCAL, &()).wait().unwrap();
+    let ask = |address: &str| {
+        Engine::new(address)
+            .unwrap()
+            .peer(&format!(" {address}\n"))
+            .unwrap()
+            .call(IS_LOCAL, &())
+            .wait()
+            .unwrap()
+    };
     assert!(ask(server.address().unwrap()));
     let from_elsewhere = server.address().unwrap().replace("uid://", "uid://other-");
     assert_eq!(ask(&from_elsewhere), backend.address == "sm");
@@ -180,7 +207,8 @@ fn a_request_that_comes_before_its_handler_waits_for_it() {
     let server = Engine::listen_with("sm", Config::default().progress_thread(true)).unwrap();
     let client = Engine::new("sm").unwrap();
     let peer = client.peer(server.address().unwrap()).unwrap();
-    let (early, unknown) = (peer.call(ECHO, &1).start().unwrap(), peer.call(GATED, &1).start().unwrap());
+    let (early, unknown) =
+        (peer.call(ECHO, &1).start().unwrap(), peer.call(GATED, &1).start().unwrap());
     peer.call(caloris::builtin::PING, &1).wait().unwrap();
     assert!(!early.has_ended() && !unknown.has_ended());
     server.handle(ECHO, |value| value).unwrap();
@@ -197,7 +225,8 @@ fn a_set_keeps_its_window_and_gives_each_call_its_own_time() {
         calls.push(key, sim.peer.call(rpc, &1).timeout(ms(10)));
     }
     let mut next = || {
-        let ended = calls.next().now_or_never().or_else(|| (sim.settle(), calls.next().now_or_never()).1);
+        let ended =
+            calls.next().now_or_never().or_else(|| (sim.settle(), calls.next().now_or_never()).1);
         ended.flatten().map(|(key, result)| (key, result.is_ok()))
     };
     assert_eq!((next(), gate.len()), (None, 2));

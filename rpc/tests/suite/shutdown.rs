@@ -109,7 +109,10 @@ fn hooks_run_once_and_newest_first_and_the_early_ones_can_call_out() {
         sim.advance(ms(1));
     }
     assert!(sim.client.is_closed());
-    assert_eq!(entries.try_iter().collect::<Vec<_>>(), ["shutdown new 7", "shutdown old 7", "close new", "close old"]);
+    assert_eq!(
+        entries.try_iter().collect::<Vec<_>>(),
+        ["shutdown new 7", "shutdown old 7", "close new", "close old"]
+    );
 }
 
 #[test]
@@ -123,7 +126,8 @@ fn a_hook_that_hangs_does_not_stop_the_shutdown() {
 #[test]
 fn two_threads_and_a_handler_can_all_ask_under_load() {
     for _ in 0..30 {
-        let server = Server::with(&Backend::real("sm").unwrap(), Config::default().allow_shutdown(true));
+        let server =
+            Server::with(&Backend::real("sm").unwrap(), Config::default().allow_shutdown(true));
         let (closes, (_engine, peer)) = (Counter::default(), server.client());
         let count = closes.clone();
         server.on_close(move || count.bump());

@@ -21,15 +21,26 @@ fn here() -> String {
 fn a_foreign_spawner_that_starts_later_hosts_every_thread() {
     let (sender, bodies) = mpsc::channel();
     let config = Config::default().progress_thread(true).pool("disk", 2);
-    let config = config.spawner(move |name, body| sender.send((name.to_owned(), body)).map_err(|_| std::io::ErrorKind::BrokenPipe.into()));
+    let config = config.spawner(move |name, body| {
+        sender.send((name.to_owned(), body)).map_err(|_| std::io::ErrorKind::BrokenPipe.into())
+    });
     let engine = Engine::listen_with("sm", config).unwrap();
     engine.handle(WHERE, |()| here()).unwrap();
-    engine.handle_on(&engine.thread_pool("disk", 99).unwrap(), ON_POOL, |_, ()| Ok(here())).unwrap();
+    engine
+        .handle_on(&engine.thread_pool("disk", 99).unwrap(), ON_POOL, |_, ()| Ok(here()))
+        .unwrap();
     let myself = engine.peer(engine.address().unwrap()).unwrap();
     fails(myself.call(WHERE, &()).timeout(ms(20)).wait(), ErrorKind::TimedOut, &["did not run"]);
 
-    let (names, hosted): (Vec<_>, Vec<_>) =
-        bodies.try_iter().map(|(name, body)| (name.clone(), thread::Builder::new().name(format!("foreign {name}")).spawn(body).unwrap())).unzip();
+    let (names, hosted): (Vec<_>, Vec<_>) = bodies
+        .try_iter()
+        .map(|(name, body)| {
+            (
+                name.clone(),
+                thread::Builder::new().name(format!("foreign {name}")).spawn(body).unwrap(),
+            )
+        })
+        .unzip();
     assert_eq!(names, ["disk-0", "disk-1", "caloris-progress"]);
     assert_eq!(myself.call(WHERE, &()).wait().unwrap(), "foreign caloris-progress");
     assert!(myself.call(ON_POOL, &()).wait().unwrap().starts_with("foreign disk-"));
@@ -40,7 +51,10 @@ fn a_foreign_spawner_that_starts_later_hosts_every_thread() {
 #[test]
 fn a_busy_pool_holds_up_no_other_and_refuses_beyond_its_queue() {
     let server = Server::new(&Backend::real("sm").unwrap());
-    let (disk, meta) = (server.thread_pool("disk", PoolConfig::new(1).max_queued(2)).unwrap(), server.thread_pool("meta", 1).unwrap());
+    let (disk, meta) = (
+        server.thread_pool("disk", PoolConfig::new(1).max_queued(2)).unwrap(),
+        server.thread_pool("meta", 1).unwrap(),
+    );
     server.handle_on(&disk, ON_POOL, |_, ()| Ok(here())).unwrap();
     server.handle_on(&meta, WHERE, |_, ()| Ok(here())).unwrap();
     let (release, held) = mpsc::channel::<()>();
@@ -48,7 +62,10 @@ fn a_busy_pool_holds_up_no_other_and_refuses_beyond_its_queue() {
     eventually(|| server.statistics().pools[0].busy == 1);
     let (_engine, peer) = server.client();
     let queued = [(); 2].map(|()| peer.call(ON_POOL, &()).start().unwrap());
-    assert!(!fails(peer.call(ON_POOL, &()).wait(), ErrorKind::Overloaded, &["`disk` has a full queue"]).may_have_run());
+    assert!(
+        !fails(peer.call(ON_POOL, &()).wait(), ErrorKind::Overloaded, &["`disk` has a full queue"])
+            .may_have_run()
+    );
     assert_eq!(peer.call(WHERE, &()).wait().unwrap(), "meta-0");
     drop(release);
     assert_eq!(queued.map(|call| call.wait().unwrap()), ["disk-0"; 2]);
@@ -65,20 +82,30 @@ fn a_pools_threads_stay_on_its_cpus() {
     let (engine, last) = (Engine::new("sm").unwrap(), allowed().pop().unwrap());
     let pool = engine.thread_pool("bound", PoolConfig::new(1).cpus([last])).unwrap();
     assert_eq!(engine.block_on(pool.run(allowed)).unwrap().unwrap(), [last]);
-    fails(engine.thread_pool("nowhere", PoolConfig::new(1).cpus([1 << 20])), ErrorKind::InvalidConfig, &["`pools.nowhere.cpus`"]);
+    fails(
+        engine.thread_pool("nowhere", PoolConfig::new(1).cpus([1 << 20])),
+        ErrorKind::InvalidConfig,
+        &["`pools.nowhere.cpus`"],
+    );
 }
 
 fn one_thread_drives_many_engines(backend: Backend) {
     let engines = [(); 4].map(|()| Engine::listen(&backend.address).unwrap());
     for engine in &engines {
-        engine.handle_async(WHERE, async |request, ()| request.sleep(ms(2)).await.map(|()| here())).unwrap();
+        engine
+            .handle_async(WHERE, async |request, ()| request.sleep(ms(2)).await.map(|()| here()))
+            .unwrap();
     }
     let mut group = Group::new(engines.clone()).unwrap();
     let driver = thread::Builder::new().name("group".into()).spawn(move || group.serve()).unwrap();
     let client = Engine::new(&backend.address).unwrap();
     let mut calls = client.call_set(3);
-    engines.iter().for_each(|engine| calls.push((), client.peer(engine.address().unwrap()).unwrap().call(WHERE, &())));
-    let answers: Vec<_> = std::iter::from_fn(|| calls.wait_next().unwrap()).map(|((), answer)| answer.unwrap()).collect();
+    engines.iter().for_each(|engine| {
+        calls.push((), client.peer(engine.address().unwrap()).unwrap().call(WHERE, &()))
+    });
+    let answers: Vec<_> = std::iter::from_fn(|| calls.wait_next().unwrap())
+        .map(|((), answer)| answer.unwrap())
+        .collect();
     assert_eq!(answers, ["group"; 4]);
     engines.iter().for_each(|engine| drop(engine.shutdown()));
     driver.join().unwrap().unwrap();

@@ -221,7 +221,11 @@ impl Transport for Ofi {
         let (mut written, total) = (0, parts.iter().map(|part| part.len()).sum::<usize>());
         while written < total && self.pay_debts(link) {
             let connection = self.connections.get_mut(link).expect(KNOWN);
-            let longest = self.port.max_packet().min(if connection.only_injects { self.port.terms().inject_size } else { usize::MAX });
+            let longest = self.port.max_packet().min(if connection.only_injects {
+                self.port.terms().inject_size
+            } else {
+                usize::MAX
+            });
             let len = (total - written).min(connection.room()).min(longest - packet::HEADER);
             packet::encode(connection.header(), Body::Data(&[]), &mut self.packet);
             while let missing @ 1.. = packet::HEADER + len - self.packet.len() {

@@ -69,7 +69,11 @@ fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
     let terms = port.terms();
     let mut notes =
         vec![format!("libfabric {}.{}, domain {}", version >> 16, version & 0xffff, terms.domain)];
-    notes.push(format!("injects {} bytes, and reads up to {} MiB at once", terms.inject_size, (terms.max_message >> 20).min(8)));
+    notes.push(format!(
+        "injects {} bytes, and reads up to {} MiB at once",
+        terms.inject_size,
+        (terms.max_message >> 20).min(8)
+    ));
     notes.extend(terms.refused.iter().map(|what| format!("it refuses {what}")));
     if terms.core() == "udp" {
         notes.push("it crashes if it is restarted on a port that its old peers still send to; pick a new one".into());

@@ -138,7 +138,12 @@ impl Ofi {
             || into.region().is_some_and(|region| region.is_writable());
         let is_worth_it = into.holdable_len().min(terms.max_message) >= MIN_READ;
         // A read that a reset has lost gets one more try.
-        if !terms.can_read || connection.only_injects || !can_land || !is_worth_it || connection.sights.failures > 1 {
+        if !terms.can_read
+            || connection.only_injects
+            || !can_land
+            || !is_worth_it
+            || connection.sights.failures > 1
+        {
             self.connections.get_mut(link).expect(KNOWN).sights.failures = 0;
             return Step::Unavailable;
         }

@@ -229,8 +229,11 @@ pub fn survey(library: Library, wanted: &Wanted) -> Vec<(String, Option<&'static
 
 fn nothing_fits(library: Library, wanted: &Wanted) -> Error {
     // `verbs` binds the port as it looks for a match.
-    let on_any_port = Wanted { source: wanted.source.map(|at| SocketAddr::new(at.ip(), 0)), ..wanted.clone() };
-    if on_any_port.source != wanted.source && Info::ask(library, &on_any_port, &REQUIRED.map(|(wish, _)| wish)).is_some() {
+    let on_any_port =
+        Wanted { source: wanted.source.map(|at| SocketAddr::new(at.ip(), 0)), ..wanted.clone() };
+    if on_any_port.source != wanted.source
+        && Info::ask(library, &on_any_port, &REQUIRED.map(|(wish, _)| wish)).is_some()
+    {
         return Error::new(ErrorKind::AddressInUse, "the port is already in use");
     }
     let verdicts = survey(library, wanted).into_iter().map(|(provider, refused)| match refused {
