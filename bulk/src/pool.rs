@@ -129,7 +129,7 @@ impl BufferPool {
     pub fn spare(&self, len: usize) -> Option<Buffer> {
         let class = &self.fitting(len).ok()?[0];
         let mut stock = class.stock.lock();
-        let can_spare = stock.free.len() > class.count / 4;
+        let can_spare = stock.free.len() > class.count.div_ceil(4);
         stock.free.pop_if(|_| can_spare).map(|region| class.lend(region, len))
     }
 

@@ -1,0 +1,339 @@
+//! The storage daemon and its client, as real processes.
+
+#[macro_use]
+#[path = "../../fabric/tests/support/backends.rs"]
+mod backends;
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use backends::Backend;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+on_real_backends!(objects_of_any_size_are_put_copied_and_got);
+
+const STORE: &str = env!("CARGO_BIN_EXE_store");
+
+/// It is killed when dropped.
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+struct Server {
+    _process: Process,
+    address: String,
+    /// What to put before a client's command.
+    client_prefix: Vec<String>,
+    home: PathBuf,
+}
+
+fn command(prefix: &[impl AsRef<str>]) -> Command {
+    let mut words = prefix.iter().map(AsRef::as_ref).chain([STORE]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+impl Server {
+    fn start(home: &TempDir, address: &str) -> Self {
+        Self::start_with(&[], home.path(), address, &[])
+    }
+
+    fn start_with(prefix: &[&str], home: &Path, address: &str, options: &[&str]) -> Self {
+        let mut command = command(prefix);
+        command
+            .args(["serve", address, "--dir", "data"])
+            .args(options)
+            .current_dir(home)
+            .stdout(Stdio::piped());
+        let mut process = Process(command.spawn().unwrap());
+        let address =
+            BufReader::new(process.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self { _process: process, address, client_prefix: Vec::new(), home: home.into() }
+    }
+
+    fn client(&self, verb: &str, arguments: &[&str]) -> Command {
+        let mut command = command(&self.client_prefix);
+        command.args([verb, &self.address]).args(arguments).current_dir(&self.home);
+        command
+    }
+
+    /// Its stdout, or its stderr if it exits with 1.
+    fn run(&self, verb: &str, arguments: &[&str]) -> Result<String, String> {
+        let output = self.client(verb, arguments).output().unwrap();
+        match output.status.code() {
+            Some(0) => Ok(String::from_utf8(output.stdout).unwrap()),
+            Some(1) => Err(String::from_utf8(output.stderr).unwrap()),
+            _ => panic!("{output:?}"),
+        }
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<String, String> {
+        fs::write(self.home.join("in"), bytes).unwrap();
+        self.run("put", &[key, "in"])
+    }
+
+    fn get(&self, key: &str) -> Result<Vec<u8>, String> {
+        self.run("get", &[key, "out"]).map(|_| fs::read(self.home.join("out")).unwrap())
+    }
+
+    fn incoming(&self) -> Vec<u64> {
+        fs::read_dir(self.home.join("data/incoming"))
+            .unwrap()
+            .filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len()))
+            .collect()
+    }
+
+    /// A `put` whose input never ends, of which the server has written a part.
+    fn put_half_way(&self, key: &str) -> Process {
+        let mut client = Process(
+            self.client("put", &[key, "/dev/stdin"])
+                .stdin(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap(),
+        );
+        client.0.stdin.as_mut().unwrap().write_all(&noise(5 << 20)).unwrap();
+        eventually(|| self.incoming().iter().any(|len| *len > 1 << 20));
+        client
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // That provider leaves its file behind.
+        if let Some(name) = self.address.strip_prefix("ofi+shm://") {
+            let _ = fs::remove_file(format!("/dev/shm/{name}"));
+        }
+    }
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
+
+fn eventually(holds: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(60), "it never happened");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn home() -> TempDir {
+    tempfile::tempdir().unwrap()
+}
+
+fn is_root() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        backends::skip("this test needs root");
+    }
+    is_root
+}
+
+fn objects_of_any_size_are_put_copied_and_got(backend: Backend) {
+    let homes = [home(), home()];
+    let [one, other] = homes.each_ref().map(|home| Server::start(home, &backend.address));
+    for len in [0, 5_000_001] {
+        one.put("key", &noise(len)).unwrap();
+        one.run("copy", &[&other.address, "key"]).unwrap();
+        assert!(other.get("key").unwrap() == noise(len));
+    }
+}
+
+#[test]
+fn a_key_is_only_text() {
+    let home = home();
+    let server = Server::start(&home, "sm");
+    let mut keys =
+        ["", "..", "../../escape", "/etc/passwd", "a b", "a/b", "données/数据", &"k".repeat(1024)]
+            .map(str::to_owned);
+    keys.sort();
+    keys.iter().for_each(|key| drop(server.put(key, key.as_bytes()).unwrap()));
+    assert!(keys.iter().all(|key| server.get(key).unwrap() == key.as_bytes()));
+    assert_eq!(server.run("list", &[]).unwrap(), keys.join("\n") + "\n");
+    assert_eq!(fs::read_dir(home.path().join("data/objects")).unwrap().count(), keys.len());
+    server.run("remove", &[".."]).unwrap();
+    for failed in [
+        server.run("remove", &[".."]),
+        server.run("get", &["..", "missing"]),
+        server.run("copy", &[&server.address, ".."]),
+    ] {
+        assert!(failed.unwrap_err().contains("there is no object with the key \"..\""));
+    }
+    assert!(server.put(&"k".repeat(1025), b"").unwrap_err().contains("at most 1024 bytes"));
+    assert!(!home.path().join("missing").exists());
+}
+
+#[test]
+fn a_kill_keeps_what_was_acknowledged_and_leaves_no_litter() {
+    let home = home();
+    let server = Server::start(&home, "sm");
+    server.put("key", b"old").unwrap();
+    drop(server.put_half_way("key"));
+    eventually(|| server.incoming().is_empty());
+    let _cut_off = server.put_half_way("key");
+    drop(server);
+    let server = Server::start(&home, "sm");
+    assert_eq!((server.get("key").unwrap(), server.incoming()), (b"old".to_vec(), vec![]));
+}
+
+#[test]
+fn a_get_that_fails_leaves_the_old_file() {
+    let home = home();
+    let server = Server::start(&home, "sm");
+    server.put("key", &noise(3 << 20)).unwrap();
+    fs::write(home.path().join("out"), "old").unwrap();
+    let small_files = ["sh", "-c", "trap '' XFSZ; ulimit -f 100000; exec \"$@\"", "sh"];
+    fs::File::options()
+        .write(true)
+        .open(
+            fs::read_dir(home.path().join("data/objects")).unwrap().next().unwrap().unwrap().path(),
+        )
+        .unwrap()
+        .set_len(120 << 20)
+        .unwrap();
+    let output = command(&small_files)
+        .args(["get", &server.address, "key", "out"])
+        .current_dir(&home)
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("writing the stream: File too large"),
+        "{output:?}"
+    );
+    assert_eq!(
+        (fs::read(home.path().join("out")).unwrap(), fs::read_dir(&home).unwrap().count()),
+        (b"old".to_vec(), 3)
+    );
+}
+
+#[test]
+fn a_stopped_client_holds_up_nobody_even_with_two_buffers() {
+    for transport in ["sm", "tcp://127.0.0.1"] {
+        let home = home();
+        fs::write(home.path().join("config"), r#"{"stall_timeout": "1h"}"#).unwrap();
+        let server =
+            Server::start_with(&[], home.path(), transport, &["--buffers=2", "--config=config"]);
+        let stopped = server.put_half_way("stopped");
+        kill_process(Pid::from_child(&stopped.0), Signal::STOP).unwrap();
+        server.put("key", &noise(9 << 20)).unwrap();
+        assert!(server.get("key").unwrap() == noise(9 << 20));
+    }
+}
+
+#[test]
+fn a_directory_of_this_format_opens_and_others_are_left_alone() {
+    let (home, name) = (home(), "2c70e12b7a0646f92279f427c7b38e7334d8e5389cff167a1dc30e73f826b683");
+    let data = home.path().join("data");
+    fs::create_dir_all(data.join("objects")).unwrap();
+    fs::write(data.join("objects").join(name), b"\x03\0keybytes").unwrap();
+    let refusal = || {
+        String::from_utf8(
+            Command::new(STORE).args(["serve", "sm", "--dir"]).arg(&data).output().unwrap().stderr,
+        )
+        .unwrap()
+    };
+    assert!(refusal().contains("is not a store"));
+    fs::write(data.join("FORMAT"), "caloris-store 2\n").unwrap();
+    assert!(refusal().contains("its format is \"caloris-store 2\""));
+    fs::write(data.join("FORMAT"), "caloris-store 1\n").unwrap();
+    let server = Server::start(&home, "sm");
+    assert_eq!(server.get("key").unwrap(), b"bytes");
+    assert!(refusal().contains("another server uses it"));
+}
+
+#[test]
+fn a_full_disk_is_a_typed_error_and_keeps_the_old_object() {
+    if is_root() {
+        let (home, script) =
+            (home(), "mkdir data && mount -t tmpfs -o size=2m small data && exec \"$@\"");
+        let server = Server::start_with(
+            &["unshare", "--mount", "sh", "-c", script, "sh"],
+            home.path(),
+            "sm",
+            &[],
+        );
+        server.put("key", b"old").unwrap();
+        assert_eq!(
+            server.put("key", &noise(3 << 20)).unwrap_err(),
+            "store: the server's disk is full\n"
+        );
+        assert_eq!(server.get("key").unwrap(), b"old");
+    }
+}
+
+/// Two network namespaces, joined only to each other.
+struct Hosts([String; 2]);
+
+impl Hosts {
+    fn new() -> Self {
+        let hosts = Self(["a", "b"].map(|name| format!("caloris-{}-{name}", std::process::id())));
+        let ip = |words: String| {
+            assert!(
+                Command::new("ip").args(words.split(' ')).status().unwrap().success(),
+                "{words}"
+            )
+        };
+        hosts.0.iter().for_each(|host| ip(format!("netns add {host}")));
+        ip(format!("link add eth0 netns {} type veth peer eth0 netns {}", hosts.0[0], hosts.0[1]));
+        for (number, host) in (1..).zip(&hosts.0) {
+            ip(format!("-n {host} address add 10.77.0.{number}/24 dev eth0"));
+            ["lo", "eth0"].iter().for_each(|device| ip(format!("-n {host} link set {device} up")));
+        }
+        let is_up = |host: &String| {
+            String::from_utf8(
+                Command::new("ip").args(["-n", host, "link"]).output().unwrap().stdout,
+            )
+            .unwrap()
+            .contains("state UP")
+        };
+        eventually(|| hosts.0.iter().all(is_up));
+        hosts
+    }
+
+    fn enter(&self, host: usize) -> [&str; 4] {
+        ["ip", "netns", "exec", &self.0[host]]
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        self.0
+            .iter()
+            .for_each(|host| drop(Command::new("ip").args(["netns", "delete", host]).status()));
+    }
+}
+
+#[test]
+fn the_address_of_a_wildcard_listener_works_from_another_host() {
+    if !is_root() || Backend::libfabric("ofi+tcp://127.0.0.1").is_none() {
+        return;
+    }
+    let hosts = Hosts::new();
+    for wildcard in
+        ["tcp", "tcp://[::]", "sm#tcp://0.0.0.0:7000", "ofi+tcp", "ofi+tcp://0.0.0.0:7001"]
+    {
+        let homes = [home(), home()];
+        let [mut one, mut other] = [0, 1]
+            .map(|host| Server::start_with(&hosts.enter(host), homes[host].path(), wildcard, &[]));
+        assert!(one.address.contains("://10.77.0.1:"), "{}", one.address);
+        (one.client_prefix, other.client_prefix) =
+            (hosts.enter(1).map(Into::into).into(), hosts.enter(0).map(Into::into).into());
+        one.put("key", &noise(3 << 20)).unwrap();
+        one.run("copy", &[&other.address, "key"]).unwrap();
+        assert!(other.get("key").unwrap() == noise(3 << 20), "{wildcard}");
+    }
+}
