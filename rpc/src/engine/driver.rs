@@ -84,7 +84,7 @@ impl<'a> Visit<'a> {
         if self.kit.is_none() && !self.take_seat_or_stand(until) {
             return false;
         }
-        let mut now = self.shared.now();
+        let (mut now, mut has_tripped) = (self.shared.now(), false);
         loop {
             let Some(kit) = &mut self.kit else { return false };
             let (worked, must_leave) = kit.step(self.shared, now, self.role);
@@ -104,9 +104,13 @@ impl<'a> Visit<'a> {
             } else {
                 kit.patience.pause(now, kit.expects_answer)
             } {
-                // After a message, the time is fresh enough, and reading it would cause a delay.
-                Pause::Spin if kit.lookout.watch() => {}
-                Pause::Spin => now = self.shared.now(),
+                Pause::Spin => {
+                    // Reading the clock would delay the message, so once it is left out.
+                    has_tripped = !has_tripped && kit.lookout.watch();
+                    if !has_tripped {
+                        now = self.shared.now();
+                    }
+                }
                 Pause::Yield => {
                     let before = self.shared.now();
                     std::thread::yield_now();
