@@ -41,10 +41,15 @@ impl Deadlines {
     }
 
     /// Clears and returns an index whose deadline has come, earliest first.
-    #[inline]
+    #[inline(always)]
     pub fn pop_expired(&mut self, now: Time) -> Option<usize> {
         let &Reverse((soonest, _)) = self.reminders.peek()?;
-        if soonest > now || self.earliest() > now {
+        if soonest > now { None } else { self.pop_reminded(now) }
+    }
+
+    #[cold]
+    fn pop_reminded(&mut self, now: Time) -> Option<usize> {
+        if self.earliest() > now {
             return None;
         }
         let Reverse((_, index)) = self.reminders.pop()?;

@@ -21,7 +21,9 @@ impl Endpoint {
     #[inline]
     pub fn poll(&mut self, now: Time, events: &mut Events) -> bool {
         events.clear();
-        self.flush();
+        if self.needs_flush() {
+            self.flush();
+        }
         self.find_work(now, events);
         let (mut worked, mut budget) = (false, BUDGET);
         for _ in 0..self.active.len() {
@@ -107,7 +109,7 @@ impl Endpoint {
             self.resume_listeners(now);
             self.bell.scan(|token| self.ready.push(token.into()));
         }
-        for transport in self.transports.iter_mut() {
+        for transport in self.transports.self_polling() {
             transport.poll(now, &mut self.ready);
         }
         while let Some(ready) = self.ready.pop() {

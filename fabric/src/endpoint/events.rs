@@ -89,8 +89,10 @@ impl Events {
     /// that polls under a lock clears the batch outside it.
     #[inline]
     pub fn clear(&mut self) {
-        self.entries.clear();
-        self.released.clear();
+        if !(self.entries.is_empty() && self.released.is_empty()) {
+            self.entries.clear();
+            self.released.clear();
+        }
         self.used = 0;
     }
 

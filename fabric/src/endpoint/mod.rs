@@ -168,7 +168,7 @@ impl Endpoint {
     /// The queue has no limit of its own: bound it with [`Endpoint::backlog`] and
     /// [`Endpoint::watch_drain`]. Fails if the link is not open or the message is longer than
     /// [`MAX_MESSAGE`].
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
         let len = parts.iter().map(|part| part.len()).sum();
         if len > MAX_MESSAGE {

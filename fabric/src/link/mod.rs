@@ -97,7 +97,7 @@ impl Link {
         self.verdict.is_some() || self.write_error.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn queue(&mut self, parts: &[&[u8]], len: usize) {
         self.outbox.message(parts, len);
     }
@@ -155,7 +155,7 @@ impl Link {
     }
 
     /// Returns whether anything was written.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, transport: &mut dyn Transport, link: LinkId, domain: &Domain) -> bool {
         if self.outbox.is_empty() || self.write_error.is_some() {
             return false;
@@ -190,8 +190,12 @@ impl Link {
         Ok(worked)
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, cx: &mut Context<'_>) -> bool {
+        !(self.flows.is_empty() && self.outbox.is_empty()) && self.advance_and_flush(cx)
+    }
+
+    fn advance_and_flush(&mut self, cx: &mut Context<'_>) -> bool {
         let mut worked = false;
         if let (false, Stage::Open(peer)) = (self.flows.is_empty(), &self.stage) {
             self.flows.start_waiting(peer.id, self.habits, &mut self.outbox, cx);

@@ -40,7 +40,7 @@ impl Outbox {
         Self { frames, ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn message(&mut self, parts: &[&[u8]], len: usize) {
         self.frames.extend_from_slice(&message_header(len));
         for part in parts {
@@ -96,6 +96,26 @@ impl Outbox {
     /// Writes until all is out or the transport is full, and returns how much that was.
     #[inline]
     pub fn flush(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: LinkId,
+        domain: &Domain,
+    ) -> Result<usize, Error> {
+        if self.chunk.is_some() || self.sent > 0 {
+            return self.resume(transport, link, domain);
+        }
+        let written = transport.write(link, &[IoSlice::new(&self.frames)])?;
+        if written == self.frames.len() {
+            self.dropped += written as u64;
+            self.frames.clear();
+        } else {
+            self.sent = written;
+        }
+        Ok(written)
+    }
+
+    #[inline(never)]
+    fn resume(
         &mut self,
         transport: &mut dyn Transport,
         link: LinkId,

@@ -112,11 +112,15 @@ impl Domain {
         self.inner.share_count.store(shares.len(), Release);
     }
 
+    #[inline]
+    pub(crate) fn share_count(&self) -> usize {
+        self.inner.share_count.load(Acquire)
+    }
+
     /// The shares in the order in which they arose.
     #[inline]
     pub(crate) fn nth_share(&self, index: usize) -> Option<Share> {
-        (index < self.inner.share_count.load(Acquire))
-            .then(|| self.inner.shares.lock()[index].clone())
+        (index < self.share_count()).then(|| self.inner.shares.lock()[index].clone())
     }
 
     pub(super) fn drop_later(&self, things: impl IntoIterator<Item = Box<dyn Send>>) {

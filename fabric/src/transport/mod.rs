@@ -254,6 +254,12 @@ impl Transports {
         &mut **self.0[kind as usize].as_mut().expect("links and listeners come from a back end")
     }
 
+    /// Those that have a [`Transport::poll`] of their own.
+    #[inline]
+    pub fn self_polling(&mut self) -> impl Iterator<Item = &mut Box<dyn Transport>> {
+        self.0[Kind::Sim as usize..].iter_mut().flatten()
+    }
+
     pub fn close(&mut self) {
         self.0 = Default::default();
     }

@@ -10,7 +10,7 @@ use crate::Waiting;
 const SPIN_FOR_REQUEST: Duration = Duration::from_micros(100);
 /// Beyond this, being woken adds only a few percent.
 const SPIN_FOR_ANSWER: Duration = Duration::from_millis(1);
-const YIELD_EVERY: Duration = Duration::from_micros(20);
+const YIELD_EVERY: Duration = Duration::from_micros(50);
 /// A yield that takes this long has let another thread run.
 const YIELD_TAKEN: Duration = Duration::from_nanos(2500);
 /// So many spins in a row may fail before that counts.
@@ -143,11 +143,11 @@ mod tests {
             "it is frequent again"
         );
         assert!(
-            first_pauses(patience, us(30), us(10))[Pause::Yield as usize] > 9_900,
+            first_pauses(patience, us(60), us(10))[Pause::Yield as usize] > 9_900,
             "the peer shares the CPU"
         );
         assert!(
-            first_pauses(patience, us(30), us(3000))[Pause::Sleep as usize] > 9_900,
+            first_pauses(patience, us(60), us(3000))[Pause::Sleep as usize] > 9_900,
             "a busy thread does"
         );
     }

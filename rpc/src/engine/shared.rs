@@ -139,7 +139,7 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.endpoint.needs_flush() && !Batch::defers(self.shared) {
             self.endpoint.flush();

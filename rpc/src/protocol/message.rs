@@ -135,7 +135,7 @@ impl<'a> Message<'a> {
     pub const REQUEST_HEADER: usize = 32;
 
     /// Hands `send` the message in two parts. Each starts with a tag, flags, a code and the call.
-    #[inline]
+    #[inline(always)]
     pub fn encode<T>(self, send: impl FnOnce(&[&[u8]]) -> T) -> T {
         let mut header = [0; Message::REQUEST_HEADER];
         let (tag, flags, code, call, payload) = match self {

@@ -107,8 +107,12 @@ impl Later {
 
     #[inline]
     pub fn run(&mut self) {
-        self.garbage.clear();
-        self.wakers.drain(..).for_each(Waker::wake);
+        if !self.garbage.is_empty() {
+            self.garbage.clear();
+        }
+        if !self.wakers.is_empty() {
+            self.wakers.drain(..).for_each(Waker::wake);
+        }
     }
 
     fn discard(&mut self, thing: impl Send + 'static) {
@@ -212,7 +216,7 @@ impl Core {
     }
 
     /// A message for a link that has closed is dropped: its end tells everyone concerned.
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, link: LinkId, message: Message<'_>) {
         let _ = message.encode(|parts| self.endpoint.send(link, parts));
     }

@@ -215,19 +215,24 @@ impl Core {
     }
 
     /// Ends the operations whose deadline has come, and returns whether there were any.
-    #[inline]
+    #[inline(always)]
     pub fn expire(&mut self, now: Time) -> bool {
         let mut has_expired = false;
         while let Some(index) = self.deadlines.pop_expired(now) {
             has_expired = true;
-            if let Activity::Timer = self.ops[index].activity {
-                self.ops[index].activity = Activity::Nothing;
-                self.complete(index, Ok(Answer::default()));
-            } else {
-                self.abort(index, Error::timed_out());
-            }
+            self.time_out(index);
         }
         has_expired
+    }
+
+    #[inline(never)]
+    fn time_out(&mut self, index: usize) {
+        if let Activity::Timer = self.ops[index].activity {
+            self.ops[index].activity = Activity::Nothing;
+            self.complete(index, Ok(Answer::default()));
+        } else {
+            self.abort(index, Error::timed_out());
+        }
     }
 
     /// Whether a call, a transfer or a timer is under way.

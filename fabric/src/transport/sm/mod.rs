@@ -104,6 +104,13 @@ impl Connection {
     /// Runs before each write, so that memory is shared before a key that names it arrives.
     #[inline]
     fn share(&mut self, domain: &Domain) {
+        if self.shares_sent.is_some_and(|sent| sent < domain.share_count()) {
+            self.share_new(domain);
+        }
+    }
+
+    #[cold]
+    fn share_new(&mut self, domain: &Domain) {
         let Some(sent) = &mut self.shares_sent else { return };
         while let Some(Share { kind, number, arena }) = domain.nth_share(*sent) {
             *sent += 1;

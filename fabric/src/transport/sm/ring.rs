@@ -121,6 +121,30 @@ impl Rings {
 
     #[inline]
     pub fn write(&mut self, parts: &[IoSlice<'_>]) -> Result<Moved, Error> {
+        let bytes = match parts {
+            [only] if self.fits_warm(only.len()) => self.write_record(only),
+            _ => self.write_records(parts)?,
+        };
+        Ok(Moved { bytes, wake_peer: take_sleeper(self.mapping.word(self.outgoing.reader_sleeps)) })
+    }
+
+    /// The common case, which needs no look at the reader.
+    #[inline]
+    fn fits_warm(&self, len: usize) -> bool {
+        let needed = footprint(len as u64);
+        len > 0 && self.written % CAPACITY + needed <= WARM && needed <= self.room()
+    }
+
+    #[inline]
+    fn write_record(&mut self, bytes: &[u8]) -> usize {
+        // SAFETY: only `&mut self` touches the outgoing ring; tripwires watch the other.
+        unsafe { self.mapping.copy_in(self.outgoing.at(self.written) + HEADER as usize, bytes) };
+        self.publish(bytes.len() as u32, self.written + footprint(bytes.len() as u64));
+        bytes.len()
+    }
+
+    #[inline(never)]
+    fn write_records(&mut self, parts: &[IoSlice<'_>]) -> Result<usize, Error> {
         let total: usize = parts.iter().map(|part| part.len()).sum();
         let (mut parts, mut part) = (parts.iter(), &[][..]);
         let mut bytes = 0;
@@ -144,8 +168,7 @@ impl Rings {
             self.publish(len as u32, self.written + footprint(len as u64));
             bytes += len;
         }
-        let wake_peer = take_sleeper(self.mapping.word(self.outgoing.reader_sleeps));
-        Ok(Moved { bytes, wake_peer })
+        Ok(bytes)
     }
 
     /// How many of `wanted` bytes the next record can hold.
