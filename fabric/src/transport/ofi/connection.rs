@@ -19,8 +19,6 @@ pub(super) struct Connection {
     /// The id on packets for this end.
     pub id: ConnectionId,
     pub peer: PeerIndex,
-    /// What the peer has to call this endpoint.
-    pub own_name: Vec<u8>,
     pub life: Option<Life>,
     /// See `housemates`.
     pub only_injects: bool,
@@ -57,11 +55,10 @@ struct Probing {
 }
 
 impl Connection {
-    pub fn new(id: ConnectionId, peer: PeerIndex, own_name: Vec<u8>, now: Time) -> Self {
+    pub fn new(id: ConnectionId, peer: PeerIndex, now: Time) -> Self {
         Self {
             id,
             peer,
-            own_name,
             life: None,
             only_injects: false,
             is_established: false,

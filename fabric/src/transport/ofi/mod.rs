@@ -128,8 +128,7 @@ impl Ofi {
         self.sweep(now);
         self.sweeping.push_back(link);
         self.by_id.insert(id, link);
-        let own_name = names::as_seen_by(name, &self.name, self.port.terms());
-        let connection = self.connections.insert(link, Connection::new(id, peer, own_name, now));
+        let connection = self.connections.insert(link, Connection::new(id, peer, now));
         connection.life = names::Life::of(name);
         connection.only_injects = self.port.terms().major_version >= 2 && housemates::is_here(name);
         Some(connection)

@@ -31,7 +31,8 @@ pub(super) fn wanted(route: &OfiRoute, purpose: Purpose) -> Result<Wanted, Error
         // An adapter is chosen by its address, so the wildcard would name none.
         (Host::Unnamed, core) if !route.has_ip_addresses() || core == "verbs" && port == 0 => None,
         (host, _) => match host.local_ip() {
-            Ok(ip) if is_listening || ip.is_unspecified() => Some(ip),
+            // Providers take the wildcard to mean loopback, or whichever interface they like.
+            Ok(ip) if is_listening || ip.is_unspecified() => Some(usable_ip(ip)),
             Ok(ip) => facing(ip),
             // What is neither an interface nor a host may be a domain.
             Err(_) if is_listening && wanted.domain.is_none() && port == 0 => {
@@ -77,7 +78,7 @@ pub(super) fn route_of(name: &[u8], terms: &Terms) -> OfiRoute {
         from_sockaddr(name).filter(|_| terms.has_ip_addresses),
         name.strip_prefix(SHM_PREFIX.as_bytes()),
     ) {
-        (Some(socket), _) => (Host::Ip(usable_ip(socket.ip())), Some(socket.port())),
+        (Some(socket), _) => (Host::Ip(socket.ip()), Some(socket.port())),
         (None, Some(text)) => (
             Host::Name(
                 text.split(|byte| *byte == 0).next().unwrap_or(text).escape_ascii().to_string(),
@@ -116,15 +117,6 @@ pub(super) fn name_of(route: &OfiRoute, terms: &Terms) -> Result<Vec<u8>, Error>
         _ => None,
     };
     name.ok_or_else(|| invalid("use the address that the peer reports".into()))
-}
-
-/// What `peer` has to call an endpoint named `own`, which may be bound to every interface.
-pub(super) fn as_seen_by(peer: &[u8], own: &[u8], terms: &Terms) -> Vec<u8> {
-    let wildcard =
-        from_sockaddr(own).filter(|own| terms.has_ip_addresses && own.ip().is_unspecified());
-    let specific = wildcard
-        .and_then(|own| Some(SocketAddr::new(facing(from_sockaddr(peer)?.ip())?, own.port())));
-    specific.map_or_else(|| own.to_vec(), to_sockaddr)
 }
 
 /// Whether a peer's name can be given to the provider, which trusts what it gets.

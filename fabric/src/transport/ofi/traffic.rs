@@ -100,10 +100,8 @@ impl Ofi {
             let Some(connection) = self.connections.get_mut(link) else { return false };
             let share = connection.shares_sent.and_then(|sent| self.domain.nth_share(sent));
             let body = match share {
-                _ if connection.owes_probe && connection.is_established => {
-                    Body::Probe(&connection.own_name)
-                }
-                _ if connection.owes_probe => Body::Connect(&connection.own_name),
+                _ if connection.owes_probe && connection.is_established => Body::Probe(&self.name),
+                _ if connection.owes_probe => Body::Connect(&self.name),
                 _ if connection.owes_ack => Body::Ack,
                 None => return true,
                 Some(share) => {
