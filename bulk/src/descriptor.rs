@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use caloris_fabric::{
-    Access, Address, Endpoint, EndpointId, Error, ErrorKind, Exposure, Key, LinkId, Place, Time,
+    Access, Address, Endpoint, Error, ErrorKind, Exposure, Key, LinkId, PeerId, Place, Time,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -47,16 +47,18 @@ struct Wire {
 
 impl RemoteBulk {
     #[inline]
-    pub(crate) fn new(
-        owner: EndpointId,
-        address: Bytes,
-        exposure: &Exposure,
-        access: Access,
-    ) -> Self {
+    pub(crate) fn new(owner: PeerId, address: Bytes, exposure: &Exposure, access: Access) -> Self {
         let (key, len, writable) =
             (exposure.key().to_bytes(), exposure.size(), access == Access::ReadWrite);
-        let wire =
-            Wire { owner: owner.0, key, offset: 0, len, writable, address, snapshot: Bytes::new() };
+        let wire = Wire {
+            owner: owner.to_bits(),
+            key,
+            offset: 0,
+            len,
+            writable,
+            address,
+            snapshot: Bytes::new(),
+        };
         Self { wire, _lease: None }
     }
 
@@ -125,8 +127,8 @@ impl RemoteBulk {
         Some(&self.wire.snapshot).filter(|bytes| bytes.len() as u64 == self.len())
     }
 
-    pub(crate) fn owner(&self) -> EndpointId {
-        EndpointId(self.wire.owner)
+    pub(crate) fn owner(&self) -> PeerId {
+        PeerId::from_bits(self.wire.owner)
     }
 
     pub(crate) fn place(&self, offset: u64) -> Place {

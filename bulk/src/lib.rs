@@ -82,11 +82,13 @@ impl Bulk {
     ///
     /// Fails if the process is out of address space or descriptors.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
+        self.0.domain.check_process()?;
         self.0.allocator.buffer(len, memory::Pages::Ordinary)
     }
 
     /// Like [`Bulk::buffer`], on transparent huge pages if the host grants them.
     pub fn huge_buffer(&self, len: usize) -> Result<Buffer, Error> {
+        self.0.domain.check_process()?;
         self.0.allocator.buffer(len, memory::Pages::Huge)
     }
 

@@ -67,6 +67,7 @@ pub struct GetBuffer {
 impl Bulk {
     /// A pool with `count` buffers of `size` bytes for each `(count, size)`. Blocks to register them.
     pub fn pool(&self, classes: &[(usize, usize)]) -> Result<BufferPool, Error> {
+        self.0.domain.check_process()?;
         let mut counts = BTreeMap::<usize, usize>::new();
         for &(count, size) in classes.iter().filter(|(count, _)| *count > 0) {
             *counts.entry(size).or_default() += count;

@@ -24,7 +24,7 @@ pub enum ErrorKind {
     PeerLost,
     /// The peer does not know the link: it has restarted, or gave the link up while it was idle.
     Forgotten,
-    /// libfabric is missing, or has no provider that fits.
+    /// libfabric is missing or has no provider that fits, or the caller is a forked child.
     Unsupported,
     /// The peer sent bytes that break the protocol.
     Protocol,
@@ -51,10 +51,10 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Makes an error whose text is `message`.
+    /// Makes an error whose text is `message`, made [`Printable`].
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, message: Printable(message).to_string().into() }
     }
 
     /// The cause, for matching.
@@ -97,6 +97,19 @@ impl Error {
     #[cold]
     pub(crate) fn recast(self, kind: ErrorKind, context: impl fmt::Display) -> Self {
         Self::new(kind, format_args!("{context}: {self}"))
+    }
+}
+
+/// Prints text that may have come from a peer on one line, with its control characters escaped.
+#[derive(Clone, Copy, Debug)]
+pub struct Printable<T>(pub T);
+
+impl<T: fmt::Display> fmt::Display for Printable<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.to_string().chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => write!(f, "{c}"),
+        })
     }
 }
 

@@ -2,11 +2,25 @@
 
 use std::fmt;
 
-/// One life of an endpoint. It is random, so a restarted peer has another.
+/// One life of an endpoint or engine. It is random, so a restarted peer has another.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct EndpointId(pub u64);
+pub struct PeerId(pub(crate) u64);
 
-impl fmt::Debug for EndpointId {
+impl PeerId {
+    /// The id as it travels.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// Undoes [`PeerId::to_bits`].
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+}
+
+impl fmt::Debug for PeerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
     }

@@ -33,6 +33,9 @@ mod address;
 mod deadlines;
 mod endpoint;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod ids;
 mod link;
 mod memory;
@@ -44,11 +47,11 @@ mod transport;
 pub use address::{Address, Subnet};
 pub use deadlines::Deadlines;
 pub use endpoint::{Endpoint, Event, Events, Lookout};
-pub use error::{Error, ErrorKind};
-pub use ids::{ByLink, EndpointId, LinkId, TransferId};
-pub use link::{Credentials, Direction, MAX_MESSAGE, PeerInfo, Transfer};
+pub use error::{Error, ErrorKind, Printable};
+pub use ids::{ByLink, LinkId, PeerId, TransferId};
+pub use link::{Credentials, Direction, MAX_MESSAGE, PeerInfo, SharedKey, Traffic, Transfer};
 pub use memory::{Access, Arena, Domain, Exposure, Key, Place, Registration, Span, Writes};
 pub use settings::Settings;
-pub use sys::{Bell, Process, page_size};
+pub use sys::{Bell, page_size};
 pub use time::{Time, Wait};
 pub use transport::{TransportInfo, sim, survey};

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Subnet;
 use crate::sim::Network;
+use crate::{SharedKey, Subnet};
 
 /// The settings of an [`Endpoint`](crate::Endpoint). Start from `default()` and change fields.
 #[derive(Clone, Debug)]
@@ -17,7 +17,13 @@ pub struct Settings {
     /// How long a peer may answer no probe before the link counts as lost. 30 s.
     pub silence_timeout: Duration,
     /// How many links may be open before further peers are turned away. 2^20.
-    pub max_links: usize,
+    pub max_peers: usize,
+    /// The secret that both sides of each link have to prove. None.
+    pub key: Option<SharedKey>,
+    /// Whether `sm` links may lead to processes of other users. Off.
+    pub allow_other_users: bool,
+    /// Whether peers are kept from reading memory by themselves, and keys cannot be guessed. Off.
+    pub secrecy: bool,
     /// Whether registering memory faults its pages in and locks them. Off.
     pub pin: bool,
     /// Bytes that each peer receives with the greeting, at most 1 KiB. None.
@@ -36,7 +42,10 @@ impl Default for Settings {
             greeting_timeout: Duration::from_secs(30),
             stall_timeout: Duration::from_secs(10),
             silence_timeout: Duration::from_secs(30),
-            max_links: 1 << 20,
+            max_peers: 1 << 20,
+            key: None,
+            allow_other_users: false,
+            secrecy: false,
             pin: false,
             hello: Vec::new(),
             subnet: None,

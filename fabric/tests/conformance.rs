@@ -134,7 +134,7 @@ impl Side {
 }
 
 struct Region {
-    owner: EndpointId,
+    owner: PeerId,
     exposure: Exposure,
     bytes: std::ptr::NonNull<[u8]>,
 }
@@ -280,7 +280,7 @@ fn a_peer_that_never_greets_is_given_up(backend: Backend) {
 }
 
 fn peers_over_the_limit_are_told_why(backend: Backend) {
-    let (_first, mut server) = pair_with(&backend, |settings| settings.max_links = 1);
+    let (_first, mut server) = pair_with(&backend, |settings| settings.max_peers = 1);
     let mut second = Side::new(&backend, |_| {});
     second.connect(&server.address()).unwrap();
     run(&mut second, &mut server, |second, _| second.end.is_some());

@@ -16,15 +16,13 @@ pub const IDENTITY: Rpc<(), String> = Rpc::new("caloris.identity");
 
 pub(crate) fn register(engine: &Engine) -> Result<()> {
     let denied = |setting| {
-        Error::new(
-            ErrorKind::Denied,
-            format_args!("the peer does not allow it: `{setting}` is off"),
-        )
+        Error::new(ErrorKind::Denied, format_args!("the peer does not allow it: {setting}"))
     };
     engine.handle(PING, |value| value)?;
     engine.handle_deferred(INFO, move |request, (), responder| match request.engine() {
+        engine if engine.shared.config.secrecy => responder.refuse(denied("`secrecy` is on")),
         engine if engine.shared.config.allow_info => responder.reply(&engine.info().to_json()),
-        _ => responder.refuse(denied("allow_info")),
+        _ => responder.refuse(denied("`allow_info` is off")),
     })?;
     engine.handle_deferred(SHUTDOWN, move |request, (), responder| match request.engine() {
         engine if engine.shared.config.allow_shutdown => {
@@ -32,6 +30,6 @@ pub(crate) fn register(engine: &Engine) -> Result<()> {
             engine.shutdown();
             responder.reply(&());
         }
-        _ => responder.refuse(denied("allow_shutdown")),
+        _ => responder.refuse(denied("`allow_shutdown` is off")),
     })
 }

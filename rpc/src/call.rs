@@ -150,6 +150,7 @@ impl Draft<'_> {
     fn begin(self, admission: Admission) -> Result<OpId> {
         let Self { peer, name, types, arguments, timeout, parent, is_one_way } = self;
         let (shared, parent) = (&peer.0.engine.shared, parent.map(|parent| &**parent));
+        shared.check_process()?;
         tracing::trace!(rpc = name.text, %peer, "calling");
         let Parcel { payload, size, mut exposure } = Parcel::pack(shared, arguments?)?;
         let now = shared.now();

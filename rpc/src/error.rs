@@ -4,12 +4,12 @@ use std::any::Any;
 use std::{fmt, io};
 
 use caloris_bulk::Memory;
-use caloris_fabric as fabric;
+use caloris_fabric::{self as fabric, Printable};
 
 /// A result whose error is caloris's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A failure. Its text names the operation, the peer and the cause.
+/// A failure. Its text names the operation, the peer and the cause, and is [`Printable`].
 #[derive(Clone, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
@@ -29,7 +29,7 @@ pub enum ErrorKind {
     InvalidAddress,
     /// The port or name is taken.
     AddressInUse,
-    /// libfabric is missing, or has no provider that fits.
+    /// libfabric is missing or has no provider that fits, or the caller is a forked child.
     Unsupported,
     /// A setting has a value that cannot work.
     InvalidConfig,
@@ -97,7 +97,11 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), may_have_run: false }))
+        Self(Box::new(Details {
+            kind,
+            message: Printable(message).to_string(),
+            may_have_run: false,
+        }))
     }
 
     pub(crate) fn shut_down() -> Self {

@@ -9,6 +9,9 @@ mod codec;
 mod config;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod handler;
 mod inspect;
 mod peer;
@@ -21,7 +24,7 @@ pub use bytes::Bytes;
 pub use caloris_bulk::{
     Buffer, CacheStats, Exposed, Memory, MemoryMut, Number, PoolStats, RemoteBulk, SharedBuffer,
 };
-pub use caloris_fabric::{Credentials, TransportInfo, sim};
+pub use caloris_fabric::{Credentials, PeerId, Printable, Traffic, TransportInfo, sim};
 pub use caloris_macros::service;
 
 pub use self::bulk::{
@@ -38,9 +41,9 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::handler::{Request, Responder};
 pub use self::inspect::{
     InFlight, InFlightKind, Info, Percentiles, RpcStatistics, Statistics, ThreadPoolStatistics,
-    survey_transports,
+    Usage, survey_transports,
 };
-pub use self::peer::{Peer, PeerId};
+pub use self::peer::Peer;
 pub use self::rpc::{Provider, Rpc};
 pub use self::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
 pub use self::threads::{Group, ThreadBody, ThreadPool};

@@ -10,10 +10,6 @@ use crate::{Call, EncodesAs, Engine, Rpc, Value};
 #[derive(Clone)]
 pub struct Peer(pub(crate) Arc<Inner>);
 
-/// One life of an engine. A restarted peer has another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerId(pub(crate) caloris_fabric::EndpointId);
-
 pub(crate) struct Inner {
     pub engine: Engine,
     pub target: Target,

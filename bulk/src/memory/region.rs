@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use caloris_fabric::{Arena, EndpointId, Registration};
+use caloris_fabric::{Arena, PeerId, Registration};
 use parking_lot::Mutex;
 
 use super::heap::{Extent, Pages};
@@ -22,7 +22,7 @@ pub(crate) struct RegionId(u64);
 pub(crate) struct Region {
     identity: Identity,
     /// A pool's registration, which needs no cache.
-    pub resident: Option<(EndpointId, Arc<Registration>)>,
+    pub resident: Option<(PeerId, Arc<Registration>)>,
     pub bytes: NonNull<[u8]>,
     backing: Backing,
 }

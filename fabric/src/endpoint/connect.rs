@@ -7,7 +7,7 @@ use crate::address::Route;
 use crate::link::{Context, Link, Role};
 use crate::sys::Interest;
 use crate::transport::{Kind, Origin, Purpose, Ready};
-use crate::{Address, EndpointId, Error, ErrorKind, Events, LinkId, Settings, Time};
+use crate::{Address, Error, ErrorKind, Events, LinkId, PeerId, Settings, Time};
 
 const ACCEPTS_PER_POLL: usize = 64;
 /// A listener that cannot accept stays readable, so it has to rest or it would spin.
@@ -46,6 +46,7 @@ impl Endpoint {
     /// An address with a host name must come from [`Address::resolve`]. A new link goes on to an
     /// [`Event::Opened`](crate::Event::Opened) or an [`Event::Closed`](crate::Event::Closed).
     pub fn connect(&mut self, address: &Address, now: Time) -> Result<LinkId, Error> {
+        self.domain.check_process()?;
         if let Some(link) = self.link_at(address).filter(|link| self.is_usable(*link, now)) {
             return Ok(link);
         }
@@ -63,7 +64,7 @@ impl Endpoint {
     }
 
     /// A usable link to that endpoint, whichever side opened it.
-    pub fn link_to(&mut self, peer: EndpointId, now: Time) -> Option<LinkId> {
+    pub fn link_to(&mut self, peer: PeerId, now: Time) -> Option<LinkId> {
         let mut after = LinkId::from_bits(0);
         loop {
             let later = (std::ops::Bound::Excluded((peer, after)), std::ops::Bound::Unbounded);
@@ -85,7 +86,7 @@ impl Endpoint {
             return !entry.link.is_doomed() || !entry.link.untried.is_empty();
         }
         if now >= entry.last_polled + entry.link.habits.trusted_for {
-            if self.transports.get(entry.link.kind).is_broken(link) {
+            if self.domain.has_forked() || self.transports.get(entry.link.kind).is_broken(link) {
                 return false;
             }
             entry.last_polled = now;
@@ -138,7 +139,7 @@ impl Endpoint {
 
     fn new_link(&mut self, kind: Kind, role: Role, origin: Origin, now: Time) -> Link {
         let habits = self.transports.get(kind).habits();
-        Link::new(kind, habits, role, origin, &self.greeting, now + self.settings.greeting_timeout)
+        Link::new(kind, habits, role, origin, &self.greeting, &self.settings, now)
     }
 
     fn add(&mut self, id: LinkId, link: Link, dialled: Option<Address>, now: Time) {
@@ -213,7 +214,8 @@ impl Endpoint {
             self.by_address.remove(&address);
         }
         let (domain, settings, greeting) = (&self.domain, &self.settings, &self.greeting);
-        let (transport, links, budget) = (self.transports.get(kind), self.links.len(), &mut 0);
+        let (transport, open_links, budget) =
+            (self.transports.get(kind), self.by_peer.len(), &mut 0);
         link.end(
             error,
             &mut Context {
@@ -223,8 +225,9 @@ impl Endpoint {
                 domain,
                 settings,
                 greeting,
-                links,
+                open_links,
                 events,
+                traffic: &mut self.traffic,
                 budget,
             },
         );

@@ -21,6 +21,9 @@ impl Endpoint {
     #[inline]
     pub fn poll(&mut self, now: Time, events: &mut Events) -> bool {
         events.clear();
+        if self.disown_if_forked() {
+            return false;
+        }
         if self.needs_flush() {
             self.flush();
         }
@@ -43,6 +46,7 @@ impl Endpoint {
     /// Writes the messages that were sent, as far as there is room. The rest goes with later polls.
     #[inline]
     pub fn flush(&mut self) {
+        self.disown_if_forked();
         while let Some(link) = self.unflushed.pop() {
             let Some(entry) = entry(&mut self.links, link) else { continue };
             entry.is_unflushed = false;
@@ -142,7 +146,7 @@ impl Endpoint {
     /// Gives a turn to a link that was taken off the active queue.
     #[inline]
     fn serve(&mut self, link: LinkId, now: Time, events: &mut Events, budget: &mut usize) -> bool {
-        let links = self.links.len();
+        let open_links = self.by_peer.len();
         let entry = &mut self.links[link.index()];
         let (domain, settings, greeting) = (&self.domain, &self.settings, &self.greeting);
         let transport = self.transports.get(entry.link.kind);
@@ -154,8 +158,9 @@ impl Endpoint {
             domain,
             settings,
             greeting,
-            links,
+            open_links,
             events,
+            traffic: &mut self.traffic,
             budget,
         };
         let worked = match entry.link.serve(cx) {

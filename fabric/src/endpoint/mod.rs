@@ -17,15 +17,15 @@ use crate::address::Route;
 use crate::link::{Greeting, Link, MAX_HELLO};
 use crate::transport::{Kind, Opened, Purpose, Ready, TransportInfo, Transports};
 use crate::{
-    Address, Bell, Deadlines, Domain, EndpointId, Error, ErrorKind, LinkId, MAX_MESSAGE, PeerInfo,
-    Settings, Time, Transfer, TransferId, sys,
+    Address, Bell, Deadlines, Domain, Error, ErrorKind, LinkId, MAX_MESSAGE, PeerId, PeerInfo,
+    Settings, Time, Traffic, Transfer, TransferId, sys,
 };
 
 /// One party on the fabric. It starts no thread, and only making one can block.
 ///
 /// Drive it with [`Endpoint::poll`]. To sleep in between, call [`Endpoint::prepare_wait`], wait on
 /// the [`Bell`], and call [`Endpoint::finish_wait`]. Dropping it closes its links and revokes its
-/// exposures.
+/// exposures. In a forked child it has no links, and dropping it leaves those of the parent alone.
 pub struct Endpoint {
     settings: Settings,
     greeting: Greeting,
@@ -35,7 +35,7 @@ pub struct Endpoint {
     described: Vec<TransportInfo>,
     links: Slab<Entry>,
     next_serial: u32,
-    by_peer: BTreeSet<(EndpointId, LinkId)>,
+    by_peer: BTreeSet<(PeerId, LinkId)>,
     by_address: foldhash::HashMap<Address, LinkId>,
     /// The links that each poll looks at. The rest wait for the bell.
     active: VecDeque<LinkId>,
@@ -48,6 +48,7 @@ pub struct Endpoint {
     /// Listeners that rest because the process is out of descriptors, and until when.
     paused: Vec<(Kind, Time)>,
     sleepers: usize,
+    traffic: Traffic,
 }
 
 struct Entry {
@@ -89,7 +90,7 @@ impl Endpoint {
         let failed = |cause| Error::os(ErrorKind::Io, "cannot create an endpoint", cause);
         let random =
             || settings.network.as_ref().map_or_else(sys::random, |network| Ok(network.random()));
-        let id = EndpointId(random().map_err(failed)?);
+        let id = PeerId(random().map_err(failed)?);
         let ofi = transport
             .routes
             .iter()
@@ -101,8 +102,12 @@ impl Endpoint {
             (kind, _) => TransportInfo::built_in(kind),
         };
         let described = transport.routes.iter().map(describe).collect();
-        let device = provider.as_ref().map(|provider| Arc::clone(provider.device()));
-        let domain = Domain::new(id, random().map_err(failed)?, settings.pin, device);
+        // Under secrecy nothing is registered with the provider, so that no key opens anything.
+        let device = provider
+            .as_ref()
+            .filter(|_| !settings.secrecy)
+            .map(|provider| Arc::clone(provider.device()));
+        let domain = Domain::new(id, random().map_err(failed)?, &settings, device);
         let bell = Bell::new().map_err(failed)?;
         let mut transports = Transports::new(&settings, &domain, &bell, provider)?;
         for route in &transport.routes {
@@ -127,6 +132,7 @@ impl Endpoint {
             scan_always_until: Time::ZERO,
             paused: Vec::new(),
             sleepers: 0,
+            traffic: Traffic::default(),
         })
     }
 
@@ -148,6 +154,11 @@ impl Endpoint {
     /// The handle to sleep on.
     pub fn bell(&self) -> &Bell {
         &self.bell
+    }
+
+    /// What its transfers have moved so far.
+    pub fn traffic(&self) -> Traffic {
+        self.traffic
     }
 
     /// The peer of `link`, if it is open.
@@ -176,6 +187,7 @@ impl Endpoint {
                 format_args!("a message of {len} bytes is over the limit of {MAX_MESSAGE}");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
+        self.disown_if_forked();
         let entry = entry(&mut self.links, link)
             .filter(|entry| entry.link.peer().is_some())
             .ok_or_else(not_open)?;
@@ -235,6 +247,9 @@ impl Endpoint {
     /// Replaces `events` with the ends of the links and transfers, each for the reason `why`.
     pub fn shut_down(&mut self, why: &Error, events: &mut Events) {
         events.clear();
+        if self.disown_if_forked() {
+            return;
+        }
         self.domain.revoke_all();
         for link in self.links.iter().map(|(_, entry)| entry.id).collect::<Vec<_>>() {
             self.links[link.index()].link.untried.clear();
@@ -252,8 +267,26 @@ impl Endpoint {
         !self.unflushed.is_empty()
     }
 
+    /// In a forked child, lets go of the links without disturbing them, and returns true.
+    #[inline(always)]
+    fn disown_if_forked(&mut self) -> bool {
+        let has_forked = self.domain.has_forked();
+        if has_forked {
+            self.disown();
+        }
+        has_forked
+    }
+
+    #[cold]
+    fn disown(&mut self) {
+        self.transports.disown();
+        (self.links, self.by_peer, self.by_address) = Default::default();
+        (self.active, self.unflushed, self.paused, self.deadlines) = Default::default();
+    }
+
     /// Changes a link in a way that the next poll has to act on.
     fn with_link<T>(&mut self, link: LinkId, change: impl FnOnce(&mut Link) -> T) -> Option<T> {
+        self.disown_if_forked();
         let result = change(&mut entry(&mut self.links, link)?.link);
         self.activate(link);
         Some(result)

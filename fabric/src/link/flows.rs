@@ -9,7 +9,7 @@ use super::frame::{Control, FlowId};
 use super::outbox::{Mark, Outbox};
 use crate::error::Fault;
 use crate::transport::Habits;
-use crate::{EndpointId, Error, ErrorKind, Place, Time};
+use crate::{Error, ErrorKind, PeerId, Place, Time};
 
 /// How many transfers each side may have running on a link. It bounds what a peer can cost.
 const WINDOW: usize = 64;
@@ -35,9 +35,22 @@ pub struct Transfer {
     /// Where they start in the peer.
     pub remote: Place,
     /// The endpoint that exposed `remote`. If the link leads elsewhere, the transfer fails.
-    pub owner: EndpointId,
+    pub owner: PeerId,
     /// How many bytes there are.
     pub len: u64,
+}
+
+/// The bytes that transfers have moved here, by the way that they took.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Read straight from peers' memory.
+    pub read_bytes: u64,
+    /// Received through connections: always on `tcp`, and elsewhere for small pieces or where a
+    /// direct read is not possible.
+    pub received_bytes: u64,
+    /// Sent through connections, likewise.
+    pub sent_bytes: u64,
 }
 
 #[derive(Default)]
@@ -119,7 +132,7 @@ impl Flows {
 
     pub fn start_waiting(
         &mut self,
-        peer: EndpointId,
+        peer: PeerId,
         habits: Habits,
         outbox: &mut Outbox,
         cx: &mut Context<'_>,
@@ -160,6 +173,7 @@ impl Flows {
         let turn = flow.turn(cx.transport, cx.link, cx.domain, outbox);
         let moved = before - flow.left;
         cx.charge(moved as usize);
+        *if is_reading { &mut cx.traffic.read_bytes } else { &mut cx.traffic.sent_bytes } += moved;
         if moved > 0 {
             self.progressed(cx.now);
         }

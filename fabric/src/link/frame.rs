@@ -19,6 +19,8 @@ pub(super) enum FlowId {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame<'a> {
+    Challenge(&'a [u8]),
+    Proof(&'a [u8]),
     Hello(&'a [u8]),
     /// In place of a greeting: why the peer is turned away.
     Refusal(&'a [u8]),
@@ -56,6 +58,8 @@ mod kind {
     pub const END: u8 = 9;
     pub const STOP: u8 = 10;
     pub const PROGRESS: u8 = 11;
+    pub const CHALLENGE: u8 = 12;
+    pub const PROOF: u8 = 13;
 }
 
 fn header(kind: u8, len: usize) -> [u8; HEADER] {
@@ -72,6 +76,8 @@ impl<'a> Frame<'a> {
         let start = out.len();
         out.put_u32_le(0);
         let (kind, body) = match self {
+            Self::Challenge(body) => (kind::CHALLENGE, body),
+            Self::Proof(body) => (kind::PROOF, body),
             Self::Hello(body) => (kind::HELLO, body),
             Self::Refusal(body) => (kind::REFUSAL, body),
             Self::Message(body) => (kind::MESSAGE, body),
@@ -93,6 +99,8 @@ impl<'a> Frame<'a> {
         let Some(body) = rest.get(..len) else { return Ok(None) };
         let frame = match kind {
             kind::MESSAGE => Self::Message(body),
+            kind::CHALLENGE => Self::Challenge(body),
+            kind::PROOF => Self::Proof(body),
             kind::HELLO => Self::Hello(body),
             kind::REFUSAL => Self::Refusal(body),
             _ => Self::Transfer(Control::decode(kind, body).ok_or_else(|| {

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::{Address, EndpointId, Error, ErrorKind};
+use crate::{Address, Error, ErrorKind, PeerId};
 
 const MAGIC: &[u8; 8] = b"caloris\0";
 /// The newest and the oldest wire version that this code speaks.
@@ -16,7 +16,7 @@ pub(crate) const MAX_HELLO: usize = 1024;
 #[non_exhaustive]
 pub struct PeerInfo {
     /// Which life of which endpoint it is.
-    pub id: EndpointId,
+    pub id: PeerId,
     /// Where it listens, if it does.
     pub address: Option<Address>,
     /// Names it for people: an address, or else where it came from.
@@ -51,10 +51,24 @@ pub(crate) enum Role {
     Listener = 1,
 }
 
+impl Role {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Dialler => Self::Listener,
+            Self::Listener => Self::Dialler,
+        }
+    }
+}
+
+/// TCP can connect a socket to itself when nobody listens on a local port.
+pub(super) fn met_itself() -> Error {
+    Error::new(ErrorKind::Unreachable, "nobody listens there")
+}
+
 /// What an endpoint says of itself.
 #[derive(Debug)]
 pub(crate) struct Greeting {
-    pub id: EndpointId,
+    pub id: PeerId,
     pub address: Option<Address>,
     pub hello: Vec<u8>,
 }
@@ -96,11 +110,10 @@ impl Greeting {
     /// Bytes after the known fields are ignored, so that the greeting can grow.
     pub(super) fn decode(mut body: &[u8], own_role: Role) -> Result<Self, Error> {
         let malformed = || Error::protocol("its greeting is malformed");
-        // TCP can connect a socket to itself when nobody listens on a local port.
         if body.try_get_u8().map_err(|_| malformed())? == own_role as u8 {
-            return Err(Error::new(ErrorKind::Unreachable, "nobody listens there"));
+            return Err(met_itself());
         }
-        let id = EndpointId(body.try_get_u64_le().map_err(|_| malformed())?);
+        let id = PeerId(body.try_get_u64_le().map_err(|_| malformed())?);
         let mut field = || {
             let len = body.try_get_u16_le().ok()?;
             body.split_off(..usize::from(len)).filter(|field| field.len() <= MAX_HELLO)

@@ -3,20 +3,25 @@
 mod flow;
 mod flows;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod greeting;
+mod key;
 mod open;
 mod outbox;
 mod receive;
 
 use std::sync::Arc;
 
-pub use self::flows::{Direction, Transfer};
+pub use self::flows::{Direction, Traffic, Transfer};
 pub use self::frame::MAX_MESSAGE;
 pub use self::greeting::{Credentials, PeerInfo};
 pub(crate) use self::greeting::{Greeting, MAX_HELLO, Role};
+pub use self::key::SharedKey;
 pub(crate) use self::receive::ROOM_TO_READ;
 
 use self::flows::Flows;
+use self::open::Expected;
 use self::outbox::{Mark, Outbox};
 use self::receive::Inbox;
 use crate::address::Route;
@@ -44,8 +49,8 @@ pub(crate) struct Link {
 }
 
 enum Stage {
-    Preamble,
-    Greeting,
+    Preamble(Box<Expected>),
+    Greeting(Box<Expected>),
     Open(Arc<PeerInfo>),
 }
 
@@ -57,8 +62,9 @@ pub(crate) struct Context<'a> {
     pub domain: &'a Domain,
     pub settings: &'a Settings,
     pub greeting: &'a Greeting,
-    pub links: usize,
+    pub open_links: usize,
     pub events: &'a mut Events,
+    pub traffic: &'a mut Traffic,
     /// How many more bytes this poll may copy.
     pub budget: &'a mut usize,
 }

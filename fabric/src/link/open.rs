@@ -1,13 +1,25 @@
-//! A link's life until it is open: dialling, greeting and admission.
+//! A link's life until it is open: dialling, proving the key, greeting and admission.
 
 use std::sync::Arc;
 
 use super::frame::Frame;
 use super::greeting::{self, Greeting, Role};
+use super::key::{Challenge, Challenges};
 use super::outbox::Outbox;
-use super::{Context, Link, PeerInfo, Stage};
+use super::{Context, Link, PeerInfo, SharedKey, Stage};
 use crate::transport::{Habits, Kind, Origin};
-use crate::{Error, ErrorKind, Time};
+use crate::{Error, ErrorKind, Settings, Time};
+
+const MAX_REFUSAL: usize = 256;
+
+/// The frame that an opening link waits for.
+#[derive(Clone)]
+pub(super) enum Expected {
+    /// With this side's own challenge.
+    Challenge(SharedKey, Challenge),
+    Proof(SharedKey, Challenges),
+    Hello,
+}
 
 impl Link {
     pub fn new(
@@ -16,26 +28,34 @@ impl Link {
         role: Role,
         origin: Origin,
         own: &Greeting,
-        greet_by: Time,
+        settings: &Settings,
+        now: Time,
     ) -> Self {
-        let mut outbox = Outbox::starting_with(greeting::preamble());
-        if role == Role::Dialler {
-            outbox.frame(Frame::Hello(&own.encode(role)));
+        let (mut outbox, mut verdict) = (Outbox::starting_with(greeting::preamble()), None);
+        let mut expected = Expected::Hello;
+        match settings.key.clone().map(|key| (key, Challenge::fresh())) {
+            Some((key, Ok(challenge))) => {
+                outbox.frame(Frame::Challenge(&challenge.0));
+                expected = Expected::Challenge(key, challenge);
+            }
+            Some((_, Err(error))) => verdict = Some(error),
+            None if role == Role::Dialler => outbox.frame(Frame::Hello(&own.encode(role))),
+            None => {}
         }
         Self {
             kind,
             habits,
             role,
             origin,
-            greet_by,
-            stage: Stage::Preamble,
+            greet_by: now + settings.greeting_timeout,
+            stage: Stage::Preamble(Box::new(expected)),
             untried: Vec::new(),
             inbox: Default::default(),
             outbox,
             flows: Default::default(),
             drain_mark: None,
             write_error: None,
-            verdict: None,
+            verdict,
         }
     }
 
@@ -49,20 +69,64 @@ impl Link {
         frame: Frame<'_>,
         cx: &mut Context<'_>,
     ) -> Result<(), Error> {
-        let theirs = match (frame, &self.stage) {
-            (Frame::Hello(body), Stage::Greeting) => Greeting::decode(body, self.role)?,
-            (Frame::Refusal(why), Stage::Greeting) => {
-                let why = why[..why.len().min(256)].escape_ascii();
-                return Err(Error::new(
-                    ErrorKind::Denied,
-                    format_args!("the peer refused the connection: {why}"),
-                ));
+        let out_of_turn = || Error::protocol("a frame came out of turn");
+        let Stage::Greeting(expected) = &self.stage else { return Err(out_of_turn()) };
+        let next = match (frame, Expected::clone(expected)) {
+            (Frame::Hello(body), Expected::Hello) => {
+                return self.admit(Greeting::decode(body, self.role)?, cx);
             }
-            _ => return Err(Error::protocol("a frame came out of turn")),
+            (Frame::Challenge(theirs), Expected::Challenge(key, own)) => {
+                let theirs = Challenge(*theirs.first_chunk().ok_or_else(out_of_turn)?);
+                self.take_challenge(key, own, theirs, cx)?
+            }
+            (Frame::Proof(proof), Expected::Proof(key, challenges)) => {
+                if !key.accepts(proof, self.role.other(), challenges) {
+                    return Err(self.refuse("the two sides have different keys"));
+                }
+                if self.role == Role::Listener {
+                    self.outbox.frame(Frame::Proof(&key.prove(self.role, challenges)));
+                }
+                Expected::Hello
+            }
+            (Frame::Challenge(_), Expected::Hello) => {
+                return Err(self.refuse_lacking_key(self.role));
+            }
+            (Frame::Hello(_), Expected::Challenge(..)) => {
+                return Err(self.refuse_lacking_key(self.role.other()));
+            }
+            (Frame::Refusal(why), _) => {
+                let why = String::from_utf8_lossy(&why[..why.len().min(MAX_REFUSAL)]);
+                let message = format_args!("the peer refused the connection: {why}");
+                return Err(Error::new(ErrorKind::Denied, message));
+            }
+            _ => return Err(out_of_turn()),
         };
+        self.stage = Stage::Greeting(Box::new(next));
+        Ok(())
+    }
+
+    fn take_challenge(
+        &mut self,
+        key: SharedKey,
+        own: Challenge,
+        theirs: Challenge,
+        cx: &Context<'_>,
+    ) -> Result<Expected, Error> {
+        if own == theirs {
+            return Err(greeting::met_itself());
+        }
+        if self.role == Role::Listener {
+            return Ok(Expected::Proof(key, Challenges { dialler: theirs, listener: own }));
+        }
+        let challenges = Challenges { dialler: own, listener: theirs };
+        self.outbox.frame(Frame::Proof(&key.prove(self.role, challenges)));
+        self.outbox.frame(Frame::Hello(&cx.greeting.encode(self.role)));
+        Ok(Expected::Proof(key, challenges))
+    }
+
+    fn admit(&mut self, theirs: Greeting, cx: &mut Context<'_>) -> Result<(), Error> {
         if let Some(why) = self.objection(cx) {
-            self.outbox.frame(Frame::Refusal(why.as_bytes()));
-            return Err(Error::new(ErrorKind::Denied, why));
+            return Err(self.refuse(&why));
         }
         cx.transport.admit(cx.link);
         if self.role == Role::Listener {
@@ -82,15 +146,30 @@ impl Link {
     }
 
     fn objection(&self, cx: &Context<'_>) -> Option<String> {
-        if let Some(peer) = self.origin.credentials.filter(|peer| !peer.is_own_user()) {
+        let stranger = self.origin.credentials.filter(|peer| !peer.is_own_user());
+        if let Some(peer) = stranger.filter(|_| !cx.settings.allow_other_users) {
             let own = rustix::process::geteuid().as_raw();
             return Some(format!(
-                "sm joins only processes of one user, not of users {own} and {}",
+                "sm joins users {own} and {} only if both set `allow_other_users`",
                 peer.uid
             ));
         }
-        let limit = cx.settings.max_links;
-        (self.role == Role::Listener && cx.links > limit)
-            .then(|| format!("the limit of {limit} peers is reached"))
+        let limit = cx.settings.max_peers;
+        (self.role == Role::Listener && cx.open_links >= limit)
+            .then(|| format!("the limit of {limit} peers (`max_peers`) is reached"))
+    }
+
+    fn refuse_lacking_key(&mut self, lacking: Role) -> Error {
+        self.refuse(match lacking {
+            Role::Dialler => "the listener asks for a shared key, and the connecting side has none",
+            Role::Listener => {
+                "the connecting side asks for a shared key, and the listener has none"
+            }
+        })
+    }
+
+    fn refuse(&mut self, why: &str) -> Error {
+        self.outbox.frame(Frame::Refusal(why.as_bytes()));
+        Error::new(ErrorKind::Denied, why)
     }
 }

@@ -76,9 +76,9 @@ impl Link {
                     into[..len].copy_from_slice(&rest[..len]);
                     Ok(len)
                 })?
-            } else if let Stage::Preamble = self.stage {
+            } else if let Stage::Preamble(first) = &self.stage {
                 let Some(len) = greeting::check_preamble(rest)? else { break };
-                self.stage = Stage::Greeting;
+                self.stage = Stage::Greeting(first.clone());
                 len
             } else {
                 let Some((frame, len)) = Frame::decode(rest)? else { break };
@@ -133,6 +133,7 @@ impl Link {
             None => fill(cx, &mut [0; 16 << 10][..left.min(16 << 10)])?,
         };
         flow.advance(landed);
+        cx.traffic.received_bytes += landed as u64;
         self.inbox.chunk = (landed < left).then_some((id, left - landed));
         if landed > 0 {
             self.flows.progressed(cx.now);

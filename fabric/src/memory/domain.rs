@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 
 use super::table::Table;
 use super::{Arena, SlotIndex};
+use crate::sys::{self, Process};
 use crate::transport::Device;
-use crate::{EndpointId, Error};
+use crate::{Error, ErrorKind, PeerId, Settings};
 
 /// Registers and exposes memory for one endpoint. It needs no access to the endpoint itself, so
 /// any thread can use it while another polls.
@@ -20,8 +21,10 @@ pub struct Domain {
 }
 
 pub(super) struct Inner {
-    id: EndpointId,
+    id: PeerId,
+    process: Process,
     pub pin: bool,
+    secrecy: bool,
     pub device: Option<Arc<Device>>,
     pub pinned_bytes: AtomicUsize,
     pub table: Table,
@@ -53,10 +56,17 @@ impl Share {
 }
 
 impl Domain {
-    pub(crate) fn new(id: EndpointId, seed: u64, pin: bool, device: Option<Arc<Device>>) -> Self {
+    pub(crate) fn new(
+        id: PeerId,
+        seed: u64,
+        settings: &Settings,
+        device: Option<Arc<Device>>,
+    ) -> Self {
         let inner = Inner {
             id,
-            pin,
+            process: Process::current(),
+            pin: settings.pin,
+            secrecy: settings.secrecy,
             device,
             pinned_bytes: AtomicUsize::new(0),
             table: Table::new(seed),
@@ -71,7 +81,7 @@ impl Domain {
 
     /// The endpoint that this domain belongs to.
     #[inline]
-    pub fn id(&self) -> EndpointId {
+    pub fn id(&self) -> PeerId {
         self.inner.id
     }
 
@@ -80,16 +90,35 @@ impl Domain {
         self.inner.table.in_use()
     }
 
+    /// Whether the caller is a forked child of the process that made the endpoint.
+    #[inline(always)]
+    pub fn has_forked(&self) -> bool {
+        self.inner.process.has_forked()
+    }
+
+    /// Fails as [`ErrorKind::Unsupported`] in a forked child.
+    #[inline(always)]
+    pub fn check_process(&self) -> Result<(), Error> {
+        const WHY: &str = "it belongs to the parent process; create a new one after `fork`";
+        if self.has_forked() { Err(Error::new(ErrorKind::Unsupported, WHY)) } else { Ok(()) }
+    }
+
     #[inline]
     pub(super) fn take_slot(&self) -> Result<(SlotIndex, u64), Error> {
-        self.inner.table.take(|number, page| {
+        self.check_process()?;
+        // One key must not let a peer work out the next.
+        let unguessable = self.inner.secrecy.then(sys::random).transpose();
+        let unguessable =
+            unguessable.map_err(|cause| Error::os(ErrorKind::Io, "cannot make a key", cause))?;
+        let (slot, next) = self.inner.table.take(|number, page| {
             self.add_share(&mut self.inner.shares.lock(), ShareKind::TablePage, number, page);
-        })
+        })?;
+        Ok((slot, unguessable.map_or(next, |random| random.max(1))))
     }
 
     /// The number by which peers know `arena`, if they can map it.
     pub(super) fn share(&self, arena: &Arc<Arena>) -> Option<usize> {
-        arena.file()?;
+        arena.file().filter(|_| !self.inner.secrecy)?;
         let mut shares = self.inner.shares.lock();
         let known = shares.iter().position(|share| share.arena.as_ptr() == Arc::as_ptr(arena));
         known.or_else(|| {
@@ -108,6 +137,9 @@ impl Domain {
         number: usize,
         arena: &Arc<Arena>,
     ) {
+        if self.inner.secrecy {
+            return;
+        }
         shares.push(Share { kind, number, arena: Arc::downgrade(arena) });
         self.inner.share_count.store(shares.len(), Release);
     }

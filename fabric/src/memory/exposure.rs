@@ -184,7 +184,8 @@ impl Exposure {
     fn withdraw(&self) -> MutexGuard<'_, State> {
         let (notice, state) = self.domain.inner.table.own(self.key.slot);
         let mut state = state.lock();
-        if std::mem::take(&mut state.generation) != 0 {
+        // A forked child lacks the public half of the table.
+        if std::mem::take(&mut state.generation) != 0 && !self.domain.has_forked() {
             notice.withdraw();
         }
         state

@@ -5,11 +5,10 @@
 //! the checks, and the change after the withdrawal.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 
 use super::Access;
 use crate::error::Fault;
-use crate::sys::Mapping;
+use crate::sys::{AtomicU64, Mapping, fence};
 use crate::transport::DeviceKey;
 
 /// A slot's number. Slots lie in pages that double in size, so the table grows without moving.

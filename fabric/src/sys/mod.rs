@@ -7,12 +7,14 @@ mod process;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+// Code that shares memory with peers takes these from here, so that loom can stand in for them.
+pub(crate) use std::sync::atomic::{AtomicU64, fence};
+
 pub(crate) use interfaces::interfaces;
 pub(crate) use mapping::{Mapping, Protection, sealed_memfd};
 pub use poller::Bell;
 pub(crate) use poller::{Interest, Token, has_hung_up};
-pub use process::Process;
-pub(crate) use process::{credentials, read_process};
+pub(crate) use process::{Process, credentials, read_process};
 
 /// The size of a page of memory.
 pub fn page_size() -> usize {
@@ -29,10 +31,16 @@ pub(crate) fn monotonic_nanos() -> u64 {
 
 /// A word from the kernel's random source.
 pub(crate) fn random() -> std::io::Result<u64> {
-    let mut bytes = [0; 8];
+    random_bytes().map(u64::from_ne_bytes)
+}
+
+/// The kernel never cuts a request of up to 256 bytes short.
+pub(crate) fn random_bytes<const N: usize>() -> std::io::Result<[u8; N]> {
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
     let flags = rustix::rand::GetRandomFlags::empty();
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))?;
-    Ok(u64::from_ne_bytes(bytes))
+    Ok(bytes)
 }
 
 /// How many bytes a TCP socket has taken and not yet put on the wire.

@@ -11,7 +11,7 @@ use crate::Credentials;
 
 /// Remembers the process that made it, so that a forked child can leave its parent's things alone.
 #[derive(Debug)]
-pub struct Process {
+pub(crate) struct Process {
     id: u32,
     /// A page that `fork` zeroes, which spares a system call. Linux has them since 4.14.
     mark: Option<Mapping>,

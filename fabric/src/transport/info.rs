@@ -21,7 +21,7 @@ impl TransportInfo {
     pub(crate) fn built_in(kind: Kind) -> Self {
         let notes = match kind {
             Kind::Sm => {
-                vec!["one host and one user; a descriptor and a mapping for each peer".into()]
+                vec!["one host; a descriptor and a mapping for each peer".into()]
             }
             Kind::Tcp => vec!["a descriptor for each peer".into()],
             _ => Vec::new(),

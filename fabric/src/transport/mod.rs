@@ -3,9 +3,9 @@
 //! Framing, greeting and transfers are the same on all of them, and live in `link`.
 
 mod info;
-mod ofi;
+pub mod ofi;
 pub mod sim;
-mod sm;
+pub mod sm;
 mod tcp;
 
 use std::io::IoSlice;
@@ -34,6 +34,10 @@ pub(crate) trait Transport: Send {
     /// The peer has greeted and is trusted from now on.
     fn admit(&mut self, _link: LinkId) {}
     fn close(&mut self, link: LinkId);
+    /// For a forked child: lets go of what it can without the parent or its peers noticing.
+    fn disown(self: Box<Self>) {
+        std::mem::forget(self);
+    }
 
     /// Returns 0 when nothing has arrived. The end of the stream is an error.
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error>;
@@ -212,7 +216,7 @@ impl Transports {
         if let Some(network) = &settings.network {
             add(Kind::Sim, Box::new(network.attach(domain, bell)));
         } else {
-            add(Kind::Sm, Box::new(sm::Sm::new(domain, bell)));
+            add(Kind::Sm, Box::new(sm::Sm::new(settings, domain, bell)));
             add(Kind::Tcp, Box::new(tcp::Tcp::new(settings, bell)));
         }
         if let Some(provider) = provider {
@@ -262,6 +266,10 @@ impl Transports {
 
     pub fn close(&mut self) {
         self.0 = Default::default();
+    }
+
+    pub fn disown(&mut self) {
+        self.0.iter_mut().filter_map(Option::take).for_each(Transport::disown);
     }
 
     #[inline]

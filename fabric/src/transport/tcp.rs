@@ -43,6 +43,9 @@ impl Tcp {
         sockopt::set_tcp_keepidle(&socket, Duration::from_secs(pause))?;
         sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(pause))?;
         sockopt::set_tcp_keepcnt(&socket, PROBES)?;
+        // Keep-alives pause while bytes are unacknowledged, and retransmission goes on for 15 minutes.
+        let millis = self.silence_timeout.as_millis().clamp(1, i32::MAX as u128);
+        sockopt::set_tcp_user_timeout(&socket, millis as u32)?;
         self.bell.watch(socket.as_fd(), Ready::Link(link).into())?;
         self.connections.insert(link, Connection { socket, interest: Interest::Read });
         Ok(())
@@ -143,6 +146,10 @@ impl Transport for Tcp {
         let connection = self.connections.remove(link).expect(KNOWN);
         self.bell.unwatch(connection.socket.as_fd());
         let _ = net::shutdown(&connection.socket, Shutdown::Both);
+    }
+
+    fn disown(mut self: Box<Self>) {
+        self.listener = None;
     }
 
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {

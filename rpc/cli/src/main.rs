@@ -61,7 +61,7 @@ enum Command {
 /// Returns what to print.
 fn run(command: Command) -> Result<String> {
     match command {
-        Command::Transports { json } => Ok(show::transports(json)),
+        Command::Transports { json } => Ok(show::transports(json)?),
         Command::Serve(options) => serve::serve(&options).map(|()| String::new()),
         Command::Ping { server, count } => server.ping(count),
         Command::Info { server, json } => {

@@ -1,15 +1,11 @@
 //! Text for people.
 
-use caloris::{Config, Info, TransportInfo};
+use caloris::{Config, Info, Printable, TransportInfo};
 use serde_json::json;
 
 /// Aligns the columns, and escapes what a peer may have put into a cell.
 fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let safe = |cell: String| {
-        cell.chars()
-            .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
-            .collect()
-    };
+    let safe = |cell| Printable(cell).to_string();
     let rows: Vec<Vec<String>> =
         rows.into_iter().map(|row| row.into_iter().map(safe).collect()).collect();
     let width = |column: usize| {
@@ -35,23 +31,24 @@ fn describe(transport: &TransportInfo) -> String {
     [&[format!("{} threads, {waits}", transport.threads)], &transport.notes[..]].concat().join("; ")
 }
 
-pub fn transports(as_json: bool) -> String {
-    let all = caloris::survey_transports(&Config::default());
+pub fn transports(as_json: bool) -> caloris::Result<String> {
+    let all = caloris::survey_transports(&Config::default())?;
     if as_json {
         let entries = all.iter().map(|(name, result)| match result {
             Ok(info) => json!({ "name": name, "works": true, "threads": info.threads, "can_sleep": info.can_sleep, "notes": info.notes }),
             Err(why) => json!({ "name": name, "works": false, "reason": why.to_string() }),
         });
-        return format!("{:#}\n", json!(entries.collect::<Vec<_>>()));
+        return Ok(format!("{:#}\n", json!(entries.collect::<Vec<_>>())));
     }
-    table(all.iter().map(|(name, result)| match result {
+    Ok(table(all.iter().map(|(name, result)| match result {
         Ok(info) => row![name, "works", describe(info)],
         Err(why) => row![name, "no", why],
-    }))
+    })))
 }
 
 pub fn info(info: &Info) -> String {
-    let (statistics, cache) = (&info.statistics, &info.statistics.cache);
+    let (statistics, cache, traffic) =
+        (&info.statistics, &info.statistics.cache, info.statistics.traffic);
     let mut facts = vec![
         row!["address", info.address.as_deref().unwrap_or("none")],
         row!["version", info.version],
@@ -65,6 +62,14 @@ pub fn info(info: &Info) -> String {
             format!(
                 "{} hits, {} misses, {} evictions, {} bytes pinned",
                 cache.hits, cache.misses, cache.evictions, cache.pinned_bytes
+            )
+        ],
+        row!["connections", statistics.usage.connections],
+        row![
+            "transfers",
+            format!(
+                "{} bytes read directly, {} received, {} sent",
+                traffic.read_bytes, traffic.received_bytes, traffic.sent_bytes
             )
         ],
     ];

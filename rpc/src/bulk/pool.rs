@@ -60,6 +60,7 @@ impl BufferPool {
 
     /// The smallest free buffer that fits, cut to `len` bytes, or `None` if none is free.
     pub fn try_get(&self, len: usize) -> Result<Option<Buffer>> {
+        self.shared.check_process()?;
         Ok(self.pool.try_get(len)?)
     }
 
@@ -107,6 +108,7 @@ impl Future for GetBuffer {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Buffer>> {
         let Self { shared, get, deadline, parent, timer } = self.get_mut();
+        shared.check_process()?;
         if let Poll::Ready(buffer) = Pin::new(get).poll(cx) {
             return Poll::Ready(Ok(buffer?));
         }

@@ -133,7 +133,9 @@ impl<M: Memory> IntoFuture for Transfer<'_, M> {
         let deadline = timeout.map_or(Time::NEVER, |timeout| now + timeout).min(inherited);
         let transfer = prepare(&shared.bulk, remote, memory, extent).map_err(lift);
         let begun = match &transfer {
-            Ok(transfer) => shared.lock().begin_transfer(transfer, deadline, parent, now),
+            Ok(transfer) => shared
+                .check_process()
+                .and_then(|()| shared.lock().begin_transfer(transfer, deadline, parent, now)),
             Err(failed) => Err(failed.error().clone()),
         };
         PendingTransfer { operation: Operation::new(shared, begun), verb, transfer: Some(transfer) }

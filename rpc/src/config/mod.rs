@@ -4,12 +4,14 @@ mod json;
 mod margo;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use caloris_bulk::Budgets;
-use caloris_fabric::{Settings, Subnet};
+use caloris_fabric::{Settings, SharedKey, Subnet};
 use serde::{Deserialize, Serialize};
 
 pub use self::margo::Converted;
@@ -92,6 +94,16 @@ fn invalid(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidConfig, why)
 }
 
+/// It is bounded, in case the path is that of a device.
+fn read_key(path: &Path) -> std::io::Result<Vec<u8>> {
+    const LONGEST: usize = 64 << 10;
+    let mut secret = Vec::new();
+    match File::open(path)?.take(LONGEST as u64 + 1).read_to_end(&mut secret)? {
+        ..=LONGEST => Ok(secret),
+        _ => Err(std::io::Error::other(format!("a key has at most {LONGEST} bytes"))),
+    }
+}
+
 /// Declares each setting once: its field, its default and its setter.
 macro_rules! settings {
     ($($(#[doc = $doc:literal])* $name:ident: $kind:ty = $default:expr $(, with $format:literal)?;)*) => {
@@ -145,6 +157,14 @@ settings! {
     auto_sm: bool = false;
     /// Where an address names no host, the subnet whose interface to use, as `10.1.0.0/16`. None.
     ip_subnet: Option<String> = None;
+    /// A file with the secret that peers have to prove. Without one, it is the environment variable
+    /// `CALORIS_KEY` if that is set. None.
+    key_file: Option<PathBuf> = None;
+    /// Whether `sm` connects to and accepts processes of other users. Off.
+    allow_other_users: bool = false;
+    /// Whether peers can read only what they hold descriptors of, at the price of direct reads and
+    /// of `allow_info`. Off.
+    secrecy: bool = false;
     /// Whether peers may shut the engine down. Off.
     allow_shutdown: bool = false;
     /// Whether peers may read its statistics and what it has in flight. On.
@@ -156,7 +176,7 @@ settings! {
     /// How deeply a value may nest. 128.
     max_depth: u32 = 128;
     /// How many connections may be open before further peers are turned away. 2^20.
-    max_peers: usize = Settings::default().max_links;
+    max_peers: usize = Settings::default().max_peers;
     /// The unanswered requests that each peer may have here, in bytes. 2 MiB, or about 4,000 calls.
     window_bytes: usize = 2 << 20;
     /// The calls that may wait here for room in their peers' windows before `start` fails. 64 MiB.
@@ -217,6 +237,11 @@ impl Config {
             ("progress_cpus", cpus_exist(&self.progress_cpus), "CPUs that this host has".into()),
             ("libfabric", self.libfabric.to_str().is_some(), "a path in UTF-8".into()),
             (
+                "key_file",
+                self.key_file.as_ref().is_none_or(|path| path.to_str().is_some()),
+                "a path in UTF-8".into(),
+            ),
+            (
                 "window_bytes",
                 self.window_bytes >= Limits::MIN_WINDOW,
                 format!("at least {}", Limits::MIN_WINDOW),
@@ -241,18 +266,35 @@ impl Config {
         Limits { window: self.window_bytes, max_message: self.max_message_bytes }
     }
 
-    pub(crate) fn for_fabric(&self) -> Settings {
+    /// White space around the secret does not count, since editors and `echo` add it.
+    fn key(&self) -> Result<Option<SharedKey>> {
+        const VARIABLE: &str = "CALORIS_KEY";
+        let (source, secret) = match (&self.key_file, std::env::var_os(VARIABLE)) {
+            (Some(path), _) => (format!("`key_file` {}", path.display()), read_key(path)),
+            (None, Some(secret)) => (VARIABLE.into(), Ok(secret.into_encoded_bytes())),
+            (None, None) => return Ok(None),
+        };
+        let key = secret
+            .map_err(invalid)
+            .and_then(|secret| SharedKey::new(secret.trim_ascii()).map_err(invalid));
+        key.map(Some).map_err(|error| error.during(source))
+    }
+
+    pub(crate) fn for_fabric(&self) -> Result<Settings> {
         let mut settings = Settings::default();
+        settings.key = self.key()?;
+        settings.allow_other_users = self.allow_other_users;
+        settings.secrecy = self.secrecy;
         settings.greeting_timeout = self.greeting_timeout;
         settings.stall_timeout = self.stall_timeout;
         settings.silence_timeout = self.silence_timeout;
-        settings.max_links = self.max_peers;
+        settings.max_peers = self.max_peers;
         settings.pin = self.pin;
         settings.libfabric = self.libfabric.clone();
         settings.subnet = self.subnet();
         settings.hello = self.limits().encode();
         settings.network = self.network.clone();
-        settings
+        Ok(settings)
     }
 
     pub(crate) fn for_bulk(&self) -> Budgets {

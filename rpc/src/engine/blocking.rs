@@ -20,7 +20,7 @@ impl Engine {
     ///
     /// Fails as [`ErrorKind::WouldBlock`] inside a handler.
     pub fn serve(&self) -> Result<()> {
-        check_may_drive()?;
+        self.check_may_drive()?;
         self.ready();
         self.shared.run_until(self.shared.role(Role::Server), pin!(self.shared.closed()))
     }
@@ -28,6 +28,7 @@ impl Engine {
     /// Starts the one thread that drives the engine from now on, unless it has one. The thread comes
     /// from the configured spawner, and ends with the engine.
     pub fn start_progress_thread(&self) -> Result<()> {
+        self.shared.check_process()?;
         self.ready();
         self.start_driver()
     }
@@ -67,7 +68,7 @@ impl Engine {
     /// Handlers run on this thread, inside this call. If another thread is driving, this one only
     /// waits. Fails as [`ErrorKind::WouldBlock`] inside a handler.
     pub fn progress(&self, timeout: Duration) -> Result<bool> {
-        check_may_drive()?;
+        self.check_may_drive()?;
         let _driving = Driving::begin()?;
         self.ready();
         let until = if timeout.is_zero() { Time::ZERO } else { self.shared.now() + timeout };
@@ -103,22 +104,23 @@ impl Engine {
     pub fn finish_wait(&self) {
         self.shared.finish_wait();
     }
+
+    fn check_may_drive(&self) -> Result<()> {
+        self.shared.check_process()?;
+        match is_worker() {
+            true => Err(Error::new(
+                ErrorKind::WouldBlock,
+                "a pool's worker cannot drive an engine; use another thread",
+            )),
+            false => Ok(()),
+        }
+    }
 }
 
 /// The descriptor to wait on after [`Engine::prepare_wait`].
 impl AsFd for Engine {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.shared.bell.as_fd()
-    }
-}
-
-fn check_may_drive() -> Result<()> {
-    match is_worker() {
-        true => Err(Error::new(
-            ErrorKind::WouldBlock,
-            "a pool's worker cannot drive an engine; use another thread",
-        )),
-        false => Ok(()),
     }
 }
 
@@ -140,6 +142,7 @@ impl Shared {
         role: Role,
         mut future: Pin<&mut F>,
     ) -> Result<F::Output> {
+        self.check_process()?;
         let _driving = Driving::begin()?;
         Ok(Signal::with(|signal| {
             let mut visit = Visit::new(self, signal, role);

@@ -26,7 +26,7 @@ pub use self::sleep::Sleep;
 pub(crate) use self::tasks::Tasks;
 pub(crate) use self::turn::{check_may_block, never_drive_on_this_thread};
 use crate::protocol::Target;
-use crate::{Config, Error, ErrorKind, Peer, Result, ThreadPool, TransportInfo};
+use crate::{Config, Error, ErrorKind, Peer, PeerId, Result, ThreadPool, TransportInfo};
 
 /// One party in a system of RPCs: it calls peers, serves their calls, and transfers bulk data.
 ///
@@ -45,7 +45,7 @@ struct Owner(Arc<Shared>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.close();
+        if self.0.domain.has_forked() { self.0.disown() } else { self.0.close() }
     }
 }
 
@@ -69,7 +69,7 @@ impl Engine {
     /// Like [`Engine::new`], with other settings.
     pub fn new_with(transport: &str, config: Config) -> Result<Self> {
         config.check()?;
-        Self::around(Endpoint::new(&transport.parse()?, config.for_fabric())?, config)
+        Self::around(Endpoint::new(&transport.parse()?, config.for_fabric()?)?, config)
     }
 
     /// Like [`Engine::listen`], with other settings.
@@ -77,7 +77,7 @@ impl Engine {
         config.check()?;
         let address: Address = address.parse()?;
         let address = if config.auto_sm { address.with_sm() } else { address };
-        Self::around(Endpoint::listen(&address, config.for_fabric())?, config)
+        Self::around(Endpoint::listen(&address, config.for_fabric()?)?, config)
     }
 
     fn around(endpoint: Endpoint, config: Config) -> Result<Self> {
@@ -104,12 +104,17 @@ impl Engine {
         self.shared.address.as_deref()
     }
 
+    /// What its peers know it by, as in [`Request::caller_id`](crate::Request::caller_id).
+    pub fn id(&self) -> PeerId {
+        self.shared.domain.id()
+    }
+
     /// Writes the address to a file, so that a reader finds all of it or no file. Blocks.
     pub fn publish_address(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, address) = (path.as_ref(), self.address());
         let address = address
             .ok_or_else(|| Error::new(ErrorKind::InvalidAddress, "the engine does not listen"))?;
-        let draft = path.with_file_name(format!(".caloris-{:?}", self.shared.id));
+        let draft = path.with_file_name(format!(".caloris-{:?}", self.id()));
         let written = std::fs::write(&draft, format!("{address}\n"))
             .and_then(|()| std::fs::rename(&draft, path));
         written.map_err(|cause| {

@@ -58,6 +58,7 @@ impl Operation {
             };
         };
         let id = *id;
+        self.shared.check_process()?;
         // Wakers are the user's code, so they are cloned and dropped outside the lock.
         let mut waker = (!std::mem::replace(has_waker, true)).then(|| cx.waker().clone());
         loop {
@@ -104,7 +105,9 @@ impl Operation {
 impl Drop for Operation {
     #[inline]
     fn drop(&mut self) {
-        if let State::Running { id, .. } | State::Lease(id) = self.state {
+        if let State::Running { id, .. } | State::Lease(id) = self.state
+            && !self.shared.domain.has_forked()
+        {
             let _waker = self.shared.lock().let_go(id);
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use caloris_bulk::Bulk;
-use caloris_fabric::{Bell, Endpoint, EndpointId, Time};
+use caloris_fabric::{Bell, Domain, Endpoint, Events, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::driver::Seat;
@@ -17,13 +17,13 @@ use super::turn::Batch;
 use crate::codec::{Depth, Fingerprints, Types};
 use crate::protocol::Core;
 use crate::stream::Streams;
-use crate::{Config, ThreadPool};
+use crate::{Config, Error, Result, ThreadPool};
 
 pub(crate) struct Shared {
     pub config: Config,
     pub address: Option<String>,
     pub bulk: Bulk,
-    pub id: EndpointId,
+    pub domain: Domain,
     pub streams: Streams,
     pub tasks: Tasks,
     pub pools: Mutex<Vec<ThreadPool>>,
@@ -53,12 +53,12 @@ impl Shared {
         let (bell, address) =
             (endpoint.bell().clone(), endpoint.address().map(ToString::to_string));
         let bulk = Bulk::new(&endpoint, config.for_bulk());
-        let id = endpoint.domain().id();
+        let domain = endpoint.domain().clone();
         let core = Core::new(endpoint, &config);
         Self {
             address,
             bulk,
-            id,
+            domain,
             streams: Streams::default(),
             tasks: Tasks::new(bell.clone()),
             pools: Mutex::default(),
@@ -97,6 +97,20 @@ impl Shared {
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
         Locked { shared: self, state: Some(self.state.lock()) }
+    }
+
+    /// Fails in a forked child, where the lock may be held by a thread that the child lacks.
+    #[inline(always)]
+    pub fn check_process(&self) -> Result<()> {
+        self.domain.check_process().map_err(|error| Error::from(error).during("using an engine"))
+    }
+
+    /// For a forked child: closes its copies of the descriptors, and runs no user code.
+    pub(super) fn disown(self: &Arc<Self>) {
+        std::mem::forget(Arc::clone(self));
+        if let (Some(mut state), Err(why)) = (self.state.try_lock(), self.domain.check_process()) {
+            state.core.endpoint.shut_down(&why, &mut Events::new());
+        }
     }
 
     /// The lock, and the fingerprints of `types`, which are traced outside it on first use.

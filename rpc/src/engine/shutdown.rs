@@ -40,8 +40,10 @@ impl Engine {
     /// [`on_shutdown`](Self::on_shutdown) hooks run, what remains fails, exposures are
     /// revoked, the handlers are dropped, and the address is free again.
     pub fn shutdown(&self) -> Shutdown {
-        let mut core = self.shared.lock();
-        if core.phase == Phase::Running {
+        let core = self.shared.check_process().map(|()| self.shared.lock());
+        if let Ok(mut core) = core
+            && core.phase == Phase::Running
+        {
             core.phase = Phase::Draining;
             let (shared, mark) = (Arc::clone(&self.shared), core.mark());
             drop(core);

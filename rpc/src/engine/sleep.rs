@@ -31,7 +31,8 @@ impl Sleep {
 
     pub(crate) fn until(shared: &Arc<Shared>, deadline: Time, parent: Option<&Ticket>) -> Self {
         let now = shared.now();
-        let begun = shared.lock().begin_timer(deadline, parent, now);
+        let begun =
+            shared.check_process().and_then(|()| shared.lock().begin_timer(deadline, parent, now));
         Self(Operation::new(shared, begun.map(Some)))
     }
 }

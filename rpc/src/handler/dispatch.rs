@@ -8,7 +8,7 @@ use super::responder::{Duty, respond};
 use super::{Body, catching};
 use crate::bulk::fetch;
 use crate::engine::{Shared, Tasks};
-use crate::protocol::{Arguments, Arrival, Message, Work, large_value};
+use crate::protocol::{Arguments, Arrival, Message, Work};
 use crate::threads::Lane;
 use crate::{Error, ErrorKind, RemoteBulk};
 
@@ -25,19 +25,11 @@ pub(crate) fn perform(shared: &Arc<Shared>, work: Work, events: &Events, now: Ti
             serve(shared, arrival, in_event, now, Place::Driver);
         }
         Work::ReportGone(peer) => shared.report_gone(peer),
-        Work::FetchReply(call, descriptor) => {
+        Work::FetchReply(call, remote) => {
             let engine = Arc::clone(shared);
             Tasks::run(shared.tasks.spawn(async move {
-                let reply = async {
-                    fetch(
-                        &engine,
-                        &large_value(&descriptor, engine.config.max_message_bytes)?,
-                        None,
-                    )
-                    .await
-                };
-                let reply = reply.await.map_err(|error| error.during("fetching the reply"));
-                engine.lock().end_fetch(call, reply);
+                let reply = fetch(&engine, &remote, None).await;
+                engine.lock().end_fetch(call, remote.len() as usize, reply);
             }));
         }
     }

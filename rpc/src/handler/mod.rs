@@ -167,6 +167,7 @@ impl Engine {
         pool: Option<ThreadPool>,
         body: Body,
     ) -> Result<()> {
+        self.shared.check_process()?;
         let fingerprints =
             self.shared.lock_with_fingerprints(rpc.is_checked.then(Types::of::<A, R>)).1;
         let signature = format!("{} -> {}", type_name::<A>(), type_name::<R>());

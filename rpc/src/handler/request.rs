@@ -41,7 +41,7 @@ impl Request {
 
     /// Which life of which engine the caller is: a key for what a service keeps for it.
     pub fn caller_id(&self) -> PeerId {
-        PeerId(self.ticket.caller.id)
+        self.ticket.caller.id
     }
 
     /// The caller's process and user, as the kernel says. Only on `sm`.

@@ -82,7 +82,7 @@ impl Duty {
     }
 
     fn answer(&mut self, reply: Result<Scratch>) {
-        if let Some(ticket) = self.ticket.take() {
+        if let Some(ticket) = self.ticket.take().filter(|_| !self.shared.domain.has_forked()) {
             respond(
                 &self.shared,
                 ticket.envelope,

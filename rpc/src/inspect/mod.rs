@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::meter::Meter;
-use crate::{CacheStats, Engine, Provider, Result, ThreadPool, TransportInfo};
+use crate::{CacheStats, Engine, Provider, Result, ThreadPool, Traffic, TransportInfo};
 
 /// What an engine has served, and the state of its pools and its cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,6 +20,30 @@ pub struct Statistics {
     pub pools: Vec<ThreadPoolStatistics>,
     /// The registration cache.
     pub cache: CacheStats,
+    /// The bytes that its transfers have moved.
+    pub traffic: Traffic,
+    /// What it holds now.
+    pub usage: Usage,
+}
+
+/// What an engine holds at one moment. When it is idle, all but `connections` are zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Those that are open, and those that calls wait for.
+    pub connections: usize,
+    /// Its own calls, transfers and timers.
+    pub operations: usize,
+    /// Peers' requests that it has yet to answer, or keeps something for.
+    pub requests: usize,
+    /// The pieces of memory that are exposed or being transferred.
+    pub exposures: usize,
+    /// What its calls take of its peers' windows.
+    pub credit_bytes: usize,
+    /// What counts against `max_queued_bytes`.
+    pub queued_bytes: usize,
+    /// What counts against `max_buffered_bytes`.
+    pub buffered_bytes: usize,
 }
 
 /// One RPC of one provider, as its server sees it.
@@ -149,12 +173,17 @@ impl Info {
 impl Engine {
     /// A snapshot of the counters. Any thread may take one.
     pub fn statistics(&self) -> Statistics {
-        let mut handlers = self.shared.lock().registry.all();
+        let core = self.shared.lock();
+        let (mut handlers, traffic, usage) =
+            (core.registry.all(), core.endpoint.traffic(), core.usage());
+        drop(core);
         handlers.sort_by_key(|handler| (handler.name.id.provider, handler.name.text));
         Statistics {
             rpcs: handlers.iter().map(|handler| handler.statistics()).collect(),
             pools: self.shared.pools.lock().iter().map(ThreadPool::statistics).collect(),
             cache: self.cache_stats(),
+            traffic,
+            usage,
         }
     }
 
@@ -183,7 +212,7 @@ impl Engine {
 }
 
 /// Opens each transport and libfabric provider on this host in turn, and tells how that went. Blocks.
-pub fn survey_transports(config: &crate::Config) -> Vec<(String, Result<TransportInfo>)> {
-    let all = caloris_fabric::survey(&config.for_fabric());
-    all.into_iter().map(|(name, result)| (name, result.map_err(Into::into))).collect()
+pub fn survey_transports(config: &crate::Config) -> Result<Vec<(String, Result<TransportInfo>)>> {
+    let all = caloris_fabric::survey(&config.for_fabric()?);
+    Ok(all.into_iter().map(|(name, result)| (name, result.map_err(Into::into))).collect())
 }

@@ -68,6 +68,16 @@ impl Statistics {
             ("cache_bytes", self.cache.bytes as u64),
             ("pinned_bytes", self.cache.pinned_bytes as u64),
             ("device_registrations_total", self.cache.device_registrations),
+            ("transfer_read_bytes_total", self.traffic.read_bytes),
+            ("transfer_received_bytes_total", self.traffic.received_bytes),
+            ("transfer_sent_bytes_total", self.traffic.sent_bytes),
+            ("connections", self.usage.connections as u64),
+            ("operations", self.usage.operations as u64),
+            ("open_requests", self.usage.requests as u64),
+            ("exposures", self.usage.exposures as u64),
+            ("credit_bytes", self.usage.credit_bytes as u64),
+            ("queued_bytes", self.usage.queued_bytes as u64),
+            ("buffered_bytes", self.usage.buffered_bytes as u64),
         ] {
             text.family(name, [(String::new(), figure as f64)]);
         }

@@ -7,6 +7,7 @@ use caloris_fabric::{LinkId, Time};
 
 use super::links::LinkState;
 use super::operations::Activity;
+use super::requests::large_value;
 use super::{Answer, CallId, Core, Message, OpId, ReplyFlags, RequestHeader, Target, Ticket, Work};
 use crate::{Error, ErrorKind, InFlightKind, Result};
 
@@ -289,7 +290,7 @@ impl Core {
             self.release_reply(index);
             self.free_if_unneeded(index);
         } else if flags.is_large {
-            self.ready.push(Work::FetchReply(OpId { index, serial: op.serial }, payload.to_vec()));
+            self.queue_fetch(OpId { index, serial: op.serial }, payload);
         } else {
             let bytes = self.spare_copy(payload);
             self.complete(index, Ok(Answer { bytes, large: None, is_lease: flags.lends }));
@@ -317,8 +318,36 @@ impl Core {
         Some(())
     }
 
-    /// Ends a call whose large reply has been pulled, or could not be.
-    pub fn end_fetch(&mut self, id: OpId, reply: Result<Buffer>) {
+    #[cold]
+    fn queue_fetch(&mut self, id: OpId, descriptor: &[u8]) {
+        match large_value(descriptor, self.limits.max_message) {
+            Ok(remote) => self.unfetched.push_back((id, remote)),
+            Err(why) => self.end_fetch(id, 0, Err(why)),
+        }
+        self.begin_fetches();
+    }
+
+    /// A server only claims these lengths, so they get no more than the engine's budget at once.
+    fn begin_fetches(&mut self) {
+        let room = |core: &Self| core.max_buffered_bytes.saturating_sub(core.fetching) as u64;
+        while self
+            .unfetched
+            .front()
+            .is_some_and(|(id, remote)| remote.len() <= room(self) || !self.is_pending(*id))
+        {
+            if let Some((id, remote)) =
+                self.unfetched.pop_front().filter(|(id, _)| self.is_pending(*id))
+            {
+                self.fetching += remote.len() as usize;
+                self.schedule(Work::FetchReply(id, Box::new(remote)));
+            }
+        }
+    }
+
+    /// Ends a call whose large reply of `size` bytes has been pulled, or could not be.
+    pub fn end_fetch(&mut self, id: OpId, size: usize, reply: Result<Buffer>) {
+        self.fetching -= size;
+        self.begin_fetches();
         if !self.is_pending(id) {
             return self.later.discard(reply);
         }
@@ -334,7 +363,10 @@ impl Core {
             large: Some(Box::new(buffer)),
             is_lease,
         });
-        self.complete(id.index, answer.map_err(|error| error.ran(true)));
+        self.complete(
+            id.index,
+            answer.map_err(|error| error.during("fetching the reply").ran(true)),
+        );
     }
 
     /// Tells the server that it need keep nothing more for the call, if it does.

@@ -4,9 +4,25 @@ use caloris_fabric::{LinkId, Time};
 
 use super::Core;
 use super::operations::Activity;
-use crate::inspect::{InFlight, InFlightKind};
+use crate::inspect::{InFlight, InFlightKind, Usage};
 
 impl Core {
+    pub fn usage(&self) -> Usage {
+        let links = || self.links.iter().map(|(_, state)| state);
+        let kept = links()
+            .flat_map(|state| state.served.values())
+            .filter(|served| served.ticket.is_none());
+        Usage {
+            connections: links().count(),
+            operations: self.ops.len(),
+            requests: self.serving + kept.count() + self.early.len(),
+            exposures: self.endpoint.domain().exposed_spans(),
+            credit_bytes: links().map(|state| state.spent).sum(),
+            queued_bytes: self.queued_bytes,
+            buffered_bytes: self.buffered_bytes() + self.fetching,
+        }
+    }
+
     pub fn in_flight(&self, now: Time) -> Vec<InFlight> {
         let entry = |kind, rpc: Option<&str>, link: LinkId, began: Time| InFlight {
             kind,

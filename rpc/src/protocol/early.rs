@@ -24,6 +24,10 @@ impl Early {
         Self { ready_at: is_listening.then_some(Time::NEVER), ..Self::default() }
     }
 
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
     #[inline]
     pub fn next_retry(&self) -> Time {
         match self.ready_at {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use caloris_fabric::{self as fabric, Address, EndpointId, LinkId, PeerInfo, Time};
+use caloris_fabric::{self as fabric, Address, LinkId, PeerInfo, Time};
 
 use super::requests::Served;
 use super::{Arrival, CallId, Core, Limits, OpId, Work};
@@ -27,6 +27,8 @@ pub(super) struct LinkState {
     pub served: BTreeMap<CallId, Served>,
     pub served_cost: usize,
     pub large_replies: usize,
+    /// The unsent bytes when congestion was last reviewed, if it is congested.
+    pub backlog: usize,
     /// So much waits to be sent that the peer's further requests are held, not run.
     pub is_congested: bool,
     pub held: VecDeque<Arrival>,
@@ -37,7 +39,7 @@ pub(super) struct LinkState {
 pub(crate) struct Target {
     label: String,
     /// Set if any link to that endpoint will do.
-    id: Option<EndpointId>,
+    id: Option<PeerId>,
     address: Option<Address>,
     /// The link that was last used. It is only a hint.
     link: AtomicU64,
@@ -54,12 +56,12 @@ impl Target {
         Self { label, id: Some(peer.id), address, link: AtomicU64::new(link.to_bits()) }
     }
 
-    pub fn owner(id: EndpointId, address: Option<Address>) -> Self {
+    pub fn owner(id: PeerId, address: Option<Address>) -> Self {
         let label = address.as_ref().map_or_else(|| format!("engine {id:?}"), Address::to_string);
         Self { label, id: Some(id), address, link: AtomicU64::new(0) }
     }
 
-    pub fn identity(&self) -> (Option<&Address>, Option<EndpointId>) {
+    pub fn identity(&self) -> (Option<&Address>, Option<PeerId>) {
         (self.address.as_ref(), self.id.filter(|_| self.address.is_none()))
     }
 
@@ -191,7 +193,7 @@ impl Core {
         {
             *links.get_mut() -= 1;
             if *links.get() == 0 {
-                self.ready.push(Work::ReportGone(PeerId(links.remove_entry().0)));
+                self.ready.push(Work::ReportGone(links.remove_entry().0));
             }
         }
     }

@@ -221,13 +221,9 @@ impl<'a> Message<'a> {
     }
 }
 
-/// A peer's failure, with its text made safe to print.
 pub(super) fn remote_error(kind: ErrorKind, may_have_run: bool, text: &[u8]) -> Error {
-    let mut safe = String::new();
-    for c in String::from_utf8_lossy(&text[..text.len().min(MAX_ERROR_TEXT)]).chars() {
-        if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
-    }
-    Error::new(kind, safe).ran(may_have_run)
+    Error::new(kind, String::from_utf8_lossy(&text[..text.len().min(MAX_ERROR_TEXT)]))
+        .ran(may_have_run)
 }
 
 #[cfg(test)]

@@ -20,8 +20,8 @@ use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 
 use caloris_fabric::{
-    self as fabric, Address, ByLink, Deadlines, Endpoint, EndpointId, Event, Events, LinkId, Time,
-    TransferId, Wait,
+    self as fabric, Address, ByLink, Deadlines, Endpoint, Event, Events, LinkId, Time, TransferId,
+    Wait,
 };
 use slab::Slab;
 
@@ -30,14 +30,14 @@ pub(crate) use self::links::Target;
 pub(crate) use self::message::{CallId, Limits, MAX_INLINE, Message, ReplyFlags, RequestHeader};
 pub(crate) use self::operations::{Answer, OpId};
 pub(crate) use self::replies::Response;
-pub(crate) use self::requests::{Arguments, Arrival, Envelope, Ticket, large_value};
+pub(crate) use self::requests::{Arguments, Arrival, Envelope, Ticket};
 
 use self::early::Early;
 use self::links::LinkState;
 use self::operations::Op;
 use self::registry::Registry;
 use crate::codec::Fingerprints;
-use crate::{Config, Error, PeerId};
+use crate::{Config, Error, PeerId, RemoteBulk};
 
 pub(crate) struct Core {
     pub endpoint: Endpoint,
@@ -49,7 +49,7 @@ pub(crate) struct Core {
     max_queued_bytes: usize,
     max_buffered_bytes: usize,
     links: ByLink<LinkState>,
-    links_per_peer: BTreeMap<EndpointId, usize>,
+    links_per_peer: BTreeMap<PeerId, usize>,
     early: Early,
     /// How many threads or event loops are between `prepare_wait` and `finish_wait`.
     sleepers: usize,
@@ -73,6 +73,11 @@ pub(crate) struct Core {
     awaiting_budget: VecDeque<Arrival>,
     large_arguments: usize,
     large_replies: usize,
+    /// The sum of what each link's `backlog` says.
+    backlogs: usize,
+    /// Large replies that wait for room before they are pulled, and the bytes of those under way.
+    unfetched: VecDeque<(OpId, RemoteBulk)>,
+    fetching: usize,
     /// How many links are congested. It is read without the lock.
     pub congested: Arc<AtomicUsize>,
 }
@@ -94,8 +99,7 @@ pub(crate) struct Later {
 /// What the driver has to do after a poll.
 pub(crate) enum Work {
     Serve(Arrival),
-    /// Pull a large reply, whose descriptor this is.
-    FetchReply(OpId, Vec<u8>),
+    FetchReply(OpId, Box<RemoteBulk>),
     ReportGone(PeerId),
 }
 
@@ -149,6 +153,9 @@ impl Core {
             awaiting_budget: VecDeque::new(),
             large_arguments: 0,
             large_replies: 0,
+            backlogs: 0,
+            unfetched: VecDeque::new(),
+            fetching: 0,
             congested: Arc::default(),
         }
     }

@@ -10,6 +10,10 @@ use crate::{Error, ErrorKind};
 /// While more than this waits for a peer, its further requests are held.
 const CONGESTED_ABOVE: usize = 4 << 20;
 
+/// So much may wait for each peer even when the engine's budget is used up, so that one peer that
+/// does not read fails no other's calls.
+const ALLOWANCE: usize = 2 * CONGESTED_ABOVE;
+
 pub(crate) enum Response<'a> {
     Value(&'a [u8]),
     /// A value that the caller has to pull: its descriptor, its length and its exposure.
@@ -81,10 +85,8 @@ impl Core {
             }
         };
         // Holding requests cannot stop the handlers that were running already.
-        let unsent = self.unsent(link);
-        if unsent > 0
-            && unsent + bytes.len() + large_reply > self.max_buffered_bytes.max(CONGESTED_ABOVE * 2)
-        {
+        let (unsent, size) = (self.unsent(link), bytes.len() + large_reply);
+        if unsent > ALLOWANCE && self.buffered_bytes() + size > self.max_buffered_bytes {
             self.later.garbage.append(&mut kept);
             let why = "the replies that wait for this caller fill the peer's `max_buffered_bytes`";
             return self.send_failure(envelope, &Error::new(ErrorKind::Overloaded, why).ran(true));
@@ -118,6 +120,10 @@ impl Core {
         Some(())
     }
 
+    pub(super) fn buffered_bytes(&self) -> usize {
+        self.large_arguments + self.large_replies + self.backlogs
+    }
+
     fn unsent(&self, link: LinkId) -> usize {
         self.endpoint.backlog(link) + self.links.get(link).map_or(0, |state| state.large_replies)
     }
@@ -128,7 +134,9 @@ impl Core {
         let Some(state) = self.links.get_mut(link) else { return };
         let is_over_budget = self.large_arguments + self.large_replies > self.max_buffered_bytes;
         let is_congested = unsent > CONGESTED_ABOVE || is_over_budget && state.large_replies > 0;
-        if is_congested && unsent > state.large_replies {
+        let backlog = if is_congested { unsent - state.large_replies } else { 0 };
+        self.backlogs = self.backlogs - std::mem::replace(&mut state.backlog, backlog) + backlog;
+        if backlog > 0 {
             self.endpoint.watch_drain(link);
         }
         match (std::mem::replace(&mut state.is_congested, is_congested), is_congested) {

@@ -283,6 +283,7 @@ impl Core {
             self.later.garbage.extend(served.kept);
         }
         self.large_replies -= state.large_replies;
+        self.backlogs -= state.backlog;
         if state.is_congested {
             self.congested.fetch_sub(1, Relaxed);
         }
@@ -292,7 +293,7 @@ impl Core {
 }
 
 /// The descriptor that stands in for a large value.
-pub(crate) fn large_value(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
+pub(super) fn large_value(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
     // Without an address, a peer cannot make this side connect to a third party.
     let remote = codec::decode::<RemoteBulk>(descriptor, Depth(4))?.without_address();
     match remote.len() {

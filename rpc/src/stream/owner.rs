@@ -137,8 +137,12 @@ impl<'a> Streaming<'a> {
         let shared = &self.engine.shared;
         let mut opened = Opened::new(self.engine);
         let address = shared.address.clone().unwrap_or_default();
-        let remote =
-            RemoteStream { owner: shared.id.0, address, stream: opened.id, buffers: self.buffers };
+        let remote = RemoteStream {
+            owner: shared.domain.id().to_bits(),
+            address,
+            stream: opened.id,
+            buffers: self.buffers,
+        };
         let mut call = with(remote).timeout(None).into_future();
         loop {
             let mut patience = self.engine.sleep(self.timeout.unwrap_or(Duration::MAX));

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use caloris_fabric::EndpointId;
+use caloris_fabric::PeerId;
 
 use super::sealed::Kind;
 use super::{Remote, TURN, Turn};
@@ -75,7 +75,7 @@ impl Pipe {
             Kind::Stream(remote) => {
                 let peer = Peer::new(
                     pipe.engine.clone(),
-                    Target::owner(EndpointId(remote.owner), remote.address.parse().ok()),
+                    Target::owner(PeerId::from_bits(remote.owner), remote.address.parse().ok()),
                 );
                 pipe.lender = Some(Lender { peer, stream: remote.stream, turns: VecDeque::new() });
                 (0..remote.buffers.max(1)).for_each(|_| pipe.turn(None));

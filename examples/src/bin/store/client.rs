@@ -64,10 +64,7 @@ impl Client {
     pub fn list(&self) -> Result<()> {
         let mut output = std::io::stdout().lock();
         for key in self.store.list().wait()?? {
-            let on_one_line = key
-                .chars()
-                .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() });
-            writeln!(output, "{}", on_one_line.collect::<String>())?;
+            writeln!(output, "{}", caloris::Printable(key))?;
         }
         Ok(())
     }

@@ -4,6 +4,8 @@
 //! peer. This back end makes streams out of the datagrams, and probes peers that fall silent.
 
 mod connection;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod housemates;
 mod libfabric;
 mod names;

@@ -8,7 +8,7 @@ use super::libfabric::{Info, Port, Wanted, survey, with_library};
 use super::names::{self, Purpose, SHM_PREFIX};
 use super::{Tag, housemates};
 use crate::address::{Host, OfiRoute};
-use crate::{EndpointId, Error, ErrorKind, TransportInfo};
+use crate::{Error, ErrorKind, PeerId, TransportInfo};
 
 /// An endpoint that has no transport around it yet.
 pub(crate) struct Opened {
@@ -21,7 +21,7 @@ impl Opened {
         route: &OfiRoute,
         purpose: Purpose,
         library: &Path,
-        id: EndpointId,
+        id: PeerId,
     ) -> Result<Self, Error> {
         let wanted = names::wanted(route, purpose)?;
         let opened = with_library(library, |library| {

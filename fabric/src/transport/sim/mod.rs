@@ -17,7 +17,7 @@ use slab::Slab;
 
 use self::node::Node;
 use self::wire::{End, Wire};
-use crate::{Bell, Domain, EndpointId, Time};
+use crate::{Bell, Domain, PeerId, Time};
 
 /// A simulated network. Clones refer to the same one.
 #[derive(Clone)]
@@ -39,11 +39,11 @@ struct State {
     now: Time,
     random: fastrand::Rng,
     weather: Weather,
-    hosts: BTreeMap<EndpointId, Host>,
-    names: BTreeMap<String, EndpointId>,
+    hosts: BTreeMap<PeerId, Host>,
+    names: BTreeMap<String, PeerId>,
     wires: Slab<Wire>,
     /// Each pair in both orders.
-    partitions: BTreeSet<(EndpointId, EndpointId)>,
+    partitions: BTreeSet<(PeerId, PeerId)>,
 }
 
 struct Host {
@@ -85,7 +85,7 @@ impl Network {
     }
 
     /// Holds back all traffic between two endpoints, silently, until [`Network::heal`].
-    pub fn partition(&self, one: EndpointId, other: EndpointId) {
+    pub fn partition(&self, one: PeerId, other: PeerId) {
         self.0.lock().partitions.extend([(one, other), (other, one)]);
     }
 
@@ -97,7 +97,7 @@ impl Network {
     }
 
     /// Breaks the connections between two endpoints, and loses what was on its way.
-    pub fn reset(&self, one: EndpointId, other: EndpointId) {
+    pub fn reset(&self, one: PeerId, other: PeerId) {
         let mut state = self.0.lock();
         state
             .wires
@@ -111,7 +111,7 @@ impl Network {
         self.0.lock().random.u64(..)
     }
 
-    pub(super) fn attach(&self, domain: &Domain, bell: &Bell) -> Node {
+    pub(crate) fn attach(&self, domain: &Domain, bell: &Bell) -> Node {
         let host = Host {
             domain: domain.clone(),
             bell: bell.clone(),

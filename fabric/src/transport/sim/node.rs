@@ -14,11 +14,11 @@ use crate::memory::{Hold, Intent, Locked};
 use crate::transport::{
     Cursor, Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport,
 };
-use crate::{ByLink, EndpointId, Error, ErrorKind, LinkId, Place, Time, Wait};
+use crate::{ByLink, Error, ErrorKind, LinkId, PeerId, Place, Time, Wait};
 
 pub(crate) struct Node {
     network: Network,
-    id: EndpointId,
+    id: PeerId,
     ports: ByLink<Port>,
     reads: Vec<DeviceRead>,
 }
@@ -31,7 +31,7 @@ struct Port {
 /// A remote read. Once begun, it lands whatever happens to its link or its transfer.
 struct DeviceRead {
     link: LinkId,
-    owner: EndpointId,
+    owner: PeerId,
     source: Place,
     target: Hold,
     due: Time,
@@ -39,7 +39,7 @@ struct DeviceRead {
 }
 
 impl Node {
-    pub(super) fn new(network: Network, id: EndpointId) -> Self {
+    pub(super) fn new(network: Network, id: PeerId) -> Self {
         Self { network, id, ports: ByLink::default(), reads: Vec::new() }
     }
 

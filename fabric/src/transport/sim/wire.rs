@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{EndpointId, Time};
+use crate::{PeerId, Time};
 
 /// One end of a wire.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +28,7 @@ impl Side {
 
 /// Both arrays are indexed by [`Side`].
 pub(super) struct Wire {
-    pub hosts: [EndpointId; 2],
+    pub hosts: [PeerId; 2],
     inboxes: [Inbox; 2],
 }
 
@@ -42,11 +42,11 @@ pub(super) struct Inbox {
 }
 
 impl Wire {
-    pub fn new(dialler: EndpointId, listener: EndpointId) -> Self {
+    pub fn new(dialler: PeerId, listener: PeerId) -> Self {
         Self { hosts: [dialler, listener], inboxes: Default::default() }
     }
 
-    pub fn joins(&self, one: EndpointId, other: EndpointId) -> bool {
+    pub fn joins(&self, one: PeerId, other: PeerId) -> bool {
         self.hosts == [one, other] || self.hosts == [other, one]
     }
 

@@ -1,8 +1,12 @@
 //! Shared memory between processes on one host.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod remote;
 mod ring;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,9 +21,10 @@ use self::socket::Note;
 use super::{Habits, KNOWN, Origin, Polling, Ready, RemoteRead, Step, Transport, Tripwire};
 use crate::address::Route;
 use crate::memory::{Locked, Share};
-use crate::{Bell, ByLink, Credentials, Domain, Error, ErrorKind, LinkId, sys};
+use crate::{Bell, ByLink, Credentials, Domain, Error, ErrorKind, LinkId, Settings, sys};
 
 pub(super) struct Sm {
+    allow_other_users: bool,
     domain: Domain,
     bell: Bell,
     listener: Option<(OwnedFd, String)>,
@@ -39,8 +44,9 @@ struct Connection {
 }
 
 impl Sm {
-    pub fn new(domain: &Domain, bell: &Bell) -> Self {
+    pub fn new(settings: &Settings, domain: &Domain, bell: &Bell) -> Self {
         Self {
+            allow_other_users: settings.allow_other_users,
             domain: domain.clone(),
             bell: bell.clone(),
             listener: None,
@@ -147,7 +153,7 @@ impl Transport for Sm {
         let name = name
             .clone()
             .unwrap_or_else(|| format!("{}-{:?}", std::process::id(), self.domain.id()));
-        let socket = socket::listen(&name).map_err(|cause| {
+        let socket = socket::listen(&name, self.allow_other_users).map_err(|cause| {
             Error::os(ErrorKind::InvalidAddress, format_args!("cannot listen on {route}"), cause)
         })?;
         self.listener = Some((socket, name.clone()));
@@ -197,6 +203,10 @@ impl Transport for Sm {
         let connection = self.connections.remove(link).expect(KNOWN);
         self.bell.unwatch(connection.socket.as_fd());
         let _ = net::shutdown(&connection.socket, Shutdown::Both);
+    }
+
+    fn disown(mut self: Box<Self>) {
+        self.listener = None;
     }
 
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {

@@ -8,21 +8,20 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
 use crate::Error;
-use crate::sys::{Mapping, Protection, sealed_memfd};
+use crate::sys::{AtomicU64, Mapping, Protection, fence, sealed_memfd};
 use crate::transport::Tripwire;
 
-const LINE: u64 = 64;
+pub(super) const LINE: u64 = 64;
 const HEADER: u64 = 8;
-const CAPACITY: u64 = 256 << 10;
+pub(super) const CAPACITY: u64 = 256 << 10;
 /// Short enough that the reader empties one record while the writer fills the next.
 const MAX_RECORD: u64 = 16 << 10;
 /// A length that means "go on at the start of the ring".
 const WRAP: u32 = u32::MAX;
 /// While the reader keeps up, the writer wraps here, and the rest of the ring is never touched.
-const WARM: u64 = 7 << 10;
+pub(super) const WARM: u64 = 7 << 10;
 /// The reader reports its position after this many bytes.
 const REPORT_EVERY: u64 = 1 << 10;
 const CONTROL_BYTES: usize = 4096;
@@ -55,7 +54,7 @@ impl Layout {
 pub(super) struct Rings {
     mapping: Arc<Mapping>,
     outgoing: Layout,
-    written: u64,
+    pub(super) written: u64,
     /// The last that was heard of the peer's position.
     consumed: u64,
     incoming: Layout,
@@ -72,7 +71,7 @@ pub(super) struct Moved {
     pub wake_peer: bool,
 }
 
-fn header(position: u64, len: u32) -> u64 {
+pub(super) fn header(position: u64, len: u32) -> u64 {
     (position / LINE) << 32 | u64::from(len)
 }
 
@@ -269,96 +268,5 @@ impl Rings {
                 self.mapping.word(flag).store(0, Relaxed);
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pair() -> (Rings, Rings) {
-        let (dialler, file) = Rings::create().unwrap();
-        (dialler, Rings::join(file.as_fd()).unwrap())
-    }
-
-    fn write(rings: &mut Rings, bytes: &[u8]) -> Moved {
-        let (front, back) = bytes.split_at(bytes.len() / 3);
-        rings.write(&[IoSlice::new(front), IoSlice::new(&[]), IoSlice::new(back)]).unwrap()
-    }
-
-    #[test]
-    fn bytes_arrive_in_order_and_no_sleeper_is_forgotten() {
-        let mut random = fastrand::Rng::with_seed(2);
-        let source: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(8 << 20).collect();
-        for largest in [100, 3000, 300_000] {
-            let (mut writer, mut reader) = pair();
-            let (mut sent, mut received) = (0, Vec::<u8>::new());
-            let (mut writer_sleeps, mut reader_sleeps) = (false, false);
-            while received.len() < source.len() {
-                assert!(
-                    !(reader_sleeps && (writer_sleeps || sent == source.len())),
-                    "a lost wake-up"
-                );
-                if random.bool() && !writer_sleeps {
-                    let len = random.usize(1..largest).min(source.len() - sent);
-                    let moved = write(&mut writer, &source[sent..sent + len]);
-                    sent += moved.bytes;
-                    reader_sleeps &= !moved.wake_peer;
-                    writer_sleeps = moved.bytes < len && writer.arm(true);
-                } else if !reader_sleeps {
-                    let mut into = vec![0; random.usize(1..largest)];
-                    let moved = reader.read(&mut into).unwrap();
-                    received.extend(&into[..moved.bytes]);
-                    writer_sleeps &= !moved.wake_peer;
-                    reader_sleeps = reader.arm(false);
-                }
-            }
-            assert!(received == source);
-        }
-    }
-
-    #[test]
-    fn payload_that_looks_like_a_later_header_is_not_read_again() {
-        let (mut writer, mut reader) = pair();
-        let mut payload = [0; 64];
-        payload[56..].copy_from_slice(&header(CAPACITY + LINE, 5).to_ne_bytes());
-        write(&mut writer, &payload);
-        let mut into = [0; 64];
-        assert_eq!(reader.read(&mut into).unwrap().bytes, 64);
-        while writer.written < 2 * CAPACITY {
-            write(&mut writer, b"x");
-            assert_eq!(reader.read(&mut into).unwrap().bytes, 1);
-        }
-    }
-
-    #[test]
-    fn a_reader_that_keeps_up_leaves_most_of_the_ring_untouched() {
-        let (mut writer, mut reader) = pair();
-        for _ in 0..10_000 {
-            write(&mut writer, &[1; 44]);
-            assert_eq!(reader.read(&mut [0; 64]).unwrap().bytes, 44);
-            assert!(writer.written % CAPACITY <= WARM);
-        }
-    }
-
-    #[test]
-    fn a_peer_that_scribbles_on_the_rings_causes_only_errors() {
-        let mut random = fastrand::Rng::with_seed(3);
-        let mut errors = 0;
-        for _ in 0..300 {
-            let (mut victim, vandal) = pair();
-            for _ in 0..100 {
-                let len = [random.u32(..200), random.u32(..), WRAP][random.usize(..3)];
-                vandal
-                    .mapping
-                    .word(victim.incoming.at(victim.read))
-                    .store(header(victim.read, len), Relaxed);
-                let consumed = random.u64(..=victim.written / LINE + 1) * LINE;
-                vandal.mapping.word(victim.outgoing.consumed).store(consumed, Relaxed);
-                errors += usize::from(victim.read(&mut vec![0; random.usize(1..100)]).is_err());
-                errors += usize::from(victim.write(&[IoSlice::new(&[7; 1500])]).is_err());
-            }
-        }
-        assert!(errors > 1000);
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -76,12 +76,15 @@ pub(super) fn connect(name: &str) -> io::Result<OwnedFd> {
     }
 }
 
-pub(super) fn listen(name: &str) -> io::Result<OwnedFd> {
+pub(super) fn listen(name: &str, allow_other_users: bool) -> io::Result<OwnedFd> {
     if is_path(name) && is_abandoned(name) {
         std::fs::remove_file(name)?;
     }
     let (socket, address) = open(name)?;
     net::bind(&socket, &address)?;
+    if is_path(name) && allow_other_users {
+        std::fs::set_permissions(name, PermissionsExt::from_mode(0o666))?;
+    }
     net::listen(&socket, i32::MAX)?;
     Ok(socket)
 }

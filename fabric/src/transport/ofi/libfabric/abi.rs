@@ -85,7 +85,7 @@ structures! {
     prefix fi_ep_attr { r#type: c_int, protocol: u32, protocol_version: u32, max_msg_size: usize }
     prefix fi_domain_attr {
         domain: Pointer, name: *mut c_char, threading: c_int, control_progress: c_int, data_progress: c_int,
-        resource_mgmt: c_int, av_type: c_int, mr_mode: c_int,
+        resource_mgmt: c_int, av_type: c_int, mr_mode: c_int, mr_key_size: usize,
     }
     prefix fi_fabric_attr { fabric: Pointer, name: *mut c_char, prov_name: *mut c_char }
     whole fi_cq_attr {

@@ -66,6 +66,7 @@ pub struct Terms {
     pub max_message: usize,
     pub max_receives: usize,
     pub(super) mr_mode: c_int,
+    pub(super) key_size: usize,
     /// The preferences that it refused, each with its consequence.
     pub refused: Vec<&'static str>,
 }
@@ -165,6 +166,7 @@ impl Info {
                 max_message: (*info.ep_attr).max_msg_size,
                 max_receives: (*info.rx_attr).size,
                 mr_mode: (*info.domain_attr).mr_mode,
+                key_size: (*info.domain_attr).mr_key_size,
                 refused: PREFERRED
                     .iter()
                     .filter(|(wish, _)| !granted.contains(wish))

@@ -14,7 +14,7 @@ pub struct Code(pub c_int);
 
 /// A peer's entry in the address vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerIndex(pub(super) u64);
+pub struct PeerIndex(pub u64);
 
 /// Each pointer is null or open.
 pub struct Objects {

@@ -146,6 +146,11 @@ impl Device {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let (serial, turn) = (SERIALS.fetch_add(1, Relaxed), self.turn());
         let (objects, mode) = (turn.objects().ok_or(Code(libc::ESHUTDOWN))?, self.terms.mr_mode);
+        // A key that can be guessed would let in a party that has never greeted.
+        let requested = match self.terms.key_size {
+            8.. => crate::sys::random().map_err(|_| Code(libc::EIO))? >> 1,
+            _ => serial,
+        };
         let (start, len, mut mr) = (bytes.as_ptr().cast::<c_void>(), bytes.len(), null_mut());
         // SAFETY: registering changes no byte. The domain and the endpoint are open in this turn.
         let (key, descriptor) = unsafe {
@@ -155,7 +160,7 @@ impl Device {
                 len,
                 access,
                 0,
-                serial,
+                requested,
                 0,
                 &mut mr,
                 null_mut(),
