@@ -72,7 +72,7 @@ impl Error {
         let cause = cause.into();
         let (kind, hint) = match cause.raw_os_error() {
             Some(libc::EADDRINUSE) => (ErrorKind::AddressInUse, ""),
-            Some(libc::EMFILE | libc::ENFILE) => {
+            Some(libc::EMFILE | libc::ENFILE | libc::ETOOMANYREFS) => {
                 (ErrorKind::Exhausted, "; raise the limit on open files (`ulimit -n`)")
             }
             Some(libc::ENOMEM) => (

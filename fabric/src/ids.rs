@@ -29,8 +29,9 @@ impl fmt::Debug for PeerId {
 /// One connection of an endpoint. A new connection to the same peer has another id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkId {
-    pub(crate) index: u32,
+    /// First, so that ids sort by age.
     pub(crate) serial: u32,
+    pub(crate) index: u32,
 }
 
 impl LinkId {

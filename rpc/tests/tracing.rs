@@ -10,6 +10,7 @@ use caloris::{Engine, Rpc};
 fn calls_are_traced_and_a_lost_one_way_call_is_a_warning() {
     let (mut reader, writer) = std::io::pipe().unwrap();
     tracing_subscriber::fmt()
+        .with_ansi(false)
         .with_max_level(tracing::Level::TRACE)
         .with_writer(Arc::new(writer))
         .init();

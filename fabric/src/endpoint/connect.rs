@@ -64,13 +64,16 @@ impl Endpoint {
     }
 
     /// A usable link to that endpoint, whichever side opened it.
+    ///
+    /// It is the newest, since the peer may have given an older one up unnoticed.
+    #[inline]
     pub fn link_to(&mut self, peer: PeerId, now: Time) -> Option<LinkId> {
-        let mut after = LinkId::from_bits(0);
+        let mut before = LinkId::from_bits(u64::MAX);
         loop {
-            let later = (std::ops::Bound::Excluded((peer, after)), std::ops::Bound::Unbounded);
-            (_, after) = *self.by_peer.range(later).next().filter(|(id, _)| *id == peer)?;
-            if self.is_usable(after, now) {
-                return Some(after);
+            (_, before) =
+                *self.by_peer.range(..(peer, before)).next_back().filter(|(id, _)| *id == peer)?;
+            if self.is_usable(before, now) {
+                return Some(before);
             }
         }
     }
@@ -105,9 +108,12 @@ impl Endpoint {
                 .is_none_or(|entry| self.transports.get(entry.link.kind).is_confirmed(link, now))
     }
 
-    /// Answers an [`Event::Quiet`](crate::Event::Quiet): the link ends unless its peer shows within
-    /// [`Settings::silence_timeout`] that it is alive.
+    /// Ends the link if its peer has shown no sign of life for [`Settings::silence_timeout`].
+    ///
+    /// While something is expected of a peer, call it every few seconds and on each
+    /// [`Event::Quiet`](crate::Event::Quiet).
     pub fn probe(&mut self, link: LinkId, now: Time) {
+        self.disown_if_forked();
         if let Some(entry) = entry(&mut self.links, link) {
             self.transports.get(entry.link.kind).probe(link, now);
         }
@@ -189,6 +195,11 @@ impl Endpoint {
     /// Ends a link that failed, unless it was still opening and has another route to try.
     #[cold]
     pub(super) fn retire(&mut self, id: LinkId, mut error: Error, now: Time, events: &mut Events) {
+        if error.kind() == ErrorKind::Unreachable
+            && let Err(cause) = self.bell.check_descriptors()
+        {
+            error = Error::os(ErrorKind::Exhausted, error, cause);
+        }
         let link = &mut self.links[id.index()].link;
         let (kind, untried) = (link.kind, std::mem::take(&mut link.untried));
         // Last words, such as a refusal, go out if there is room.

@@ -95,8 +95,7 @@ impl Endpoint {
             .routes
             .iter()
             .find_map(|route| if let Route::Ofi(ofi) = route { Some(ofi) } else { None });
-        let provider =
-            ofi.map(|route| Opened::new(route, purpose, &settings.libfabric, id)).transpose()?;
+        let provider = ofi.map(|route| Opened::new(route, purpose, &settings, id)).transpose()?;
         let describe = |route| match (Kind::of(route), &provider) {
             (Kind::Ofi, Some(provider)) => provider.info.clone(),
             (kind, _) => TransportInfo::built_in(kind),

@@ -41,7 +41,15 @@ pub struct Credentials {
 
 impl Credentials {
     pub(crate) fn is_own_user(self) -> bool {
-        self.uid == rustix::process::geteuid().as_raw()
+        crate::sys::is_own_user(self.uid)
+    }
+
+    /// Why a link to this peer may not be, if so.
+    pub(crate) fn objection(self, allow_other_users: bool) -> Option<String> {
+        (!allow_other_users && !self.is_own_user()).then(|| {
+            let own = rustix::process::geteuid().as_raw();
+            format!("sm joins users {own} and {} only if both set `allow_other_users`", self.uid)
+        })
     }
 }
 

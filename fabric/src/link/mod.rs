@@ -244,7 +244,14 @@ impl Link {
         if self.peer().is_some() || self.role == Role::Dialler {
             cx.events.push_closed(cx.link, error);
         } else {
-            tracing::info!(peer = self.label(), %error, "a connection was dropped before it opened");
+            match (self.label(), error.kind()) {
+                (peer, ErrorKind::Exhausted) => {
+                    tracing::warn!(peer, %error, "a peer was turned away")
+                }
+                (peer, _) => {
+                    tracing::info!(peer, %error, "a connection was dropped before it opened")
+                }
+            }
         }
     }
 }

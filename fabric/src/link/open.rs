@@ -146,17 +146,13 @@ impl Link {
     }
 
     fn objection(&self, cx: &Context<'_>) -> Option<String> {
-        let stranger = self.origin.credentials.filter(|peer| !peer.is_own_user());
-        if let Some(peer) = stranger.filter(|_| !cx.settings.allow_other_users) {
-            let own = rustix::process::geteuid().as_raw();
-            return Some(format!(
-                "sm joins users {own} and {} only if both set `allow_other_users`",
-                peer.uid
-            ));
-        }
+        let allow_other_users = cx.settings.allow_other_users;
         let limit = cx.settings.max_peers;
-        (self.role == Role::Listener && cx.open_links >= limit)
-            .then(|| format!("the limit of {limit} peers (`max_peers`) is reached"))
+        let is_full = self.role == Role::Listener && cx.open_links >= limit;
+        let of_user = self.origin.credentials.and_then(|peer| peer.objection(allow_other_users));
+        of_user.or_else(|| {
+            is_full.then(|| format!("the limit of {limit} peers (`max_peers`) is reached"))
+        })
     }
 
     fn refuse_lacking_key(&mut self, lacking: Role) -> Error {

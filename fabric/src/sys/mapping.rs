@@ -29,7 +29,7 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
-/// A memfd that keeps its size, so that no access to a mapping of it raises SIGBUS.
+/// A memfd that keeps its size, so that a peer cannot make an access to it raise SIGBUS.
 pub(crate) fn sealed_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
@@ -48,9 +48,10 @@ impl Mapping {
 
     /// The whole of a sealed memfd, which may have come from a peer. `fork` does not inherit it.
     pub fn shared(file: BorrowedFd<'_>, protection: Protection) -> io::Result<Self> {
+        // The seals come first, since `fstatfs` can block on other kinds of file.
+        let is_sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
         // A hole in a file of huge pages raises SIGBUS when the host has none left.
-        let is_tmpfs = fs::fstatfs(file)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
-        if !is_tmpfs || !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+        if !is_sealed || fs::fstatfs(file)?.f_type as u64 != libc::TMPFS_MAGIC as u64 {
             return Err(io::Error::other("the file is not a sealed memfd"));
         }
         let len = fs::fstat(file)?.st_size as usize;

@@ -4,8 +4,7 @@ mod interfaces;
 mod mapping;
 mod poller;
 mod process;
-
-use std::os::fd::{AsRawFd, BorrowedFd};
+mod tcp;
 
 // Code that shares memory with peers takes these from here, so that loom can stand in for them.
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
@@ -14,7 +13,8 @@ pub(crate) use interfaces::interfaces;
 pub(crate) use mapping::{Mapping, Protection, sealed_memfd};
 pub use poller::Bell;
 pub(crate) use poller::{Interest, Token, has_hung_up};
-pub(crate) use process::{Process, credentials, read_process};
+pub(crate) use process::{Process, credentials, is_own_user, read_process};
+pub(crate) use tcp::{unacknowledged_bytes, unanswered_for};
 
 /// The size of a page of memory.
 pub fn page_size() -> usize {
@@ -41,15 +41,6 @@ pub(crate) fn random_bytes<const N: usize>() -> std::io::Result<[u8; N]> {
     let flags = rustix::rand::GetRandomFlags::empty();
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))?;
     Ok(bytes)
-}
-
-/// How many bytes a TCP socket has taken and not yet put on the wire.
-pub(crate) fn unsent_bytes(socket: BorrowedFd<'_>) -> usize {
-    const SIOCOUTQNSD: libc::Ioctl = 0x894b;
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: this request writes one int, or fails and leaves it alone.
-    unsafe { libc::ioctl(socket.as_raw_fd(), SIOCOUTQNSD, &mut bytes) };
-    bytes as usize
 }
 
 /// Faults pages in ahead of their registration, as far as the kernel can (since Linux 5.14).

@@ -65,6 +65,11 @@ impl Bell {
         }
     }
 
+    /// Fails if the process has no descriptor to spare. A libfabric provider does not say so.
+    pub(crate) fn check_descriptors(&self) -> io::Result<()> {
+        self.0.signal.try_clone().map(drop)
+    }
+
     pub(crate) fn watch(&self, file: BorrowedFd<'_>, token: Token) -> io::Result<()> {
         Ok(epoll::add(self, file, EventData::new_u64(token.0), EventFlags::IN)?)
     }

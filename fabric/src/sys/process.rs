@@ -49,6 +49,15 @@ pub(crate) fn credentials(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
     }
 }
 
+/// In a user namespace, all the users that it does not map look like one, which is nobody's own.
+pub(crate) fn is_own_user(uid: u32) -> bool {
+    const UNMAPPED: u32 = 65534;
+    let maps_everyone = || {
+        std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"))
+    };
+    uid == rustix::process::geteuid().as_raw() && (uid != UNMAPPED || maps_everyone())
+}
+
 /// Fills `into` from `address` in process `pid`, and returns that process's word at `witness`.
 ///
 /// Both come from one system call, so the word shows whether the pid still meant the process

@@ -59,7 +59,7 @@ pub(crate) trait Transport: Send {
     fn is_confirmed(&mut self, _link: LinkId, _now: Time) -> bool {
         true
     }
-    /// Answers [`Ready::Quiet`]: the link ends unless the peer shows that it is alive.
+    /// The link ends unless the peer shows that it is alive.
     fn probe(&mut self, _link: LinkId, _now: Time) {}
     /// Whether closing the link now would lose nothing that was written.
     fn is_delivered(&mut self, _link: LinkId) -> bool {

@@ -13,7 +13,7 @@ use rustix::net::{
 use super::{Habits, KNOWN, Origin, Polling, Ready, Transport};
 use crate::address::{Host, Route, usable_ip};
 use crate::sys::{self, Interest};
-use crate::{Bell, ByLink, Error, ErrorKind, LinkId, Settings};
+use crate::{Bell, ByLink, Error, ErrorKind, LinkId, Settings, Time};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
@@ -27,6 +27,7 @@ pub(super) struct Tcp {
 struct Connection {
     socket: OwnedFd,
     interest: Interest,
+    is_silent: bool,
 }
 
 impl Tcp {
@@ -43,11 +44,9 @@ impl Tcp {
         sockopt::set_tcp_keepidle(&socket, Duration::from_secs(pause))?;
         sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(pause))?;
         sockopt::set_tcp_keepcnt(&socket, PROBES)?;
-        // Keep-alives pause while bytes are unacknowledged, and retransmission goes on for 15 minutes.
-        let millis = self.silence_timeout.as_millis().clamp(1, i32::MAX as u128);
-        sockopt::set_tcp_user_timeout(&socket, millis as u32)?;
         self.bell.watch(socket.as_fd(), Ready::Link(link).into())?;
-        self.connections.insert(link, Connection { socket, interest: Interest::Read });
+        self.connections
+            .insert(link, Connection { socket, interest: Interest::Read, is_silent: false });
         Ok(())
     }
 
@@ -154,6 +153,11 @@ impl Transport for Tcp {
 
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
         match net::recv(self.socket(link), into, RecvFlags::empty()) {
+            Ok((0, _)) if self.connections.get(link).expect(KNOWN).is_silent => {
+                let message =
+                    format!("the peer has acknowledged nothing for {:?}", self.silence_timeout);
+                Err(Error::new(ErrorKind::PeerLost, message))
+            }
             Ok((0, _)) => Err(Error::hung_up()),
             other => moved(other.map(|(bytes, _)| bytes)),
         }
@@ -171,8 +175,18 @@ impl Transport for Tcp {
         sys::has_hung_up(self.socket(link))
     }
 
+    /// Keep-alives pause while bytes are unacknowledged, and retransmission goes on for 15 minutes.
+    /// `TCP_USER_TIMEOUT` would end that, but also the link to a peer that is only too busy to read.
+    fn probe(&mut self, link: LinkId, _now: Time) {
+        let connection = self.connections.get_mut(link).expect(KNOWN);
+        if sys::unanswered_for(connection.socket.as_fd()) >= self.silence_timeout {
+            connection.is_silent = true;
+            let _ = net::shutdown(&connection.socket, Shutdown::Read);
+        }
+    }
+
     fn is_delivered(&mut self, link: LinkId) -> bool {
-        sys::unsent_bytes(self.socket(link)) == 0
+        sys::unacknowledged_bytes(self.socket(link)) == 0
     }
 
     fn arm(&mut self, link: LinkId, writing: bool) -> bool {

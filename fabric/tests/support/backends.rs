@@ -114,6 +114,7 @@ fn build_strict_provider() -> Option<PathBuf> {
 }
 
 /// Runs each of the named functions as a test on each real transport.
+#[allow(unused_macros)]
 macro_rules! on_real_backends {
     ($($test:ident),* $(,)?) => {
         on_backend!(sm, real("sm"), $($test)*);

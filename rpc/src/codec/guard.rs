@@ -33,6 +33,8 @@ struct Allowance<'a> {
     depth: Depth,
     /// Whether the elements at this level are a collection's, whose number the peer chose.
     is_collection: bool,
+    /// The size of the enclosing value. A larger one inside it must be in a box of its own.
+    paid: usize,
 }
 
 pub(super) struct Guarded<'a, T> {
@@ -52,7 +54,8 @@ impl Budget {
 
     #[inline]
     pub fn guard<T>(&self, inner: T) -> Guarded<'_, T> {
-        Allowance { budget: self, depth: self.depth, is_collection: false }.guard(inner)
+        Allowance { budget: self, depth: self.depth, is_collection: false, paid: usize::MAX }
+            .guard(inner)
     }
 }
 
@@ -63,22 +66,36 @@ impl<'a> Allowance<'a> {
     }
 
     #[inline]
-    fn descend<T, E: Error>(self, visitor: T, is_collection: bool) -> Result<Guarded<'a, T>, E> {
+    fn descend<'de, V: Visitor<'de>, E: Error>(
+        self,
+        visitor: V,
+        is_collection: bool,
+    ) -> Result<Guarded<'a, V>, E> {
         let too_deep =
             || E::custom(format_args!("it nests deeper than `max_depth`, {}", self.budget.depth.0));
-        let depth = Depth(self.depth.0.checked_sub(1).ok_or_else(too_deep)?);
-        Ok(Self { depth, is_collection, ..self }.guard(visitor))
+        let (depth, paid) =
+            (Depth(self.depth.0.checked_sub(1).ok_or_else(too_deep)?), size_of::<V::Value>());
+        if paid > self.paid {
+            self.spend(paid)?;
+        }
+        Ok(Self { depth, is_collection, paid, ..self }.guard(visitor))
     }
 
     #[inline]
-    fn charge<T, E: Error>(self) -> Result<(), E> {
+    fn charge<T, E: Error>(mut self) -> Result<Self, E> {
         if self.is_collection {
-            let cost = if size_of::<T>() == 0 { EMPTY_ELEMENT } else { size_of::<T>() };
-            let left = self.budget.bytes.get().checked_sub(cost);
-            self.budget
-                .bytes
-                .set(left.ok_or_else(|| E::custom("it has far more elements than bytes"))?);
+            self.paid = size_of::<T>();
+            self.spend(if self.paid == 0 { EMPTY_ELEMENT } else { self.paid })?;
         }
+        Ok(self)
+    }
+
+    #[inline]
+    fn spend<E: Error>(self, bytes: usize) -> Result<(), E> {
+        let left = self.budget.bytes.get().checked_sub(bytes);
+        self.budget
+            .bytes
+            .set(left.ok_or_else(|| E::custom("it has far more elements than bytes"))?);
         Ok(())
     }
 
@@ -181,8 +198,7 @@ impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Guarded<'_, S> {
 
     #[inline]
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
-        self.allowance.charge::<S::Value, _>()?;
-        self.inner.deserialize(self.allowance.guard(deserializer))
+        self.inner.deserialize(self.allowance.charge::<S::Value, _>()?.guard(deserializer))
     }
 }
 

@@ -100,6 +100,9 @@ fn hostile_claims_are_refused_by_name() {
     assert!(complaint::<u8>(&[1, 2]).contains("bytes remaining"));
     let nones = [&huge[..], &[0; 100_000]].concat();
     assert!(complaint::<Vec<Option<[[u64; 32]; 32]>>>(&nones).contains("more elements than bytes"));
+    assert!(
+        complaint::<Vec<Box<Option<[[u64; 32]; 32]>>>>(&nones).contains("more elements than bytes")
+    );
 }
 
 proptest! {

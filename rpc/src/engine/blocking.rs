@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use caloris_fabric::{Time, Wait};
 
-use super::driver::{Role, Visit};
+use super::driver::Visit;
+use super::seat::Role;
 use super::signal::Signal;
 use super::turn::{Batch, Driving, is_worker};
 use super::{Engine, Shared};

@@ -1,44 +1,25 @@
 //! The driver's seat, which one thread has at a time, and the step that it repeats.
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use caloris_fabric::{Events, Lookout, Time, Wait};
 
 use super::Shared;
 use super::patience::{Patience, Pause};
+use super::seat::Role;
 use super::signal::Signal;
 use super::turn::Batch;
 use crate::Waiting;
 use crate::protocol::{Later, Work};
 
-/// Who drives, and who would.
-pub(super) struct Seat {
-    /// Whoever takes this is the driver.
-    kit: Option<Box<Kit>>,
-    /// The threads that have come to serve. While there is one, mere waiters leave the seat to it.
-    servers: usize,
-    /// The threads to tell when the seat is left, each by the address of its signal.
-    standing: Vec<(usize, Waker)>,
-}
-
 /// What a driver works with. It is kept, so that a step allocates nothing.
-struct Kit {
+pub(super) struct Kit {
     events: Events,
     work: Vec<Work>,
     later: Later,
     lookout: Lookout,
     expects_answer: bool,
     patience: Patience,
-}
-
-/// Why a thread has come to the engine.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    Server,
-    Waiter,
-    /// A pool's worker, or any thread but the progress thread. It never drives.
-    Bystander,
 }
 
 /// One thread's stay at an engine. It drives when it can, and stands by when it cannot.
@@ -50,26 +31,12 @@ pub(super) struct Visit<'a> {
     has_stood: bool,
 }
 
-impl Seat {
-    pub fn new(waiting: Waiting) -> Self {
-        let kit = Kit {
-            events: Events::new(),
-            work: Vec::new(),
-            later: Later::default(),
-            lookout: Lookout::default(),
-            expects_answer: false,
-            patience: Patience::new(waiting),
-        };
-        Self { kit: Some(Box::new(kit)), servers: 0, standing: Vec::new() }
-    }
-}
-
 impl<'a> Visit<'a> {
     #[inline]
     pub fn new(shared: &'a Arc<Shared>, signal: &'a Signal, role: Role) -> Self {
         if role == Role::Server {
             let mut core = shared.lock();
-            core.state().seat.servers += 1;
+            core.state().seat.add_server();
             // A waiter that is asleep in the seat has to get up.
             core.wake_sleepers();
         }
@@ -130,18 +97,12 @@ impl<'a> Visit<'a> {
     fn take_seat_or_stand(&mut self, until: Time) -> bool {
         let mut core = self.shared.lock();
         let seat = &mut core.state().seat;
-        if self.role == Role::Server || self.role == Role::Waiter && seat.servers == 0 {
-            self.kit = seat.kit.take();
-        }
+        self.kit = seat.take_or_stand(self.role, self.signal);
         if self.kit.is_some() {
             return true;
         }
         // If nobody drives, a worker's call must still time out.
-        let is_undriven = seat.kit.is_some() && seat.servers == 0;
-        let id = std::ptr::from_ref(self.signal).addr();
-        if !seat.standing.iter().any(|(known, _)| *known == id) {
-            seat.standing.push((id, self.signal.waker().clone()));
-        }
+        let is_undriven = seat.is_undriven();
         self.has_stood = true;
         let (now, mut until) = (self.shared.now(), until);
         if is_undriven {
@@ -159,7 +120,7 @@ impl<'a> Visit<'a> {
             match (&self.shared.config.network, deadline.min(until).left(now)) {
                 (Some(network), Some(span)) => network.advance(span),
                 // A server that came before the preparation did not ring.
-                _ if self.role == Role::Waiter && self.shared.lock().state().seat.servers > 0 => {}
+                _ if self.shared.lock().state().seat.must_yield(self.role) => {}
                 (_, timeout) => self.signal.sleep_on(&self.shared.bell, timeout),
             }
         }
@@ -171,16 +132,11 @@ impl<'a> Visit<'a> {
     fn leave(&mut self) {
         let mut core = self.shared.lock();
         let super::shared::State { core: protocol, seat } = core.state();
-        if let Some(kit) = self.kit.take() {
-            seat.kit = Some(kit);
+        if self.kit.is_some() {
             // An event loop that sleeps meanwhile has to prepare its wait afresh.
             protocol.wake_sleepers();
         }
-        let id = std::ptr::from_ref(self.signal).addr();
-        seat.standing.retain(|(known, _)| *known != id);
-        if seat.kit.is_some() && !seat.standing.is_empty() {
-            protocol.later.wakers.extend(seat.standing.drain(..).map(|(_, waker)| waker));
-        }
+        seat.leave(self.kit.take(), self.signal, &mut protocol.later.wakers);
     }
 }
 
@@ -188,7 +144,7 @@ impl Drop for Visit<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.role == Role::Server {
-            self.shared.lock().state().seat.servers -= 1;
+            self.shared.lock().state().seat.remove_server();
         }
         if self.kit.is_some() || self.has_stood || self.role == Role::Server {
             self.leave();
@@ -197,13 +153,24 @@ impl Drop for Visit<'_> {
 }
 
 impl Kit {
+    pub fn new(waiting: Waiting) -> Box<Self> {
+        Box::new(Self {
+            events: Events::new(),
+            work: Vec::new(),
+            later: Later::default(),
+            lookout: Lookout::default(),
+            expects_answer: false,
+            patience: Patience::new(waiting),
+        })
+    }
+
     /// One turn of the engine. Returns whether anything happened, and whether to leave the seat.
     #[inline]
     fn step(&mut self, shared: &Arc<Shared>, now: Time, role: Role) -> (bool, bool) {
         let _batch = Batch::begin(shared);
         let mut core = shared.lock();
         let mut worked = core.poll(now, &mut self.events, &mut self.work);
-        let must_leave = role == Role::Waiter && core.state().seat.servers > 0;
+        let must_leave = core.state().seat.must_yield(role);
         if worked {
             std::mem::swap(&mut core.later, &mut self.later);
         } else {

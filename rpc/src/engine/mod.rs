@@ -5,6 +5,7 @@ mod driver;
 mod hooks;
 mod operation;
 mod patience;
+mod seat;
 mod shared;
 mod shutdown;
 mod signal;
@@ -27,6 +28,15 @@ pub(crate) use self::tasks::Tasks;
 pub(crate) use self::turn::{check_may_block, never_drive_on_this_thread};
 use crate::protocol::Target;
 use crate::{Config, Error, ErrorKind, Peer, PeerId, Result, ThreadPool, TransportInfo};
+
+/// What `signal` is built on, in one place so that loom can stand in for it.
+mod sync {
+    pub use std::sync::atomic::AtomicU8;
+
+    pub use caloris_fabric::Bell;
+    pub use crossbeam::sync::{Parker, Unparker};
+    pub use parking_lot::Mutex;
+}
 
 /// One party in a system of RPCs: it calls peers, serves their calls, and transfers bulk data.
 ///

@@ -9,8 +9,9 @@ use caloris_bulk::Bulk;
 use caloris_fabric::{Bell, Domain, Endpoint, Events, Time};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::driver::Seat;
+use super::driver::Kit;
 use super::hooks::Hooks;
+use super::seat::Seat;
 use super::shutdown::Ending;
 use super::tasks::Tasks;
 use super::turn::Batch;
@@ -38,7 +39,7 @@ pub(crate) struct Shared {
 
 pub(super) struct State {
     pub core: Core,
-    pub seat: Seat,
+    pub seat: Seat<Box<Kit>>,
 }
 
 /// The engine's lock. Releasing it sends what was queued, and runs what had to wait for that.
@@ -68,7 +69,7 @@ impl Shared {
             is_ready: AtomicBool::new(false),
             has_progress_thread: AtomicBool::new(false),
             congested: Arc::clone(&core.congested),
-            state: Mutex::new(State { core, seat: Seat::new(config.waiting) }),
+            state: Mutex::new(State { core, seat: Seat::new(Kit::new(config.waiting)) }),
             config,
         }
     }

@@ -1,14 +1,11 @@
 //! Waking a blocked thread, whether it is parked or asleep on an engine's descriptor.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use caloris_fabric::Bell;
-use crossbeam::sync::{Parker, Unparker};
-use parking_lot::Mutex;
+use super::sync::{AtomicU8, Bell, Mutex, Parker, Unparker};
 
 const AWAKE: u8 = 0;
 const RAISED: u8 = 1;
@@ -30,7 +27,7 @@ struct Flag {
 }
 
 impl Signal {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let parker = Parker::new();
         let flag = Arc::new(Flag {
             state: AtomicU8::new(AWAKE),

@@ -164,6 +164,8 @@ impl Core {
         if let Some(state) = self.links.get_mut(link) {
             state.spent += header.cost(payload);
         }
+        self.sent_calls += 1;
+        self.wake_by(self.next_checkup);
         self.send(
             link,
             Message::Request(RequestHeader { call: CallId(index as u32), ..header }, payload),
@@ -232,6 +234,7 @@ impl Core {
         else {
             return;
         };
+        self.sent_calls -= 1;
         self.later.garbage.extend(call.arguments);
         if let Some(state) = self.links.get_mut(call.link) {
             state.spent -= call.cost;

@@ -8,6 +8,9 @@ use crate::inspect::{InFlight, InFlightKind, Usage};
 
 impl Core {
     pub fn usage(&self) -> Usage {
+        if self.phase == super::Phase::Closed {
+            return Usage::default();
+        }
         let links = || self.links.iter().map(|(_, state)| state);
         let kept = links()
             .flat_map(|state| state.served.values())

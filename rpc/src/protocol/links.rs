@@ -34,6 +34,12 @@ pub(super) struct LinkState {
     pub held: VecDeque<Arrival>,
 }
 
+impl LinkState {
+    fn is_busy(&self) -> bool {
+        self.peer.is_some() && (self.spent > 0 || !self.queue.is_empty() || !self.served.is_empty())
+    }
+}
+
 /// Whom a call is for.
 #[derive(Debug)]
 pub(crate) struct Target {
@@ -143,10 +149,15 @@ impl Core {
     }
 
     pub(super) fn probe_if_busy(&mut self, link: LinkId, now: Time) {
-        let is_busy = |state: &LinkState| {
-            state.spent > 0 || !state.queue.is_empty() || !state.served.is_empty()
-        };
-        if self.links.get(link).is_some_and(is_busy) {
+        if self.links.get(link).is_some_and(LinkState::is_busy) {
+            self.endpoint.probe(link, now);
+        }
+    }
+
+    #[cold]
+    pub(super) fn check_up(&mut self, now: Time) {
+        self.next_checkup = now + self.checkup_every;
+        for link in self.links.iter().filter(|(_, state)| state.is_busy()).map(|(link, _)| link) {
             self.endpoint.probe(link, now);
         }
     }

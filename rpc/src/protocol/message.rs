@@ -64,7 +64,7 @@ pub(crate) enum Message<'a> {
 }
 
 /// The failures that travel. Each one's code is its position, and an unknown code is the first.
-const FAILURES: [ErrorKind; 10] = [
+const FAILURES: [ErrorKind; 11] = [
     ErrorKind::Handler,
     ErrorKind::UnknownRpc,
     ErrorKind::UnknownProvider,
@@ -75,6 +75,7 @@ const FAILURES: [ErrorKind; 10] = [
     ErrorKind::ShutDown,
     ErrorKind::TooLarge,
     ErrorKind::Denied,
+    ErrorKind::Exhausted,
 ];
 
 mod tag {

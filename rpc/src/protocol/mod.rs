@@ -18,6 +18,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
+use std::time::Duration;
 
 use caloris_fabric::{
     self as fabric, Address, ByLink, Deadlines, Endpoint, Event, Events, LinkId, Time, TransferId,
@@ -54,6 +55,10 @@ pub(crate) struct Core {
     /// How many threads or event loops are between `prepare_wait` and `finish_wait`.
     sleepers: usize,
     sleep_until: Time,
+    /// When the peers of which something is expected are next probed, and how often that is.
+    next_checkup: Time,
+    checkup_every: Duration,
+    sent_calls: usize,
 
     ops: Slab<Op>,
     next_serial: u64,
@@ -140,6 +145,14 @@ impl Core {
             links: ByLink::default(),
             sleepers: 0,
             sleep_until: Time::ZERO,
+            next_checkup: Time::ZERO,
+            sent_calls: 0,
+            // A simulated network tells of every death.
+            checkup_every: if config.network.is_some() {
+                Duration::MAX
+            } else {
+                config.silence_timeout / 4
+            },
             ops: Slab::new(),
             next_serial: 0,
             deadlines: Deadlines::default(),
@@ -170,6 +183,9 @@ impl Core {
         self.absorb(events, now, work);
         if !self.stranded.is_empty() {
             self.redial(now);
+        }
+        if now >= self.next_checkup {
+            self.check_up(now);
         }
         self.send_queued(now);
         if !self.ready.is_empty() {
@@ -242,6 +258,14 @@ impl Core {
         self.wake_sleepers();
     }
 
+    #[inline]
+    fn wake_by(&mut self, deadline: Time) {
+        if self.sleepers > 0 && deadline < self.sleep_until {
+            self.sleep_until = deadline;
+            self.wake_sleepers();
+        }
+    }
+
     pub fn wake_sleepers(&self) {
         if self.sleepers > 0 {
             self.endpoint.bell().ring();
@@ -250,7 +274,12 @@ impl Core {
 
     pub fn prepare_wait(&mut self, now: Time) -> Wait {
         let own = if self.ready.is_empty() && self.refilled.is_empty() {
-            Wait::Until(self.next_deadline().min(self.early.next_retry()))
+            let checkup = if self.sent_calls + self.large_replies > 0 {
+                self.next_checkup
+            } else {
+                Time::NEVER
+            };
+            Wait::Until(self.next_deadline().min(self.early.next_retry()).min(checkup))
         } else {
             Wait::Busy
         };

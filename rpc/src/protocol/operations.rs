@@ -109,10 +109,7 @@ impl Core {
             waker: None,
         });
         self.deadlines.set(index, deadline);
-        if self.sleepers > 0 && deadline < self.sleep_until {
-            self.sleep_until = deadline;
-            self.wake_sleepers();
-        }
+        self.wake_by(deadline);
         let id = OpId { index, serial };
         if let Some(parent) = parent {
             self.adopt(parent, id);

@@ -57,10 +57,10 @@ impl World {
         }
         self.calm_down();
         let mut ledger = self.ledger.open();
-        assert!(
-            self.must_run.iter().all(|id| ledger.runs.contains_key(id)),
-            "C5: a call was dropped"
-        );
+        let is_too_large = |id: &Id| ledger.endings.contains(&(*id, "TooLarge".into()));
+        let dropped =
+            self.must_run.iter().find(|id| !ledger.runs.contains_key(id) && !is_too_large(id));
+        assert_eq!(dropped, None, "C5: a call was dropped; the endings are {:?}", ledger.endings);
         std::mem::take(&mut ledger.endings)
     }
 

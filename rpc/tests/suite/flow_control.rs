@@ -129,3 +129,45 @@ fn a_flood_at_a_pool_does_not_starve_a_quiet_caller(backend: Backend) {
     assert_eq!(quiet.remove(0).wait().unwrap(), 2);
     assert!(flood.into_iter().all(|call| call.wait().is_ok()));
 }
+
+#[test]
+fn large_replies_are_fetched_only_as_the_callers_budget_allows() {
+    const LARGE: Rpc<(), Bytes> = Rpc::new("large");
+    let sim = Sim::new();
+    let config = Config::default().max_message_bytes(200_000).max_buffered_bytes(250_000);
+    let client = caloris::Engine::new_with("sim", config.network(&sim.network)).unwrap();
+    sim.server.handle(LARGE, |()| noise(100_000).into()).unwrap();
+    let peer = client.peer("sim://server").unwrap();
+    let (calls, mut most) = ([(); 10].map(|()| peer.call(LARGE, &()).start().unwrap()), 0);
+    while !calls.iter().all(|call| call.has_ended()) {
+        [&client, &sim.server].iter().for_each(|engine| _ = engine.progress(ms(0)).unwrap());
+        most = most.max(client.statistics().usage.buffered_bytes);
+    }
+    assert_eq!(most, 2 * 100_008);
+    assert!(calls.into_iter().all(|call| call.wait().unwrap() == noise(100_000)));
+}
+
+#[test]
+fn replies_that_nobody_reads_share_one_budget() {
+    const LATE: Rpc<(), Bytes> = Rpc::new("late");
+    const MIB: usize = 1 << 20;
+    let sim = Sim::with(Config::default().max_message_bytes(MIB + 8).max_buffered_bytes(30 * MIB));
+    sim.server
+        .handle_async(LATE, async |request, ()| {
+            request.sleep(ms(1)).await.map(|()| vec![0; MIB].into())
+        })
+        .unwrap();
+    let clients = [(); 3].map(|()| {
+        caloris::Engine::new_with("sim", Config::default().network(&sim.network)).unwrap()
+    });
+    let _calls = clients.each_ref().map(|client| {
+        let peer = client.peer("sim://server").unwrap();
+        let calls = [(); 40].map(|()| peer.call(LATE, &()).start().unwrap());
+        settle(&[client, &sim.server]);
+        calls
+    });
+    sim.advance(ms(1));
+    assert!(
+        (30 * MIB..=(30 + 3 * 9) * MIB).contains(&sim.server.statistics().usage.buffered_bytes)
+    );
+}

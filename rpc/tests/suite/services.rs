@@ -242,6 +242,6 @@ fn a_set_keeps_its_window_and_gives_each_call_its_own_time() {
 }
 
 #[test]
-fn misuse_of_the_attribute_is_explained() {
+fn misuse_of_the_attribute_or_of_exposed_memory_does_not_compile() {
     trybuild::TestCases::new().compile_fail("tests/misuse/*.rs");
 }

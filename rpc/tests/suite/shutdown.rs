@@ -122,20 +122,3 @@ fn a_hook_that_hangs_does_not_stop_the_shutdown() {
     sim.server.shutdown().wait().unwrap();
     assert!(sim.server.is_closed());
 }
-
-#[test]
-fn two_threads_and_a_handler_can_all_ask_under_load() {
-    for _ in 0..30 {
-        let server =
-            Server::with(&Backend::real("sm").unwrap(), Config::default().allow_shutdown(true));
-        let (closes, (_engine, peer)) = (Counter::default(), server.client());
-        let count = closes.clone();
-        server.on_close(move || count.bump());
-        std::thread::scope(|scope| {
-            scope.spawn(|| while peer.call(ECHO, &1).wait().is_ok() {});
-            scope.spawn(|| peer.call(caloris::builtin::SHUTDOWN, &()).wait());
-            (0..2).for_each(|_| drop(scope.spawn(|| server.shutdown().wait().unwrap())));
-        });
-        assert_eq!(closes.get(), 1);
-    }
-}

@@ -12,6 +12,8 @@ use crate::{Error, ErrorKind, Time};
 
 /// How many bytes may be sent and not yet consumed.
 const WINDOW: u32 = 512 << 10;
+/// More than any greeting takes.
+const GREETING: usize = 8 << 10;
 const FIRST_PROBE: Duration = Duration::from_millis(10);
 const SLOWEST_PROBE: Duration = Duration::from_secs(1);
 
@@ -24,6 +26,8 @@ pub(super) struct Connection {
     pub only_injects: bool,
     /// The peer knows the connection.
     pub is_established: bool,
+    /// It was accepted, and has yet to be admitted.
+    pub is_stranger: bool,
     pub ended: Option<Error>,
     pub owes_ack: bool,
     pub owes_probe: bool,
@@ -62,6 +66,7 @@ impl Connection {
             life: None,
             only_injects: false,
             is_established: false,
+            is_stranger: false,
             ended: None,
             owes_ack: false,
             owes_probe: false,
@@ -124,7 +129,8 @@ impl Connection {
         self.inbox.shrink_to(1 << 10);
     }
 
-    /// Returns whether the packet shows that the connection is sound. After a loss, none does.
+    /// Returns whether the packet shows that the connection is sound. After a loss none does, and a
+    /// probe never does: its sender may have given up since.
     pub fn hear(&mut self, header: Header, body: Body<'_>) -> bool {
         if body == Body::Unknown {
             self.end(Error::new(
@@ -150,15 +156,14 @@ impl Connection {
             self.end(Error::hung_up());
         }
         self.is_established = true;
-        is_in_step
+        is_in_step && !matches!(body, Body::Probe(_))
     }
 
     fn take_data(&mut self, offset: u32, bytes: &[u8]) {
         // Small packets are charged extra, or a peer could fill the map with them.
         let buffered = self.inbox.len() + self.early_bytes + self.early.len() * 16;
-        if buffered + bytes.len() > 2 * WINDOW as usize
-            || offset.wrapping_sub(self.received) > WINDOW
-        {
+        let limit = if self.is_stranger { GREETING } else { 2 * WINDOW as usize };
+        if buffered + bytes.len() > limit || offset.wrapping_sub(self.received) > WINDOW {
             return self.end(Error::protocol("it sent more than its window"));
         }
         if offset != self.received {

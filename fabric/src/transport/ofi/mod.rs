@@ -36,6 +36,7 @@ use self::traffic::Deferred;
 use super::{Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
 use crate::memory::Locked;
+use crate::sys::Interest;
 use crate::{Bell, ByLink, Deadlines, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
 
 /// After this much silence the peer may have restarted, and is probed before it is called.
@@ -58,6 +59,8 @@ pub(super) struct Ofi {
     by_id: foldhash::HashMap<ConnectionId, LinkId>,
     /// Those who have asked to connect, and their names.
     callers: VecDeque<(ConnectionId, Vec<u8>)>,
+    /// How many of the connections are those of strangers.
+    strangers: usize,
     sweeping: VecDeque<LinkId>,
     /// The registered pages of the table of slots.
     pages: BTreeMap<usize, Option<Region>>,
@@ -68,6 +71,9 @@ pub(super) struct Ofi {
     watches: Deadlines,
     next_chores: Time,
     nap: Duration,
+    /// How often it has been about to sleep since anything completed.
+    futile_waits: u32,
+    is_starved: bool,
     sleepers: usize,
     packet: Vec<u8>,
     deferred: Vec<Deferred>,
@@ -90,7 +96,7 @@ impl Ofi {
         let name = port.name().map_err(|code| {
             Error::new(ErrorKind::Io, format_args!("fi_getname: {}", port.describe(code)))
         })?;
-        if port.terms().core() == "shm" {
+        if port.terms().quirks.is_shm {
             housemates::move_in(&name);
         }
         if let Some(wait_fd) = port.wait_fd() {
@@ -109,6 +115,7 @@ impl Ofi {
             connections: ByLink::default(),
             by_id: Default::default(),
             callers: VecDeque::new(),
+            strangers: 0,
             sweeping: VecDeque::new(),
             pages: BTreeMap::new(),
             errands: Slab::new(),
@@ -118,6 +125,8 @@ impl Ofi {
             watches: Deadlines::default(),
             next_chores: Time::ZERO,
             nap: Duration::ZERO,
+            futile_waits: 0,
+            is_starved: false,
             sleepers: 0,
             packet: Vec::new(),
             deferred: Vec::new(),
@@ -134,6 +143,19 @@ impl Ofi {
         connection.life = names::Life::of(name);
         connection.only_injects = self.port.terms().major_version >= 2 && housemates::is_here(name);
         Some(connection)
+    }
+
+    /// A provider that is out of descriptors cannot accept, and its own stays readable. Meanwhile
+    /// it is polled between naps.
+    fn review_starvation(&mut self) {
+        self.futile_waits = self.futile_waits.saturating_add(1);
+        let is_starved =
+            (self.is_starved || self.futile_waits > 16) && self.bell.check_descriptors().is_err();
+        if let Some(wait_fd) = self.port.wait_fd().filter(|_| is_starved != self.is_starved) {
+            let interest = if is_starved { Interest::Nothing } else { Interest::Read };
+            let _ = self.bell.rewatch(wait_fd, Ready::Listener(Kind::Ofi).into(), interest);
+        }
+        self.is_starved = is_starved;
     }
 
     fn connection(&mut self, link: LinkId) -> &mut Connection {
@@ -166,7 +188,7 @@ impl Transport for Ofi {
         let id =
             sys::random().map_err(|cause| Error::os(ErrorKind::Io, "cannot connect", cause))?;
         let is_plausible = names::is_plausible(&name, &self.name, self.port.terms());
-        if is_plausible && self.port.terms().core() == "shm" {
+        if is_plausible && self.port.terms().quirks.is_shm {
             self.peers.refresh(&name, &mut self.port);
         }
         if !is_plausible || self.add(link, ConnectionId(id), &name).is_none() {
@@ -182,7 +204,8 @@ impl Transport for Ofi {
     fn accept(&mut self, link: LinkId) -> Result<Option<Origin>, Error> {
         while let Some((id, name)) = self.callers.pop_front() {
             let Some(connection) = self.add(link, id, &name) else { continue };
-            connection.is_established = true;
+            (connection.is_established, connection.is_stranger) = (true, true);
+            self.strangers += 1;
             return Ok(Some(Origin {
                 label: names::route_of(&name, self.port.terms()).to_string(),
                 credentials: None,
@@ -192,6 +215,7 @@ impl Transport for Ofi {
     }
 
     fn admit(&mut self, link: LinkId) {
+        self.strangers -= usize::from(std::mem::take(&mut self.connection(link).is_stranger));
         self.connection(link).shares_sent = Some(0);
         self.pay_debts(link);
     }
@@ -199,6 +223,7 @@ impl Transport for Ofi {
     fn close(&mut self, link: LinkId) {
         let connection = self.connections.remove(link).expect(KNOWN);
         self.by_id.remove(&connection.id);
+        self.strangers -= usize::from(connection.is_stranger);
         self.retries.set(link.index(), Time::NEVER);
         self.watches.set(link.index(), Time::NEVER);
         if connection.is_established && connection.ended.is_none() {
@@ -287,7 +312,7 @@ impl Transport for Ofi {
 
     fn poll(&mut self, now: Time, ready: &mut Vec<Ready>) {
         if self.drain(now) {
-            self.nap = Duration::ZERO;
+            (self.nap, self.futile_waits) = (Duration::ZERO, 0);
         }
         self.run_timers(now);
         ready.append(&mut self.ready);
@@ -295,13 +320,21 @@ impl Transport for Ofi {
 
     fn prepare_wait(&mut self, now: Time) -> Wait {
         self.sleepers += 1;
-        if !self.ready.is_empty() || !self.callers.is_empty() || !self.port.may_sleep() {
+        self.review_starvation();
+        if !self.ready.is_empty()
+            || !self.callers.is_empty()
+            || !self.is_starved && !self.port.may_sleep()
+        {
             self.ready.extend((!self.callers.is_empty()).then_some(Ready::Listener(Kind::Ofi)));
             return Wait::Busy;
         }
         self.next_chores = self.chores_due();
         self.nap = (self.nap + self.nap / 8).clamp(NAP.start, NAP.end);
-        let nap_until = if self.port.wait_fd().is_some() { Time::NEVER } else { now + self.nap };
+        let nap_until = if self.port.wait_fd().is_some() && !self.is_starved {
+            Time::NEVER
+        } else {
+            now + self.nap
+        };
         let until = nap_until
             .min(self.retries.earliest())
             .min(self.watches.earliest())
@@ -323,7 +356,7 @@ impl Drop for Ofi {
             self.drain(until);
         }
         self.port.wait_fd().into_iter().for_each(|wait_fd| self.bell.unwatch(wait_fd));
-        if self.port.terms().core() == "shm" {
+        if self.port.terms().quirks.is_shm {
             housemates::move_out(&self.name, Box::new(self.port.hand_over()));
         }
     }

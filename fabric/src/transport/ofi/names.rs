@@ -110,7 +110,7 @@ pub(super) fn name_of(route: &OfiRoute, terms: &Terms) -> Result<Vec<u8>, Error>
         (Host::Ip(ip), Some(port)) if terms.has_ip_addresses => {
             Some(to_sockaddr(SocketAddr::new(*ip, port)))
         }
-        (Host::Name(name), None) if terms.core() == "shm" => {
+        (Host::Name(name), None) if terms.quirks.is_shm => {
             Some(format!("{SHM_PREFIX}{name}\0").into_bytes())
         }
         (Host::Name(name), None) => name.strip_prefix("0x").and_then(from_hex),

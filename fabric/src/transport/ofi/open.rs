@@ -8,7 +8,7 @@ use super::libfabric::{Info, Port, Wanted, survey, with_library};
 use super::names::{self, Purpose, SHM_PREFIX};
 use super::{Tag, housemates};
 use crate::address::{Host, OfiRoute};
-use crate::{Error, ErrorKind, PeerId, TransportInfo};
+use crate::{Error, ErrorKind, PeerId, Settings, TransportInfo};
 
 /// An endpoint that has no transport around it yet.
 pub(crate) struct Opened {
@@ -20,14 +20,18 @@ impl Opened {
     pub fn new(
         route: &OfiRoute,
         purpose: Purpose,
-        library: &Path,
+        settings: &Settings,
         id: PeerId,
     ) -> Result<Self, Error> {
         let wanted = names::wanted(route, purpose)?;
-        let opened = with_library(library, |library| {
+        let opened = with_library(&settings.libfabric, |library| {
             let before = kindred_threads();
             let (mut info, terms) = Info::negotiate(library, &wanted)?;
-            if terms.core() == "shm" {
+            if settings.secrecy && terms.quirks.is_rdma {
+                let why = "`secrecy` cannot be kept on an RDMA adapter, which lets peers read even the buffers of messages; use `tcp`";
+                return Err(Error::new(ErrorKind::Unsupported, why));
+            }
+            if terms.quirks.is_shm {
                 let name = match &route.host {
                     Host::Name(name) if purpose == Purpose::Listen => format!("{SHM_PREFIX}{name}"),
                     _ => format!("{SHM_PREFIX}caloris-{}-{id:?}", std::process::id()),
@@ -75,16 +79,15 @@ fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
         (terms.max_message >> 20).min(8)
     ));
     notes.extend(terms.refused.iter().map(|what| format!("it refuses {what}")));
-    if terms.core() == "udp" {
+    if terms.quirks.is_fragile {
         notes.push("it crashes if it is restarted on a port that its old peers still send to; pick a new one".into());
     }
     let setting = |name| std::env::var(name).unwrap_or_default();
-    let has_own_cache = matches!(terms.core(), "verbs" | "efa" | "cxi" | "opx");
-    if has_own_cache
+    if terms.quirks.is_rdma
         && setting("FI_MR_CACHE_MAX_COUNT") != "0"
         && setting("FI_MR_CACHE_MONITOR") != "disabled"
     {
-        notes.push("its own registration cache patches libc or starts a thread; FI_MR_CACHE_MAX_COUNT=0 stops that at no cost".into());
+        notes.push("its own registration cache patches libc or starts a thread, and may make keys writable; FI_MR_CACHE_MAX_COUNT=0 stops that at no cost".into());
     } else if threads > 0 {
         notes
             .push("it starts threads even under manual progress, and no setting stops that".into());

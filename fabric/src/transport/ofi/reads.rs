@@ -156,7 +156,7 @@ impl Ofi {
         let Some(slot) = connection.sights.locate(key.slot) else { return Step::Unavailable };
         // `rxd` loses so much of a long read that it hardly moves.
         let longest =
-            if terms.core() == "udp" { 64 << 10 } else { MAX_READ }.min(terms.max_message);
+            if terms.quirks.is_fragile { 64 << 10 } else { MAX_READ }.min(terms.max_message);
         let stage = source
             .map_or(Stage::Look, |(at, len)| Stage::Read(at, into.hold(longest.min(len as usize))));
         let (peer, result) = (connection.peer, Arc::default());

@@ -13,6 +13,7 @@ use crate::{Error, ErrorKind, LinkId, Time};
 
 /// A peer that takes nothing can tie up only so many buffers.
 pub(super) const MAX_SENDS_IN_FLIGHT: usize = 40;
+/// Those who have not been admitted yet. No limit on descriptors bounds them here.
 const MAX_CALLERS: usize = 4096;
 const BACKOFF: std::ops::Range<Duration> = Duration::from_micros(5)..Duration::from_millis(20);
 
@@ -28,8 +29,8 @@ impl Ofi {
     /// Posts the packet that is in `self.packet`.
     pub(super) fn post_packet(&mut self, link: LinkId) -> bool {
         let Some(connection) = self.connections.get_mut(link) else { return false };
-        // `rxd` overruns its own socket unless little is in flight, which only completions tell.
-        let is_fragile = self.port.terms().core() == "udp";
+        // Only completions tell how much is in flight.
+        let is_fragile = self.port.terms().quirks.is_fragile;
         let injected =
             if is_fragile { None } else { self.port.inject(connection.peer, &self.packet) };
         let result = injected.unwrap_or_else(|| {
@@ -210,7 +211,7 @@ impl Ofi {
             return;
         }
         if wants_to_connect && self.is_listening {
-            if self.callers.len() < MAX_CALLERS {
+            if self.callers.len() + self.strangers < MAX_CALLERS {
                 self.callers.push_back((id, name));
                 self.ready.push(Ready::Listener(Kind::Ofi));
             }

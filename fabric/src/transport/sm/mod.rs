@@ -119,11 +119,15 @@ impl Connection {
     fn share_new(&mut self, domain: &Domain) {
         let Some(sent) = &mut self.shares_sent else { return };
         while let Some(Share { kind, number, arena }) = domain.nth_share(*sent) {
+            if let Some(arena) = arena.upgrade() {
+                let note =
+                    Note::Share { kind, number: number as u16, address: arena.address() as u64 };
+                // Too many descriptors may be in flight. Meanwhile the peer asks for the bytes instead.
+                if socket::send(&self.socket, note, arena.file()).is_err() {
+                    return;
+                }
+            }
             *sent += 1;
-            let Some(arena) = arena.upgrade() else { continue };
-            let note = Note::Share { kind, number: number as u16, address: arena.address() as u64 };
-            // Without it, the peer asks for the bytes instead.
-            let _ = socket::send(&self.socket, note, arena.file());
         }
     }
 
@@ -168,14 +172,16 @@ impl Transport for Sm {
         let Route::Sm(Some(name)) = route else {
             unreachable!("routes are checked before dialling")
         };
-        let mut connect = || {
-            let socket = socket::connect(name)?;
-            let (rings, file) = Rings::create()?;
-            socket::send(&socket, Note::Rings, Some(file.as_fd()))?;
-            self.adopt(link, socket, Some(rings)).map(|connection| connection.peer)
-        };
-        let peer = connect()
-            .map_err(|cause| Error::os(ErrorKind::Unreachable, "cannot connect", cause))?;
+        let failed = |cause| Error::os(ErrorKind::Unreachable, "cannot connect", cause);
+        let socket = socket::connect(name).map_err(failed)?;
+        // Any user can take a free name, and must get neither the rings nor a proof of the key.
+        let peer = sys::credentials(socket.as_fd()).map_err(failed)?;
+        if let Some(why) = peer.objection(self.allow_other_users) {
+            return Err(Error::new(ErrorKind::Denied, why));
+        }
+        let (rings, file) = Rings::create().map_err(failed)?;
+        socket::send(&socket, Note::Rings, Some(file.as_fd())).map_err(failed)?;
+        self.adopt(link, socket, Some(rings)).map_err(failed)?;
         Ok(Origin { label: route.to_string(), credentials: Some(peer) })
     }
 
@@ -269,6 +275,8 @@ impl Drop for Sm {
     fn drop(&mut self) {
         if let Some((socket, name)) = &self.listener {
             self.bell.unwatch(socket.as_fd());
+            // Refuses diallers even if a forked child holds a copy of the descriptor.
+            let _ = net::shutdown(socket, Shutdown::Both);
             if socket::is_path(name) {
                 let _ = std::fs::remove_file(name);
             }

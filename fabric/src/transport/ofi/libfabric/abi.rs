@@ -57,6 +57,7 @@ constants! {
     FI_PROGRESS_MANUAL: c_int = 2;
     FI_AV_TABLE: c_int = 2;
     FI_CQ_FORMAT_MSG: c_int = 2;
+    FI_RM_ENABLED: c_int = 2;
     FI_WAIT_NONE: c_int = 0;
     FI_WAIT_FD: c_int = 3;
     FI_GETWAIT: c_int = 5;

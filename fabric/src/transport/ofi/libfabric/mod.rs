@@ -5,6 +5,7 @@ mod library;
 mod negotiate;
 mod objects;
 mod port;
+mod quirks;
 mod regions;
 
 pub(super) use self::library::with_library;

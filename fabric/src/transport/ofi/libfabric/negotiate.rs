@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 
 use super::abi::*;
 use super::library::{Library, text};
+use super::quirks::Quirks;
 use crate::{Error, ErrorKind};
 
 /// Where an endpoint is to be.
@@ -28,6 +29,7 @@ enum Wish {
     Source,
     RemoteReads,
     ThreadSafety,
+    FullQueues,
 }
 
 const REQUIRED: [(Wish, &str); 6] = [
@@ -39,7 +41,8 @@ const REQUIRED: [(Wish, &str); 6] = [
     (Wish::Source, "that address"),
 ];
 
-const PREFERRED: [(Wish, &str); 2] = [
+const PREFERRED: [(Wish, &str); 3] = [
+    (Wish::FullQueues, "FI_RM_ENABLED, so a full queue may end a connection"),
     (Wish::RemoteReads, "FI_RMA, so bulk data travels in messages"),
     (Wish::ThreadSafety, "FI_THREAD_SAFE, so registering memory holds up progress"),
 ];
@@ -57,6 +60,7 @@ unsafe impl Send for Info {}
 #[derive(Clone, Debug)]
 pub struct Terms {
     pub provider: String,
+    pub quirks: Quirks,
     pub domain: String,
     pub major_version: u32,
     pub can_read: bool,
@@ -123,6 +127,7 @@ impl Info {
                             if at.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 }
                     }
                     (Wish::RemoteReads, ..) => info.caps |= FI_RMA | FI_READ | FI_REMOTE_READ,
+                    (Wish::FullQueues, ..) => domain.resource_mgmt = FI_RM_ENABLED,
                     (Wish::ThreadSafety, ..) => domain.threading = FI_THREAD_SAFE,
                     _ => {}
                 }
@@ -155,8 +160,10 @@ impl Info {
         // SAFETY: an entry from `fi_getinfo` has every attribute structure.
         let terms = unsafe {
             let info = self.list.as_ref();
+            let provider = text((*info.fabric_attr).prov_name);
             Terms {
-                provider: text((*info.fabric_attr).prov_name),
+                quirks: Quirks::of(provider.split(';').next().unwrap_or_default()),
+                provider,
                 domain: text((*info.domain_attr).name),
                 major_version: self.library.version >> 16,
                 can_read: granted.contains(&Wish::RemoteReads),

@@ -81,6 +81,9 @@ impl Objects {
                     libc::EINVAL if call == "fi_enable" => {
                         (ErrorKind::Io, "; a small adapter may need a lower FI_UNIVERSE_SIZE")
                     }
+                    libc::EMFILE | libc::ENFILE => {
+                        (ErrorKind::Exhausted, "; raise the limit on open files (`ulimit -n`)")
+                    }
                     libc::ENOMEM => {
                         (ErrorKind::Exhausted, "; check the limit on locked memory (`ulimit -l`)")
                     }

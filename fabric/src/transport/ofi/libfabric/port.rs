@@ -144,7 +144,7 @@ impl<T> Port<T> {
     }
 
     pub fn max_packet(&self) -> usize {
-        PACKET.min(self.terms().max_message)
+        self.terms().quirks.max_packet.unwrap_or(PACKET).min(self.terms().max_message)
     }
 
     /// Readable when there may be work, but only after [`Port::may_sleep`] has said yes.
@@ -200,6 +200,8 @@ impl<T> Port<T> {
         if self.free.is_empty() {
             let shelf =
                 Mapping::private(BUFFERS_PER_SHELF * STRIDE).map_err(|_| Code(libc::ENOMEM))?;
+            // Copy-on-write would part this process from the pages that an adapter has.
+            let _ = shelf.advise(rustix::mm::Advice::LinuxDontFork);
             let bytes = NonNull::slice_from_raw_parts(shelf.start(), shelf.len());
             let register = || self.device.open_region(bytes, FI_SEND | FI_RECV | FI_READ, None);
             let region = self.terms().needs_local_registration().then(register).transpose()?;

@@ -103,7 +103,7 @@ impl Device {
 
     /// Whether an adapter reads the pages themselves, so that freeing them under it does no harm.
     pub fn pins_pages(&self) -> bool {
-        matches!(self.terms.core(), "verbs" | "cxi")
+        self.terms.quirks.pins_pages
     }
 
     /// How often `fi_mr_reg` has succeeded.

@@ -1,0 +1,38 @@
+//! A process that plays one role in a fault test.
+
+mod clients;
+mod fork;
+mod handicaps;
+mod shortage;
+
+use caloris::Engine;
+use caloris_faults::{Role, Script, service};
+
+fn main() {
+    let script =
+        std::env::args().nth(1).expect("the fault tests start this program, with a script");
+    let Script { role, address, config, handicaps } = serde_json::from_str(&script).unwrap();
+    let address = address.as_str();
+    handicaps.iter().for_each(handicaps::before_starting);
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
+    match role {
+        Role::Serve => {
+            let engine = Engine::listen_with(address, config).unwrap();
+            service::register(&engine).unwrap();
+            handicaps.iter().for_each(handicaps::after_starting);
+            println!("{}", engine.address().unwrap());
+            engine.serve().unwrap();
+        }
+        Role::Transfer { in_flight } => clients::transfer(address, config, in_flight),
+        Role::Flood { calls } => clients::flood(address, config, calls),
+        Role::Crowd { engines } => clients::crowd(address, &config, engines),
+        Role::MoveBothWays => clients::move_both_ways(address, config),
+        Role::BeRefused => clients::be_refused(address, config),
+        Role::Snoop => clients::snoop(address, config),
+        Role::Fork => fork::run(address, config),
+        Role::CutTheLink => shortage::cut_the_link(address, config),
+        Role::RunOutOfDescriptors => shortage::descriptors(address, config),
+        Role::RunOutOfLockedMemory => shortage::locked_memory(address, config),
+        Role::RunOutOfAddressSpace => shortage::address_space(address, config),
+    }
+}
