@@ -8,7 +8,7 @@ use caloris::{Buffer, Config, Engine, ErrorKind};
 use futures::FutureExt;
 
 use crate::measure::{Samples, timed};
-use crate::process::Server;
+use crate::process::Helper;
 use crate::report::{Report, Row, size_text};
 use crate::service::{ECHO, EXPOSE_COLD, Exposing, FREE_COLD, fresh_memory};
 
@@ -75,7 +75,7 @@ pub fn run(options: &Options) -> Result<()> {
             .context("cannot turn huge pages off")?;
     }
     let server =
-        Server::start(&options.transport, None, if options.pin { &["--pin"] } else { &[] })?;
+        Helper::server(&options.transport, None, if options.pin { &["--pin"] } else { &[] })?;
     let report = Report::new(&options.transport, options.json, MODES.len() * options.sizes.len());
     let has_huge_pages = gets_huge_pages(options)?;
     let mut medians = Medians::new();
@@ -142,7 +142,7 @@ fn engine(options: &Options, mode: Mode) -> Result<Engine> {
     )?)
 }
 
-fn measure(options: &Options, server: &Server, mode: Mode, size: usize) -> Result<Samples> {
+fn measure(options: &Options, server: &Helper, mode: Mode, size: usize) -> Result<Samples> {
     match mode {
         Mode::StallBlocking => return stall(server, options.time, size, Exposing::Blocking),
         Mode::StallAsync => return stall(server, options.time, size, Exposing::Async),
@@ -186,7 +186,7 @@ fn touched(mut buffer: Buffer) -> Buffer {
 }
 
 /// The longest wait of one client's echo while the server registers a cold buffer for another.
-fn stall(server: &Server, span: Duration, size: usize, how: Exposing) -> Result<Samples> {
+fn stall(server: &Helper, span: Duration, size: usize, how: Exposing) -> Result<Samples> {
     let (asking, other) = (Engine::new(&server.address)?, Engine::new(&server.address)?);
     let (exposer, echoer) = (asking.peer(&server.address)?, other.peer(&server.address)?);
     Samples::gather(span, || {

@@ -1,10 +1,14 @@
 //! `caloris-bench` measures caloris through its public API.
 
 mod bulk_create;
+mod chart;
 mod measure;
 mod process;
 mod report;
+#[cfg(feature = "rivals")]
+mod rival;
 mod run;
+mod scale;
 mod service;
 
 use std::process::ExitCode;
@@ -25,16 +29,31 @@ enum Command {
     Run(run::Options),
     /// Measure what registering memory costs, and what the cache and pools save
     BulkCreate(bulk_create::Options),
+    /// Measure how costs grow with peers, calls in flight, sizes and threads
+    Scale(scale::Options),
+    /// Measure the latency and the call rate of another Rust framework, over TCP
+    #[cfg(feature = "rivals")]
+    Rival(rival::Options),
+    /// Draw results that were saved with --json as SVG charts
+    Chart(chart::Options),
+    #[command(hide = true)]
+    Crowd(scale::CrowdOptions),
     /// Be the server, print its address, and serve until killed
     Serve(service::Options),
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    let command = Arguments::parse().command;
+    let outcome = process::settle_in().and_then(|()| match command {
         Command::Run(options) => run::run(&options),
         Command::BulkCreate(options) => bulk_create::run(&options),
+        Command::Scale(options) => scale::run(&options),
+        #[cfg(feature = "rivals")]
+        Command::Rival(options) => rival::run(&options),
+        Command::Chart(options) => chart::run(&options),
+        Command::Crowd(options) => scale::crowd(&options),
         Command::Serve(options) => service::serve(&options),
-    };
+    });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

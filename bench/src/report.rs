@@ -6,6 +6,8 @@ use anyhow::Result;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use serde_json::{Map, Value, json};
 
+use crate::measure::Samples;
+
 /// One result.
 pub struct Row {
     workload: &'static str,
@@ -20,6 +22,10 @@ impl Row {
 
     pub fn figure(self, unit: &str, value: f64) -> Self {
         self.with(unit, (value * 1e3).round() / 1e3)
+    }
+
+    pub fn times(self, samples: &Samples) -> Self {
+        self.figure("p50_us", samples.p50_us()).figure("p99_us", samples.p99_us())
     }
 
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
@@ -72,7 +78,7 @@ impl Report {
             return self.print(&row.to_string());
         }
         let cells: Vec<_> =
-            fields.iter().map(|(key, value)| format!("{:<22}", cell(key, value))).collect();
+            fields.iter().map(|(key, value)| format!("{:<20}  ", cell(key, value))).collect();
         self.print(format!("{workload:<16}{:>8}   {}", size_text(size), cells.concat()).trim_end())
     }
 

@@ -5,14 +5,16 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use caloris::{Buffer, Engine, Peer, RemoteBulk, Rpc};
+use caloris::{Buffer, Config, Engine, Peer, RemoteBulk, Rpc};
 
 use crate::measure::Samples;
-use crate::process::{Cpus, Server, pin_to};
+use crate::process::{Cpus, Helper, pin_to};
 use crate::report::{Report, Row};
 use crate::service::{self, ECHO, ECHO_ON_POOL, Kind, Pattern, START_POOL, Way};
 
-const IN_FLIGHT: u64 = 32;
+pub const IN_FLIGHT: u64 = 32;
+const WORKLOADS: [&str; 8] =
+    ["latency", "rate", "rate_unbatched", "pull", "push", "pull_vec", "push_vec", "latency_pool"];
 const SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 8 << 20];
 
 #[derive(clap::Args)]
@@ -32,6 +34,9 @@ pub struct Options {
     /// How long each workload runs
     #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
     time: Duration,
+    /// Run only the workloads of this name; may be repeated
+    #[arg(long, value_name = "WORKLOAD", value_parser = WORKLOADS)]
+    only: Vec<String>,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
@@ -50,41 +55,85 @@ pub fn run(options: &Options) -> Result<()> {
         None => {
             let flags: &[&str] = if options.spin { &["--spin"] } else { &[] };
             own_server =
-                Server::start(&options.transport, options.cpus.map(|cpus| cpus.server), flags)?;
+                Helper::server(&options.transport, options.cpus.map(|cpus| cpus.server), flags)?;
             &own_server.address
         }
     };
     options.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
-    let engine = Engine::new_with(address, service::config(options.spin))?;
-    let client = Client { server: engine.peer(address)?, engine, span: options.time };
-    client.echo(ECHO, 0)?;
+    let client = Client::connect(address, service::config(options.spin), options.time)?;
 
-    let report =
-        Report::new(options.server.as_ref().unwrap_or(&options.transport), options.json, 14);
+    let is_wanted =
+        |name: &&str| options.only.is_empty() || options.only.iter().any(|only| only == name);
+    let sizes = |name| match name {
+        "pull" | "push" => &SIZES[..],
+        "pull_vec" | "push_vec" => &[1 << 20],
+        _ => &[8],
+    };
+    let rows: Vec<_> = WORKLOADS
+        .into_iter()
+        .filter(is_wanted)
+        .flat_map(|name| sizes(name).iter().map(move |size| (name, *size)))
+        .collect();
+    let report = Report::new(
+        options.server.as_ref().unwrap_or(&options.transport),
+        options.json,
+        rows.len(),
+    );
     report.heading(&format!("caloris at {address}"))?;
-    report.add(client.latency("latency", ECHO)?)?;
-    report.add(Row::new("rate", 8).figure("calls_per_s", client.rate(ECHO, IN_FLIGHT)?))?;
-    report.add(
-        Row::new("rate_unbatched", 8).figure("calls_per_s", client.rate_unbatched(IN_FLIGHT)?),
-    )?;
-    for (name, way) in [("pull", Way::Pull), ("push", Way::Push)] {
-        SIZES
-            .into_iter()
-            .try_for_each(|size| report.add(client.bulk::<Buffer>(name, way, size)?))?;
-    }
-    for (name, way) in [("pull_vec", Way::Pull), ("push_vec", Way::Push)] {
-        report.add(client.bulk::<Vec<u8>>(name, way, 1 << 20)?)?;
-    }
-    client.server.call(START_POOL, &()).wait()?;
-    report.add(client.latency("latency_pool", ECHO_ON_POOL)?)
+    rows.into_iter().try_for_each(|(name, size)| report.add(client.measure(name, size)?))
 }
 
-fn check_echo(sent: u64, received: u64) -> Result<()> {
+pub fn check_echo(sent: u64, received: u64) -> Result<()> {
     ensure!(sent == received, "the server echoed {sent} as {received}");
     Ok(())
 }
 
+/// Calls a second, from so many futures that each make one call after another.
+pub async fn rate(
+    span: Duration,
+    futures: u64,
+    echo: impl AsyncFn(u64) -> Result<u64>,
+) -> Result<f64> {
+    let (started, begun, is_over) = (Instant::now(), Cell::new(0u64), Cell::new(false));
+    let caller = async || {
+        while !is_over.get() {
+            let value = begun.replace(begun.get() + 1);
+            check_echo(value, echo(value).await?)?;
+            // Reading the clock for each call would be a good part of what is measured.
+            if value.is_multiple_of(64) && started.elapsed() >= span {
+                is_over.set(true);
+            }
+        }
+        anyhow::Ok(())
+    };
+    futures::future::try_join_all((0..futures).map(|_| caller())).await?;
+    Ok(begun.get() as f64 / started.elapsed().as_secs_f64())
+}
+
 impl Client {
+    pub fn connect(address: &str, config: Config, span: Duration) -> Result<Self> {
+        let engine = Engine::new_with(address, config)?;
+        let client = Self { server: engine.peer(address)?, engine, span };
+        client.echo(ECHO, 0).map(|()| client)
+    }
+
+    pub fn measure(&self, name: &'static str, size: usize) -> Result<Row> {
+        let calls = |rate| Row::new(name, size).figure("calls_per_s", rate);
+        match name {
+            "latency" => self.latency(name, ECHO),
+            "rate" => self.rate(ECHO, IN_FLIGHT).map(calls),
+            "rate_unbatched" => self.rate_unbatched(IN_FLIGHT).map(calls),
+            "pull" => self.bulk::<Buffer>(name, Way::Pull, size),
+            "push" => self.bulk::<Buffer>(name, Way::Push, size),
+            "pull_vec" => self.bulk::<Vec<u8>>(name, Way::Pull, size),
+            "push_vec" => self.bulk::<Vec<u8>>(name, Way::Push, size),
+            _ => {
+                self.server.call(START_POOL, &()).wait()?;
+                self.latency(name, ECHO_ON_POOL)
+            }
+        }
+    }
+
     pub fn echo(&self, rpc: Rpc<u64, u64>, value: u64) -> Result<()> {
         check_echo(value, self.server.call(rpc, &value).wait()?)
     }
@@ -95,25 +144,13 @@ impl Client {
             value += 1;
             self.echo(rpc, value)
         })?;
-        Ok(Row::new(name, 8).figure("p50_us", samples.p50_us()).figure("p99_us", samples.p99_us()))
+        Ok(Row::new(name, 8).times(&samples))
     }
 
     /// Calls a second, from so many futures in one `block_on`.
     pub fn rate(&self, rpc: Rpc<u64, u64>, futures: u64) -> Result<f64> {
-        let (started, begun, is_over) = (Instant::now(), Cell::new(0u64), Cell::new(false));
-        let caller = async || {
-            while !is_over.get() {
-                let value = begun.replace(begun.get() + 1);
-                check_echo(value, self.server.call(rpc, &value).await?)?;
-                // Reading the clock for each call would be a good part of what is measured.
-                if value.is_multiple_of(64) && started.elapsed() >= self.span {
-                    is_over.set(true);
-                }
-            }
-            anyhow::Ok(())
-        };
-        self.engine.block_on(futures::future::try_join_all((0..futures).map(|_| caller())))??;
-        Ok(begun.get() as f64 / started.elapsed().as_secs_f64())
+        let call = async |value| Ok(self.server.call(rpc, &value).await?);
+        self.engine.block_on(rate(self.span, futures, call))?
     }
 
     /// Calls a second, waiting for the oldest and starting another.

@@ -4,14 +4,16 @@ use std::ops::DerefMut;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use caloris::{Buffer, Config, Engine, Error, MemoryMut, RemoteBulk, Rpc, Waiting};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use caloris::{Buffer, Bytes, Config, Engine, Error, MemoryMut, RemoteBulk, Rpc, Waiting};
 use serde::{Deserialize, Serialize};
 
 pub const ECHO: Rpc<u64, u64> = Rpc::new("echo");
 /// The server starts a pool of one thread for it only on `START_POOL`.
 pub const ECHO_ON_POOL: Rpc<u64, u64> = Rpc::new("echo_on_pool");
 pub const START_POOL: Rpc<(), ()> = Rpc::new("start_pool");
+/// Returns the length and the last byte.
+pub const SINK: Rpc<Bytes, (usize, Option<u8>)> = Rpc::new("sink");
+pub const CHECK_ARGUMENT: Rpc<(Pattern, Bytes), bool> = Rpc::new("check_argument");
 /// Exposes so many bytes of fresh memory, blocking or not, and keeps them until `FREE_COLD`.
 pub const EXPOSE_COLD: Rpc<(usize, Exposing), ()> = Rpc::new("expose_cold");
 pub const FREE_COLD: Rpc<(), ()> = Rpc::new("free_cold");
@@ -35,8 +37,9 @@ pub struct Options {
     /// Pin registered memory
     #[arg(long)]
     pin: bool,
-    #[arg(long, hide = true)]
-    die_with_parent: bool,
+    /// Never spin
+    #[arg(long, conflicts_with = "spin")]
+    sleep: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -152,11 +155,15 @@ pub fn config(spin: bool) -> Config {
 }
 
 pub fn serve(options: &Options) -> Result<()> {
-    if options.die_with_parent {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-    }
     options.cpu.map(crate::process::pin_to).transpose()?;
-    let engine = Engine::listen_with(&options.address, config(options.spin).pin(options.pin))?;
+    let config = if options.sleep {
+        Config::default().waiting(Waiting::Sleep)
+    } else {
+        config(options.spin)
+    };
+    let engine = Engine::listen_with(&options.address, config.pin(options.pin))?;
+    engine.handle(SINK, |bytes| (bytes.len(), bytes.last().copied()))?;
+    engine.handle(CHECK_ARGUMENT, |(pattern, bytes)| pattern.is_in(&bytes))?;
     engine.handle(ECHO, |value| value)?;
     engine.handle_async(START_POOL, async |request, ()| {
         let engine = request.engine();

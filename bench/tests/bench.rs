@@ -109,3 +109,55 @@ fn an_idle_server_does_not_run() {
         server.wait().unwrap();
     }
 }
+
+#[test]
+fn scale_reports_every_workload_and_chart_draws_them() {
+    let rows = rows(&["scale", "--time", "2ms", "--peers", "3"]);
+    let idle: Vec<_> = rows.iter().filter(|row| row["workload"] == "idle_peers").collect();
+    assert!(idle.iter().map(|row| &row["peers"]).eq([1, 3].iter()));
+    assert!(idle.iter().all(|row| row["p50_us"].is_f64() && row["bytes_per_peer"].is_u64()));
+
+    let folder = tempfile::tempdir().unwrap();
+    let results = folder.path().join("results");
+    std::fs::write(&results, rows.iter().map(|row| format!("{row}\n")).collect::<String>())
+        .unwrap();
+    assert!(
+        bench()
+            .arg("chart")
+            .arg(&results)
+            .arg("--out")
+            .arg(folder.path())
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    for chart in [
+        "threads-calls_per_s",
+        "busy_clients-calls_per_s",
+        "rate_pool-calls_per_s",
+        "crowded-calls_per_s",
+        "first_reply-p50_us",
+        "outstanding-per_call_us",
+        "beside_transfers-p99_us",
+        "arguments-gb_per_s",
+        "after_silence-p50_us",
+        "idle_peers-p50_us",
+    ] {
+        let svg = std::fs::read_to_string(folder.path().join(format!("{chart}.svg"))).expect(chart);
+        assert!(svg.starts_with("<svg") && svg.contains("caloris sm"), "{chart}");
+    }
+    std::fs::write(&results, "{}").unwrap();
+    let complaint = bench().arg("chart").arg(&results).output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&complaint).contains("line 1 of"));
+}
+
+#[cfg(feature = "rivals")]
+#[test]
+fn each_rival_reports_latency_and_rate() {
+    for system in ["tarpc", "tonic"] {
+        let rows = rows(&["rival", system, "--time", "5ms"]);
+        assert!(rows.iter().all(|row| row["system"] == system));
+        assert!(rows[0]["p50_us"].is_f64() && rows[1]["calls_per_s"].is_f64());
+    }
+}

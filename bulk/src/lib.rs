@@ -83,13 +83,19 @@ impl Bulk {
     /// Fails if the process is out of address space or descriptors.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
         self.0.domain.check_process()?;
-        self.0.allocator.buffer(len, memory::Pages::Ordinary)
+        self.0.allocator.buffer(len, memory::Pages::Ordinary, |old| old.fill(0))
+    }
+
+    /// Like [`Bulk::buffer`], for a pull that fills it. It may hold what an earlier buffer held.
+    pub fn uncleared_buffer(&self, len: usize) -> Result<Buffer, Error> {
+        self.0.domain.check_process()?;
+        self.0.allocator.buffer(len, memory::Pages::Ordinary, |_| {})
     }
 
     /// Like [`Bulk::buffer`], on transparent huge pages if the host grants them.
     pub fn huge_buffer(&self, len: usize) -> Result<Buffer, Error> {
         self.0.domain.check_process()?;
-        self.0.allocator.buffer(len, memory::Pages::Huge)
+        self.0.allocator.buffer(len, memory::Pages::Huge, |old| old.fill(0))
     }
 
     /// The counters of the registration cache.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use caloris_fabric::Time;
 
 use crate::bulk::Parcel;
-use crate::codec::{self, Scratch, Types};
+use crate::codec::{self, Encoded, Input, Scratch, Types};
 use crate::engine::{Operation, check_may_block};
 use crate::protocol::{Admission, CallId, NewCall, OpId, RequestHeader, Ticket};
 use crate::rpc::Name;
@@ -29,7 +29,7 @@ struct Draft<'a> {
     peer: &'a Peer,
     name: Name,
     types: Option<Types>,
-    arguments: Result<Scratch>,
+    arguments: Result<Encoded>,
     /// `None` is the default: the request's deadline, or else the engine's setting.
     timeout: Option<Option<Duration>>,
     parent: Option<&'a Arc<Ticket>>,
@@ -224,11 +224,9 @@ impl<R: Value> Future for PendingCall<R> {
         }));
         let depth = operation.shared.depth();
         let reply = answer.and_then(|answer| {
-            let bytes = answer
-                .large
-                .as_ref()
-                .map_or(bytes.as_ref().map_or(&[][..], |bytes| bytes), |large| large);
-            let decode = || codec::decode(bytes, depth).map_err(|error| error.ran(true));
+            let small = Input::Borrowed(bytes.as_ref().map_or(&[], |bytes| bytes));
+            let input = answer.large.as_deref().map_or(small, Input::Shared);
+            let decode = || input.decode(depth).map_err(|error| error.ran(true));
             if answer.is_lease {
                 RemoteBulk::decode_with_lease(Arc::new(operation.take_lease()), decode)
             } else {

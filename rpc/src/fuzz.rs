@@ -45,7 +45,8 @@ enum Anything {
 pub fn codec(data: &[u8]) {
     match decode::<Anything>(data, DEPTH) {
         Ok(value) => assert_eq!(
-            decode::<Anything>(&encode::<Anything>(&value).unwrap(), DEPTH).unwrap(),
+            decode::<Anything>(&encode::<Anything>(&value).unwrap().into_pieces().concat(), DEPTH)
+                .unwrap(),
             value
         ),
         Err(error) => assert_printable(&error),
@@ -166,7 +167,7 @@ mod tests {
         let named =
             Named { children: [("a".into(), plain), ("b".into(), Units(vec![(); 3]))].into() };
         let value = Pair(named.into(), List(vec![Swollen(vec![None; 2])]).into());
-        mutate::run("codec", codec, &[encode::<Anything>(&value).unwrap().into_vec()], 3000);
+        mutate::run("codec", codec, &[encode::<Anything>(&value).unwrap().tail.into_vec()], 3000);
     }
 
     fn descriptors() -> [Vec<u8>; 3] {
@@ -174,7 +175,7 @@ mod tests {
         let (read_only, writable) =
             (owner.expose(vec![1u8; 5000]).unwrap(), owner.expose_mut(vec![2u8; 100]).unwrap());
         [read_only.remote(), writable.remote(), owner.expose(vec![3u8; 9]).unwrap().remote()]
-            .map(|remote| encode::<RemoteBulk>(&remote).unwrap().into_vec())
+            .map(|remote| encode::<RemoteBulk>(&remote).unwrap().tail.into_vec())
     }
 
     #[test]
@@ -185,7 +186,7 @@ mod tests {
     #[test]
     fn mutated_messages_cost_only_their_connection() {
         let ([descriptor, _, carried], value) =
-            (descriptors(), encode::<Bytes>(&b"value"[..]).unwrap());
+            (descriptors(), encode::<Bytes>(&b"value"[..]).unwrap().tail);
         let request = |call, rpc, is_large, is_one_way| RequestHeader {
             call: CallId(call),
             rpc,

@@ -20,7 +20,6 @@ mod rpc;
 mod stream;
 mod threads;
 
-pub use bytes::Bytes;
 pub use caloris_bulk::{
     Buffer, CacheStats, Exposed, Memory, MemoryMut, Number, PoolStats, RemoteBulk, SharedBuffer,
 };
@@ -34,7 +33,7 @@ pub use self::call::{Call, PendingCall};
 pub use self::call_set::CallSet;
 #[doc(hidden)]
 pub use self::codec::twin as __private;
-pub use self::codec::{EncodesAs, Value};
+pub use self::codec::{Bytes, EncodesAs, Value};
 pub use self::config::{Config, Converted, PoolConfig, Waiting};
 pub use self::engine::{Engine, Hook, Shutdown, Sleep};
 pub use self::error::{Error, ErrorKind, Result};

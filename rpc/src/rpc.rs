@@ -3,10 +3,9 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::stable_hash;
+use crate::codec::{Bytes, stable_hash};
 
 /// A remote procedure that takes an `A` and returns an `R`. Declare it as a constant that both
 /// sides share.

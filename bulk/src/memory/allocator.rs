@@ -42,7 +42,8 @@ impl Allocator {
         Self { heap: Heap::default(), recycler: Arc::new(Recycler(Mutex::new(shelf))) }
     }
 
-    pub fn buffer(&self, len: usize, pages: Pages) -> Result<Buffer, Error> {
+    /// `clear` gets the bytes of a buffer that is used again. Fresh ones are zero.
+    pub fn buffer(&self, len: usize, pages: Pages, clear: fn(&mut [u8])) -> Result<Buffer, Error> {
         if len == 0 {
             return Ok(Buffer::from(Vec::new()));
         }
@@ -52,7 +53,7 @@ impl Allocator {
             return Ok(Buffer::new(self.region(size, pages)?, len, home));
         };
         let mut buffer = Buffer::new(region, len, home);
-        buffer.fill(0);
+        clear(&mut buffer);
         Ok(buffer)
     }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::codec::{self, Scratch};
+use crate::codec::{self, Encoded, Scratch};
 use crate::engine::Shared;
 use crate::protocol::{MAX_INLINE, Ticket};
-use crate::{Buffer, Engine, Error, ErrorKind, RemoteBulk, Result};
+use crate::{Bytes, Engine, Error, ErrorKind, RemoteBulk, Result};
 
 /// An encoded value, ready to be sent.
 pub(crate) struct Parcel {
@@ -17,17 +17,17 @@ pub(crate) struct Parcel {
 
 impl Parcel {
     #[inline]
-    pub fn pack(shared: &Shared, value: Scratch) -> Result<Self> {
+    pub fn pack(shared: &Shared, value: Encoded) -> Result<Self> {
         match value.len() {
             size if size <= MAX_INLINE.min(shared.config.max_message_bytes) => {
-                Ok(Self { payload: value, size, exposure: None })
+                Ok(Self { payload: value.tail, size, exposure: None })
             }
             _ => Self::expose(shared, value),
         }
     }
 
     #[cold]
-    fn expose(shared: &Shared, value: Scratch) -> Result<Self> {
+    fn expose(shared: &Shared, value: Encoded) -> Result<Self> {
         let (size, limit) = (value.len(), shared.config.max_message_bytes);
         if size > limit {
             let message = format!(
@@ -35,8 +35,8 @@ impl Parcel {
             );
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        let exposed = shared.bulk.expose(value.into_vec()).map_err(super::lift)?;
-        let payload = codec::encode::<RemoteBulk>(&exposed.remote().without_address())?;
+        let exposed = shared.bulk.expose(value.into_pieces()).map_err(super::lift)?;
+        let payload = codec::encode::<RemoteBulk>(&exposed.remote().without_address())?.tail;
         Ok(Self { payload, size, exposure: Some(Box::new(exposed)) })
     }
 }
@@ -46,7 +46,8 @@ pub(crate) async fn fetch(
     shared: &Arc<Shared>,
     remote: &RemoteBulk,
     parent: Option<&Ticket>,
-) -> Result<Buffer> {
+) -> Result<Bytes> {
     let engine = Engine::unowned(shared);
-    Ok(engine.pull(remote, engine.buffer(remote.len() as usize)?).on_behalf_of(parent).await?)
+    let buffer = shared.bulk.uncleared_buffer(remote.len() as usize)?;
+    Ok(engine.pull(remote, buffer).on_behalf_of(parent).await?.into())
 }

@@ -1,5 +1,7 @@
 //! Values to bytes and back. This is the only module that knows the encoding.
 
+mod bytes;
+mod encoded;
 mod fingerprint;
 mod guard;
 mod scratch;
@@ -8,10 +10,11 @@ mod tracer;
 pub mod twin;
 
 use bincode::Options;
-use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Serialize, Serializer};
 
+pub use self::bytes::Bytes;
+pub(crate) use self::encoded::Encoded;
 pub(crate) use self::fingerprint::{Fingerprints, Types, stable_hash};
 pub(crate) use self::guard::Depth;
 pub(crate) use self::scratch::Scratch;
@@ -20,7 +23,7 @@ use crate::{Error, ErrorKind, Result};
 /// A type that can be an RPC's arguments or reply: any that serde can write and read.
 ///
 /// The encoding does not describe itself, so serde's `flatten`, `untagged` and `skip_serializing_if`
-/// do not work. For more than a few bytes use [`Bytes`], which is copied in one piece, rather than
+/// do not work. For more than a few bytes use [`Bytes`], which is far faster, rather than
 /// `Vec<u8>`.
 pub trait Value: Serialize + DeserializeOwned + Send + 'static {}
 
@@ -55,12 +58,35 @@ fn options() -> impl Options {
 }
 
 #[inline]
-pub(crate) fn encode<A>(value: &(impl EncodesAs<A> + ?Sized)) -> Result<Scratch> {
-    let mut bytes = Scratch::take();
-    match value.serialize_as(&mut bincode::Serializer::new(&mut *bytes, options())) {
+pub(crate) fn encode<A>(value: &(impl EncodesAs<A> + ?Sized)) -> Result<Encoded> {
+    let mut bytes = Encoded::new();
+    match value.serialize_as(&mut bincode::Serializer::new(&mut bytes, options())) {
         Ok(()) => Ok(bytes),
         Err(cause) => Err(failed::<A>("encode", &cause)),
     }
+}
+
+/// A value as it has arrived.
+#[derive(Clone, Copy)]
+pub(crate) enum Input<'a> {
+    Borrowed(&'a [u8]),
+    /// Long strings can go on referring to it.
+    Shared(&'a Bytes),
+}
+
+impl Input<'_> {
+    #[inline]
+    pub fn decode<T: DeserializeOwned>(self, depth: Depth) -> Result<T> {
+        match self {
+            Self::Borrowed(bytes) => decode(bytes, depth),
+            Self::Shared(bytes) => decode_shared(bytes, depth),
+        }
+    }
+}
+
+#[cold]
+fn decode_shared<T: DeserializeOwned>(bytes: &Bytes, depth: Depth) -> Result<T> {
+    self::bytes::sharing(bytes.clone().into(), || decode(bytes, depth))
 }
 
 #[inline]

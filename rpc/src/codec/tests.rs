@@ -86,8 +86,11 @@ fn the_hash_is_fnv_1a() {
 
 #[test]
 fn borrowed_twins_encode_as_their_owners_do() {
-    assert_eq!(*encode::<String>("ab").unwrap(), *encode::<String>(&"ab".to_owned()).unwrap());
-    assert_eq!(*encode::<Bytes>(&b"ab"[..]).unwrap(), [2, 0, 0, 0, 0, 0, 0, 0, b'a', b'b']);
+    assert_eq!(
+        *encode::<String>("ab").unwrap().tail,
+        *encode::<String>(&"ab".to_owned()).unwrap().tail
+    );
+    assert_eq!(*encode::<Bytes>(&b"ab"[..]).unwrap().tail, [2, 0, 0, 0, 0, 0, 0, 0, b'a', b'b']);
 }
 
 #[test]
@@ -109,7 +112,21 @@ proptest! {
     #[test]
     fn whatever_decodes_survives_a_round_trip(bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => 0..3u8], 0..24)) {
         if let Ok(tree) = decode::<Tree>(&bytes, DEPTH) {
-            prop_assert_eq!(decode::<Tree>(&encode::<Tree>(&tree).unwrap(), DEPTH).unwrap(), tree);
+            prop_assert_eq!(decode::<Tree>(&encode::<Tree>(&tree).unwrap().tail, DEPTH).unwrap(), tree);
         }
     }
+}
+
+#[test]
+fn a_long_string_is_neither_copied_out_nor_copied_in() {
+    let value =
+        (7u8, Bytes::from(vec![1; 100_000]), Bytes::from("short"), Bytes::from(vec![2; 900_000]));
+    let pieces = encode::<(u8, Bytes, Bytes, Bytes)>(&value).unwrap().into_pieces();
+    assert_eq!([pieces[1].as_ptr(), pieces[3].as_ptr()], [value.1.as_ptr(), value.3.as_ptr()]);
+    let message = Bytes::from(pieces.concat());
+    assert!(message == options().serialize(&value).unwrap());
+    let back: (u8, Bytes, Bytes, Bytes) = Input::Shared(&message).decode(DEPTH).unwrap();
+    assert!(back == value);
+    let is_shared = |part: &Bytes| message.as_ptr_range().contains(&part.as_ptr());
+    assert!(is_shared(&back.3) && !is_shared(&back.1), "a small share must not keep it all");
 }

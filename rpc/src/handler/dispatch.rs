@@ -7,6 +7,7 @@ use caloris_fabric::{Event, Events, Time};
 use super::responder::{Duty, respond};
 use super::{Body, catching};
 use crate::bulk::fetch;
+use crate::codec::Input;
 use crate::engine::{Shared, Tasks};
 use crate::protocol::{Arguments, Arrival, Message, Work};
 use crate::threads::Lane;
@@ -74,9 +75,9 @@ fn serve(shared: &Arc<Shared>, mut arrival: Arrival, in_event: &[u8], now: Time,
         _ if arrival.handler.pool.is_some() && place == Place::Driver => {
             return enqueue(shared, arrival, in_event);
         }
-        Arguments::Copied(bytes) => bytes,
-        Arguments::Fetched(buffer) => &buffer[..],
-        Arguments::InEvent(_) | Arguments::Withdrawn => in_event,
+        Arguments::Copied(bytes) => Input::Borrowed(bytes),
+        Arguments::Fetched(bytes) => Input::Shared(bytes),
+        Arguments::InEvent(_) | Arguments::Withdrawn => Input::Borrowed(in_event),
     };
     tracing::trace!(rpc = arrival.handler.name.text, provider = %arrival.handler.name.id.provider, "serving");
     let started = arrival.handler.meter.wants_timing().then_some(now);

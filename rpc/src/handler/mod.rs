@@ -17,7 +17,7 @@ pub use self::request::Request;
 pub use self::responder::Responder;
 
 use self::responder::Duty;
-use crate::codec::{self, Depth, Fingerprints, Scratch, Types};
+use crate::codec::{self, Depth, Encoded, Fingerprints, Input, Types};
 use crate::engine::Tasks;
 use crate::inspect::Meter;
 use crate::protocol::Phase;
@@ -34,8 +34,8 @@ pub(crate) struct Handler {
     body: Body,
 }
 
-type InlineBody = dyn Fn(&[u8], Depth) -> Result<Scratch> + Send + Sync;
-type DeferredBody = dyn Fn(&[u8], Duty) + Send + Sync;
+type InlineBody = dyn Fn(Input<'_>, Depth) -> Result<Encoded> + Send + Sync;
+type DeferredBody = dyn Fn(Input<'_>, Duty) + Send + Sync;
 
 /// A handler without its types: it takes encoded arguments.
 enum Body {
@@ -55,7 +55,7 @@ impl Body {
         handler: impl Fn(Request, A, Responder<R>) + Send + Sync + 'static,
     ) -> Self {
         Self::Deferred(Box::new(move |bytes, duty| {
-            match catching(|| codec::decode(bytes, duty.shared().depth())).flatten() {
+            match catching(|| bytes.decode(duty.shared().depth())).flatten() {
                 Ok(arguments) => handler(duty.request(), arguments, Responder::new(duty)),
                 Err(error) => duty.discharge(Err(error)),
             }
@@ -80,8 +80,8 @@ impl Engine {
         rpc: Rpc<A, R>,
         handler: impl Fn(A) -> R + Send + Sync + 'static,
     ) -> Result<()> {
-        let body = move |bytes: &[u8], depth| {
-            let reply = handler(codec::decode(bytes, depth)?);
+        let body = move |bytes: Input<'_>, depth| {
+            let reply = handler(bytes.decode(depth)?);
             codec::encode::<R>(&reply).map_err(|error| error.ran(true))
         };
         self.add_handler(rpc, None, Body::Inline(Box::new(body)))

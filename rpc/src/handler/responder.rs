@@ -8,7 +8,7 @@ use caloris_fabric::Time;
 
 use super::{Request, catching};
 use crate::bulk::Parcel;
-use crate::codec::{self, Scratch};
+use crate::codec::{self, Encoded};
 use crate::engine::Shared;
 use crate::inspect::Meter;
 use crate::protocol::{Envelope, Response, Ticket};
@@ -77,11 +77,11 @@ impl Duty {
         )
     }
 
-    pub fn discharge(mut self, reply: Result<Scratch>) {
+    pub fn discharge(mut self, reply: Result<Encoded>) {
         self.answer(reply);
     }
 
-    fn answer(&mut self, reply: Result<Scratch>) {
+    fn answer(&mut self, reply: Result<Encoded>) {
         if let Some(ticket) = self.ticket.take().filter(|_| !self.shared.domain.has_forked()) {
             respond(
                 &self.shared,
@@ -111,16 +111,14 @@ pub(super) fn respond(
     ticket: Option<&Ticket>,
     meter: &Meter,
     started: Option<Time>,
-    reply: Result<Scratch>,
+    reply: Result<Encoded>,
 ) {
     if let Some(started) = started {
         meter.time(started - envelope.arrived, shared.now() - started);
     }
-    let parcel = reply.and_then(|mut bytes| {
-        if envelope.is_one_way {
-            bytes.clear();
-        }
-        Parcel::pack(shared, bytes).map_err(|error| error.ran(true))
+    let parcel = reply.and_then(|value| {
+        let value = if envelope.is_one_way { Encoded::new() } else { value };
+        Parcel::pack(shared, value).map_err(|error| error.ran(true))
     });
     if let Err(error) = &parcel {
         tracing::debug!(rpc = meter.rpc, %error, "a request failed");

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use caloris_bulk::Buffer;
 use caloris_fabric::{LinkId, Time};
 
 use super::links::LinkState;
 use super::operations::Activity;
 use super::requests::large_value;
 use super::{Answer, CallId, Core, Message, OpId, ReplyFlags, RequestHeader, Target, Ticket, Work};
-use crate::{Error, ErrorKind, InFlightKind, Result};
+use crate::{Bytes, Error, ErrorKind, InFlightKind, Result};
 
 pub(crate) struct NewCall<'a> {
     pub rpc: &'static str,
@@ -348,7 +347,7 @@ impl Core {
     }
 
     /// Ends a call whose large reply of `size` bytes has been pulled, or could not be.
-    pub fn end_fetch(&mut self, id: OpId, size: usize, reply: Result<Buffer>) {
+    pub fn end_fetch(&mut self, id: OpId, size: usize, reply: Result<Bytes>) {
         self.fetching -= size;
         self.begin_fetches();
         if !self.is_pending(id) {

@@ -5,12 +5,12 @@
 
 use std::task::Waker;
 
-use caloris_bulk::{Buffer, Memory};
+use caloris_bulk::Memory;
 use caloris_fabric::{self as fabric, Time, TransferId};
 
 use super::calls::CallState;
 use super::{Core, Phase, Ticket};
-use crate::{Error, Result};
+use crate::{Bytes, Error, Result};
 
 /// Replies up to this size reuse their vectors, of which at most so many are kept.
 const SPARE_CAPACITY: usize = 16 << 10;
@@ -50,7 +50,7 @@ pub(super) enum Outcome {
 pub(crate) struct Answer {
     pub bytes: Vec<u8>,
     /// In place of `bytes`.
-    pub large: Option<Box<Buffer>>,
+    pub large: Option<Box<Bytes>>,
     /// The peer keeps memory exposed until the handle is let go.
     pub is_lease: bool,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use caloris_bulk::{Buffer, RemoteBulk};
+use caloris_bulk::RemoteBulk;
 use caloris_fabric::{LinkId, PeerInfo, Time};
 
 use super::links::LinkState;
@@ -12,7 +12,7 @@ use super::{CallId, Core, Message, OpId, Phase, RequestHeader, Response, Work};
 use crate::codec::{self, Depth};
 use crate::handler::Handler;
 use crate::inspect::Meter;
-use crate::{Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind, Result};
 
 /// What it takes to answer a request.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +53,7 @@ pub(crate) enum Arguments {
     Copied(Vec<u8>),
     /// Still in the caller's memory.
     Remote(Box<RemoteBulk>),
-    Fetched(Box<Buffer>),
+    Fetched(Box<Bytes>),
     /// The caller gave up before the request got a ticket.
     Withdrawn,
 }

@@ -150,7 +150,7 @@ fn a_handler_on_sm_knows_its_callers_process_and_user() {
     };
     engine.handle_async(WHO, who).unwrap();
     let own = format!("{} {}", std::process::id(), rustix::process::geteuid().as_raw());
-    assert_eq!(myself.call(WHO, &[][..]).wait().unwrap(), own);
+    assert_eq!(myself.call(WHO, &[][..]).wait().unwrap(), own.into_bytes());
     engine.shutdown().wait().unwrap();
 }
 

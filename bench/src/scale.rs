@@ -1,0 +1,290 @@
+//! How costs grow with peers, calls in flight, sizes and threads.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use caloris::{Buffer, Bytes, Config, Engine, Waiting};
+use rustix::process::{Resource, getrlimit};
+
+use crate::measure::{Samples, timed};
+use crate::process::{Cpus, Helper, pin_to};
+use crate::report::{Report, Row};
+use crate::run::{Client, IN_FLIGHT, check_echo};
+use crate::service::*;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const PEERS: [usize; 4] = [1, 100, 1000, 10_000];
+const OUTSTANDING: [u64; 6] = [1, 10, 100, 1000, 10_000, 100_000];
+/// With 8 bytes for the length, 64 KiB less 8 is the last that travels in a message.
+const SIZES: [usize; 14] = [
+    8,
+    64,
+    512,
+    2 * KIB,
+    4 * KIB,
+    16 * KIB,
+    32 * KIB,
+    64 * KIB - 8,
+    64 * KIB,
+    256 * KIB,
+    MIB,
+    4 * MIB,
+    16 * MIB,
+    64 * MIB,
+];
+const THREADS: [usize; 3] = [1, 2, 8];
+const CALLS_PER_IDLE_PEER: u64 = 1000;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where the server listens, such as sm or tcp://127.0.0.1
+    #[arg(long, value_name = "ADDRESS", default_value = "sm")]
+    transport: String,
+    /// The client's CPU and the server's, as in 0,1, for the workloads with one thread on each side
+    #[arg(long)]
+    cpus: Option<Cpus>,
+    /// How long each workload runs
+    #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
+    time: Duration,
+    /// The most peers to connect [default: 10000, or 10 on libfabric]
+    #[arg(long)]
+    peers: Option<usize>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct CrowdOptions {
+    address: String,
+    engines: usize,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    // An engine on libfabric can take 70 MiB.
+    let wanted =
+        options.peers.unwrap_or(if options.transport.contains("ofi+") { 10 } else { 10_000 });
+    let most = wanted.min(files.saturating_sub(100)).max(1);
+    let mut peers = PEERS.map(|peers| peers.min(most)).to_vec();
+    peers.dedup();
+    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + 11;
+    let report = Report::new(&options.transport, options.json, rows);
+
+    with_threads(options, most, &report)?;
+    options.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
+    let (server, client) = options.pair(options.cpus, Waiting::Adaptive)?;
+    report.add(first_reply(&server, options.time)?)?;
+    OUTSTANDING.into_iter().try_for_each(|calls| report.add(outstanding(&client, calls)?))?;
+    report.add(beside_transfers(&client)?)?;
+    SIZES.into_iter().try_for_each(|len| report.add(arguments(&client, len)?))?;
+    report.add(client.measure("pull", 16 * MIB)?)?;
+    report.add(client.measure("pull_vec", 16 * MIB)?)?;
+    for waiting in [Waiting::Adaptive, Waiting::Sleep] {
+        report.add(
+            after_silence(&options.pair(options.cpus, waiting)?.1)?.with("waiting", name(waiting)),
+        )?;
+    }
+    idle_peers(options, &peers, (files / 4).clamp(1, 1000), &report)
+}
+
+fn name(waiting: Waiting) -> String {
+    format!("{waiting:?}").to_lowercase()
+}
+
+impl Options {
+    fn pair(&self, cpus: Option<Cpus>, waiting: Waiting) -> Result<(Helper, Client)> {
+        let flags: &[&str] = if waiting == Waiting::Sleep { &["--sleep"] } else { &[] };
+        let server = Helper::server(&self.transport, cpus.map(|cpus| cpus.server), flags)?;
+        let client =
+            Client::connect(&server.address, Config::default().waiting(waiting), self.time)?;
+        Ok((server, client))
+    }
+}
+
+/// What each of so many threads measures, all at the same time.
+fn on_threads<T: Sync>(
+    subjects: &[T],
+    measure: impl Fn(&T) -> Result<f64> + Sync,
+) -> Result<Vec<f64>> {
+    let start = std::sync::Barrier::new(subjects.len());
+    std::thread::scope(|scope| {
+        let run = |subject| {
+            start.wait();
+            measure(subject)
+        };
+        let threads: Vec<_> =
+            subjects.iter().map(|subject| scope.spawn(move || run(subject))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("a workload does not panic"))
+            .collect()
+    })
+}
+
+fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result<()> {
+    let total = |rates: Vec<f64>| rates.into_iter().sum::<f64>();
+    let clients = |server: &Helper, count: usize, waiting| {
+        let connect =
+            |_| Client::connect(&server.address, Config::default().waiting(waiting), options.time);
+        (0..count.min(most_peers)).map(connect).collect::<Result<Vec<_>>>()
+    };
+    let (server, client) = options.pair(None, Waiting::Adaptive)?;
+    for threads in THREADS {
+        let rates = on_threads(&vec![&client; threads], |client| client.rate_unbatched(1))?;
+        report.add(
+            Row::new("threads", 8).with("threads", threads).figure("calls_per_s", total(rates)),
+        )?;
+    }
+
+    let busy = clients(&server, 64, Waiting::Adaptive)?;
+    let rates = on_threads(&busy, |client| client.rate(ECHO, IN_FLIGHT))?;
+    let (slowest, sum) = (rates.iter().copied().fold(f64::MAX, f64::min), total(rates));
+    let row = Row::new("busy_clients", 8).with("clients", busy.len()).figure("calls_per_s", sum);
+    report.add(row.figure("slowest_share", slowest * busy.len() as f64 / sum))?;
+
+    report.add(client.measure("latency_pool", 8)?)?;
+    report.add(
+        Row::new("rate_pool", 8).figure("calls_per_s", client.rate(ECHO_ON_POOL, IN_FLIGHT)?),
+    )?;
+
+    let crowd = 4 * std::thread::available_parallelism()?.get();
+    for waiting in [Waiting::Adaptive, Waiting::Sleep] {
+        let (server, _) = options.pair(None, waiting)?;
+        let rates =
+            on_threads(&clients(&server, crowd, waiting)?, |client| client.rate_unbatched(1))?;
+        report.add(
+            Row::new("crowded", 8)
+                .with("waiting", name(waiting))
+                .figure("calls_per_s", total(rates)),
+        )?;
+    }
+    Ok(())
+}
+
+fn first_reply(server: &Helper, span: Duration) -> Result<Row> {
+    let start = || timed(|| Client::connect(&server.address, Config::default(), span));
+    Ok(Row::new("first_reply", 8).times(&Samples::gather(span, || Ok(start()?.0))?))
+}
+
+/// Every call has the default deadline.
+fn outstanding(client: &Client, calls: u64) -> Result<Row> {
+    let (started, mut done) = (Instant::now(), 0u64);
+    let start = |value: u64| client.server.call(ECHO, &value).into_future();
+    client.engine.block_on(async {
+        let (mut pending, mut is_over): (VecDeque<_>, _) = ((0..calls).map(start).collect(), false);
+        while let Some(oldest) = pending.pop_front() {
+            check_echo(done, oldest.await?)?;
+            is_over |= done.is_multiple_of(64) && started.elapsed() >= client.span;
+            pending.extend((!is_over).then(|| start(done + calls)));
+            done += 1;
+        }
+        anyhow::Ok(())
+    })??;
+    let each = started.elapsed().as_secs_f64() * 1e6 / done as f64;
+    Ok(Row::new("outstanding", 8).with("calls", calls).figure("per_call_us", each))
+}
+
+fn beside_transfers(client: &Client) -> Result<Row> {
+    let (pattern, is_over) = (Pattern { len: 8 * MIB, seed: 1 }, Cell::new(false));
+    client.server.call(Buffer::FILL, &Pattern { seed: 2, ..pattern }).wait()?;
+    let exposed = client.engine.expose(pattern.make::<Buffer>(&client.engine)?)?;
+    let (mut transfers, mut calls, started) = (Samples::new(), Samples::new(), Instant::now());
+    let stream = async {
+        while !is_over.get() {
+            let began = Instant::now();
+            client.server.call(Buffer::MOVE, &(Way::Pull, exposed.remote())).await?;
+            transfers.add(began.elapsed());
+            is_over.set(started.elapsed() >= client.span);
+        }
+        anyhow::Ok(())
+    };
+    let small = async {
+        for value in (0..).take_while(|_| !is_over.get()) {
+            let began = Instant::now();
+            check_echo(value, client.server.call(ECHO, &value).await?)?;
+            calls.add(began.elapsed());
+        }
+        Ok(())
+    };
+    client.engine.block_on(futures::future::try_join(stream, small))??;
+    ensure!(client.server.call(Buffer::CHECK, &pattern).wait()?, "the wrong bytes were pulled");
+    Ok(Row::new("beside_transfers", pattern.len)
+        .times(&calls)
+        .figure("transfer_us", transfers.p50_us()))
+}
+
+fn arguments(client: &Client, len: usize) -> Result<Row> {
+    let pattern = Pattern { len, seed: 3 };
+    let bytes = Bytes::from(pattern.make::<Vec<u8>>(&client.engine)?);
+    ensure!(
+        client.server.call(CHECK_ARGUMENT, &(pattern, bytes.clone())).wait()?,
+        "{len} bytes arrived wrong"
+    );
+    let samples = Samples::of(client.span, || {
+        ensure!(
+            client.server.call(SINK, &bytes).wait()? == (len, bytes.last().copied()),
+            "{len} bytes arrived wrong"
+        );
+        Ok(())
+    })?;
+    Ok(Row::new("arguments", len)
+        .figure("p50_us", samples.p50_us())
+        .figure("gb_per_s", samples.gb_per_s(len)))
+}
+
+/// With the default time, each silence lasts a second.
+fn after_silence(client: &Client) -> Result<Row> {
+    let samples = Samples::gather(9 * client.span, || {
+        std::thread::sleep(2 * client.span);
+        Ok(timed(|| client.echo(ECHO, 1))?.0)
+    })?;
+    Ok(Row::new("after_silence", 8).figure("p50_us", samples.p50_us()))
+}
+
+fn idle_peers(
+    options: &Options,
+    counts: &[usize],
+    per_process: usize,
+    report: &Report,
+) -> Result<()> {
+    let (server, client) = options.pair(options.cpus, Waiting::Adaptive)?;
+    client.rate(ECHO, IN_FLIGHT)?;
+    let (alone, mut crowds, mut connected) = (server.resident_bytes()?, Vec::new(), 0);
+    for &peers in counts {
+        while connected < peers {
+            let engines = (peers - connected).min(per_process);
+            crowds.push(Helper::start(["crowd", &server.address, &engines.to_string()])?);
+            connected += engines;
+        }
+        let row = client.latency("idle_peers", ECHO)?.with("peers", peers);
+        report.add(row.with(
+            "bytes_per_peer",
+            server.resident_bytes()?.saturating_sub(alone) / peers as u64,
+        ))?;
+    }
+    Ok(())
+}
+
+/// Connects the engines, has each make its calls ten at a time, and leaves them idle.
+pub fn crowd(options: &CrowdOptions) -> Result<()> {
+    let join = |_| {
+        let Client { engine, server, .. } =
+            Client::connect(&options.address, Config::default(), Duration::ZERO)?;
+        for first in (0..CALLS_PER_IDLE_PEER).step_by(10) {
+            let calls: [_; 10] = engine.batch(|| {
+                std::array::from_fn(|at| server.call(ECHO, &(first + at as u64)).into_future())
+            });
+            (first..).zip(calls).try_for_each(|(value, call)| check_echo(value, call.wait()?))?;
+        }
+        Ok(engine)
+    };
+    let _engines = (0..options.engines).map(join).collect::<Result<Vec<Engine>>>()?;
+    println!("connected");
+    loop {
+        std::thread::park();
+    }
+}

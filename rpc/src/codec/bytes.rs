@@ -1,0 +1,200 @@
+//! The byte string that the codec knows, and so need not copy when it is long.
+//!
+//! serde shows a serializer only a slice. So the string and the codec meet in this thread's
+//! `NEIGHBOUR`, and recognise each other by the slice's address.
+
+use std::borrow::Borrow;
+use std::cell::Cell;
+use std::fmt;
+use std::ops::{Deref, RangeBounds};
+
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::Buffer;
+use crate::protocol::MAX_INLINE;
+
+/// A part keeps all of its message alive, so it has to be at least this fraction of it.
+const SMALLEST_SHARE: usize = 8;
+
+thread_local! {
+    /// The long string that is being encoded, or the long message that is being decoded.
+    static NEIGHBOUR: Cell<Option<bytes::Bytes>> = const { Cell::new(None) };
+}
+
+/// Read-only bytes that are cheap to clone and to slice: the way to put data into a call.
+///
+/// It is encoded as a `Vec<u8>` is, but in one piece. Over 64 KiB it is not copied at all: the
+/// receiver pulls it from where it lies, into a library buffer that it then refers to.
+///
+/// ```
+/// let bytes = caloris::Bytes::from(vec![1, 2, 3]);
+/// assert_eq!(bytes.slice(1..), [2, 3][..]);
+/// ```
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Bytes(bytes::Bytes);
+
+impl Bytes {
+    /// No bytes.
+    pub const fn new() -> Self {
+        Self(bytes::Bytes::new())
+    }
+
+    /// A copy of `bytes`. Owned and static ones convert with `from`, without a copy.
+    pub fn copy_from_slice(bytes: &[u8]) -> Self {
+        Self(bytes::Bytes::copy_from_slice(bytes))
+    }
+
+    /// A part that shares the memory.
+    ///
+    /// # Panics
+    /// If `range` is not within it.
+    #[must_use]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        Self(self.0.slice(range))
+    }
+}
+
+/// Runs `work`, during which parts of `bytes` are shared rather than copied.
+pub(super) fn sharing<T>(bytes: bytes::Bytes, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<bytes::Bytes>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            let _ = NEIGHBOUR.try_with(|neighbour| neighbour.set(self.0.take()));
+        }
+    }
+    let _restore =
+        Restore(NEIGHBOUR.try_with(|neighbour| neighbour.replace(Some(bytes))).ok().flatten());
+    work()
+}
+
+/// `part` without a copy, if it is a good part of what is being shared.
+#[inline]
+pub(super) fn shared(part: &[u8]) -> Option<bytes::Bytes> {
+    if part.len() <= MAX_INLINE {
+        return None;
+    }
+    let whole = NEIGHBOUR.try_with(Cell::take).ok()??;
+    let (outer, inner) = (whole.as_ptr_range(), part.as_ptr_range());
+    let is_inside = outer.start <= inner.start && inner.end <= outer.end;
+    let found =
+        (is_inside && part.len() >= whole.len() / SMALLEST_SHARE).then(|| whole.slice_ref(part));
+    NEIGHBOUR.set(Some(whole));
+    found
+}
+
+impl Serialize for Bytes {
+    #[inline]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.len() {
+            ..=MAX_INLINE => serializer.serialize_bytes(self),
+            _ => sharing(self.0.clone(), || serializer.serialize_bytes(self)),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Bytes {
+    #[inline]
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_bytes(BytesVisitor)
+    }
+}
+
+struct BytesVisitor;
+
+impl<'de> Visitor<'de> for BytesVisitor {
+    type Value = Bytes;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("bytes")
+    }
+
+    #[inline]
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Bytes, E> {
+        Ok(shared(bytes).map_or_else(|| Bytes::copy_from_slice(bytes), Bytes))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut bytes: A) -> Result<Bytes, A::Error> {
+        std::iter::from_fn(|| bytes.next_element().transpose())
+            .collect::<Result<Vec<u8>, _>>()
+            .map(Into::into)
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Borrow<[u8]> for Bytes {
+    fn borrow(&self) -> &[u8] {
+        self
+    }
+}
+
+macro_rules! without_a_copy {
+    ($($from:ty: $convert:expr;)*) => {$(
+        impl From<$from> for Bytes {
+            fn from(bytes: $from) -> Self {
+                Self($convert(bytes))
+            }
+        }
+    )*};
+}
+
+without_a_copy! {
+    Vec<u8>: Into::into;
+    Box<[u8]>: Into::into;
+    String: Into::into;
+    &'static [u8]: Into::into;
+    &'static str: Into::into;
+    bytes::Bytes: Into::into;
+    Buffer: bytes::Bytes::from_owner;
+}
+
+impl From<Bytes> for bytes::Bytes {
+    fn from(bytes: Bytes) -> Self {
+        bytes.0
+    }
+}
+
+impl From<Bytes> for Vec<u8> {
+    fn from(bytes: Bytes) -> Self {
+        bytes.0.into()
+    }
+}
+
+/// The way to expose it.
+impl From<Bytes> for crate::SharedBuffer {
+    fn from(bytes: Bytes) -> Self {
+        Self::adopt(bytes)
+    }
+}
+
+impl PartialEq<[u8]> for Bytes {
+    fn eq(&self, other: &[u8]) -> bool {
+        self.0 == *other
+    }
+}
+
+impl PartialEq<Vec<u8>> for Bytes {
+    fn eq(&self, other: &Vec<u8>) -> bool {
+        self.0 == *other
+    }
+}
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
