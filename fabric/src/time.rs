@@ -1,5 +1,6 @@
 //! Time as a value, so that protocol logic runs alike on the real clock and a virtual one.
 
+use std::cell::Cell;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
@@ -17,6 +18,19 @@ impl Time {
     #[inline]
     pub fn now() -> Self {
         Self(crate::sys::monotonic_nanos())
+    }
+
+    /// Like [`Time::now`], but it may be up to two microseconds old, which makes it cheaper.
+    #[inline]
+    pub fn recent() -> Self {
+        /// The counter runs at 2 GHz or more. It only tells whether to read the clock again.
+        const FRESH_TICKS: u64 = 4096;
+        thread_local!(static LAST: Cell<(u64, Time)> = const { Cell::new((0, Time::ZERO)) });
+        let Some(ticks) = crate::sys::ticks() else { return Self::now() };
+        if ticks.wrapping_sub(LAST.get().0) >= FRESH_TICKS {
+            LAST.set((ticks, Self::now()));
+        }
+        LAST.get().1
     }
 
     /// The time left at `now`, or `None` for [`Time::NEVER`].

@@ -7,11 +7,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use caloris_fabric::Time;
-
 use crate::bulk::Parcel;
-use crate::codec::{self, Encoded, Input, Scratch, Types};
-use crate::engine::{Operation, check_may_block};
+use crate::codec::{self, Encoded, Types};
+use crate::engine::{Operation, Shared, check_may_block};
 use crate::protocol::{Admission, CallId, NewCall, OpId, RequestHeader, Ticket};
 use crate::rpc::Name;
 use crate::{EncodesAs, Error, Peer, RemoteBulk, Request, Result, Rpc, Value};
@@ -39,10 +37,25 @@ struct Draft<'a> {
 /// A call in flight. Dropping it cancels the call, unless it is a one-way call that was started.
 #[must_use = "dropping it cancels the call"]
 pub struct PendingCall<R> {
-    operation: Operation,
-    peer: Peer,
+    operation: Operation<Callee>,
     name: Name,
     reply: PhantomData<fn() -> R>,
+}
+
+struct Callee(Peer);
+
+impl Callee {
+    #[inline]
+    fn shared(&self) -> &Arc<Shared> {
+        &self.0.0.engine.shared
+    }
+}
+
+impl AsRef<Shared> for Callee {
+    #[inline]
+    fn as_ref(&self) -> &Shared {
+        self.shared()
+    }
 }
 
 impl<'a, R: Value> Call<'a, R> {
@@ -112,7 +125,8 @@ impl<'a, R: Value> Call<'a, R> {
     #[inline]
     pub fn wait(self) -> Result<R> {
         check_may_block().map_err(|error| error.in_call(self.draft.name, self.draft.peer))?;
-        self.send(Admission::Wait).wait()
+        let (shared, mut pending) = (&self.draft.peer.0.engine.shared, self.send(Admission::Wait));
+        pending.wait_on(shared)
     }
 
     /// Sends the call without blocking, to be waited for or awaited later.
@@ -128,12 +142,11 @@ impl<'a, R: Value> Call<'a, R> {
         }
     }
 
-    #[inline]
-    fn send(self, admission: Admission) -> PendingCall<R> {
-        let (peer, name) = (self.draft.peer, self.draft.name);
-        let operation =
-            Operation::new(&peer.0.engine.shared, self.draft.begin(admission).map(Some));
-        PendingCall { operation, peer: peer.clone(), name, reply: PhantomData }
+    #[inline(always)]
+    fn send(mut self, admission: Admission) -> PendingCall<R> {
+        let begun = self.draft.begin(admission);
+        let operation = Operation::new(Callee(self.draft.peer.clone()), begun.map(Some));
+        PendingCall { operation, name: self.draft.name, reply: PhantomData }
     }
 }
 
@@ -147,16 +160,21 @@ impl<R> Parked<R> {
 }
 
 impl Draft<'_> {
-    fn begin(self, admission: Admission) -> Result<OpId> {
-        let Self { peer, name, types, arguments, timeout, parent, is_one_way } = self;
-        let (shared, parent) = (&peer.0.engine.shared, parent.map(|parent| &**parent));
+    fn begin(&mut self, admission: Admission) -> Result<OpId> {
+        let Self { peer, name, types, timeout, parent, is_one_way, .. } = *self;
+        let (shared, parent) = (&*peer.0.engine.shared, parent.map(|parent| &**parent));
         shared.check_process()?;
-        tracing::trace!(rpc = name.text, %peer, "calling");
-        let Parcel { payload, size, mut exposure } = Parcel::pack(shared, arguments?)?;
-        let now = shared.now();
-        let inherited = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
-        let timeout = timeout.unwrap_or(shared.config.call_timeout.filter(|_| parent.is_none()));
-        let deadline = timeout.map_or(Time::NEVER, |timeout| now + timeout).min(inherited);
+        tracing::trace!(rpc = self.name.text, peer = %self.peer, "calling");
+        let arguments = self.arguments.as_mut().map_err(|error| error.clone())?;
+        let (mut size, mut exposure) = (arguments.len(), None);
+        if let Some(parcel) = Parcel::if_large(shared, arguments)? {
+            (*arguments, size, exposure) = (parcel.descriptor, parcel.size, Some(parcel.exposure));
+        }
+        let (now, timeout) = (
+            shared.now(),
+            timeout.unwrap_or(shared.config.call_timeout.filter(|_| parent.is_none())),
+        );
+        let deadline = Ticket::deadline_within(parent, timeout, now);
         let (mut core, fingerprints) = shared.lock_with_fingerprints(types);
         let header = RequestHeader {
             call: CallId(0),
@@ -171,7 +189,7 @@ impl Draft<'_> {
             rpc: name.text,
             target: &peer.0.target,
             header,
-            payload: &payload,
+            payload: arguments.tail(),
             size,
             deadline,
             parent,
@@ -195,8 +213,12 @@ impl<R: Value> PendingCall<R> {
     /// Blocks until the call ends, driving the engine unless another thread does.
     #[inline]
     pub fn wait(mut self) -> Result<R> {
-        let shared = Arc::clone(&self.operation.shared);
-        shared.wait(Pin::new(&mut self)).unwrap_or_else(|error| Err(self.blame(error.ran(true))))
+        self.wait_on(&Arc::clone(self.operation.holder.shared()))
+    }
+
+    #[inline]
+    fn wait_on(&mut self, shared: &Arc<Shared>) -> Result<R> {
+        shared.wait(Pin::new(&mut *self)).unwrap_or_else(|error| Err(self.blame(error.ran(true))))
     }
 
     /// Whether waiting for it would return at once. It does not drive the engine.
@@ -206,7 +228,7 @@ impl<R: Value> PendingCall<R> {
 
     /// Names this call in an error.
     pub(crate) fn blame(&self, error: Error) -> Error {
-        error.in_call(self.name, &self.peer)
+        error.in_call(self.name, &self.operation.holder.0)
     }
 }
 
@@ -215,25 +237,16 @@ impl<R: Value> Future for PendingCall<R> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<R>> {
-        let Self { operation, peer, name, .. } = self.get_mut();
-        // The reply's vector is traded for this thread's, so that neither side runs out.
-        let mut bytes = None;
-        let answer = ready!(operation.poll(cx, |core, answer| {
-            let bytes = bytes.insert(Scratch::take());
-            core.keep_spare(std::mem::replace(bytes, std::mem::take(&mut answer.bytes)));
-        }));
-        let depth = operation.shared.depth();
-        let reply = answer.and_then(|answer| {
-            let small = Input::Borrowed(bytes.as_ref().map_or(&[], |bytes| bytes));
-            let input = answer.large.as_deref().map_or(small, Input::Shared);
-            let decode = || input.decode(depth).map_err(|error| error.ran(true));
-            if answer.is_lease {
-                RemoteBulk::decode_with_lease(Arc::new(operation.take_lease()), decode)
-            } else {
-                decode()
+        let this = self.get_mut();
+        let reply = ready!(this.operation.poll(cx)).and_then(|reply| {
+            let depth = this.operation.holder.shared().depth();
+            let decode = || reply.as_input().decode(depth).map_err(|error| error.ran(true));
+            match this.operation.take_lease(Callee::shared) {
+                Some(lease) => RemoteBulk::decode_with_lease(Arc::new(lease), decode),
+                None => decode(),
             }
         });
-        Poll::Ready(reply.map_err(|error| error.in_call(name, peer)))
+        Poll::Ready(reply.map_err(|error| this.blame(error)))
     }
 }
 
@@ -245,6 +258,6 @@ impl<R> fmt::Debug for Call<'_, R> {
 
 impl<R> fmt::Debug for PendingCall<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PendingCall({} on {})", self.name, self.peer)
+        write!(f, "PendingCall({} on {})", self.name, self.operation.holder.0)
     }
 }

@@ -167,7 +167,7 @@ mod tests {
         let named =
             Named { children: [("a".into(), plain), ("b".into(), Units(vec![(); 3]))].into() };
         let value = Pair(named.into(), List(vec![Swollen(vec![None; 2])]).into());
-        mutate::run("codec", codec, &[encode::<Anything>(&value).unwrap().tail.into_vec()], 3000);
+        mutate::run("codec", codec, &[encode::<Anything>(&value).unwrap().tail().to_vec()], 3000);
     }
 
     fn descriptors() -> [Vec<u8>; 3] {
@@ -175,7 +175,7 @@ mod tests {
         let (read_only, writable) =
             (owner.expose(vec![1u8; 5000]).unwrap(), owner.expose_mut(vec![2u8; 100]).unwrap());
         [read_only.remote(), writable.remote(), owner.expose(vec![3u8; 9]).unwrap().remote()]
-            .map(|remote| encode::<RemoteBulk>(&remote).unwrap().tail.into_vec())
+            .map(|remote| encode::<RemoteBulk>(&remote).unwrap().tail().to_vec())
     }
 
     #[test]
@@ -186,7 +186,7 @@ mod tests {
     #[test]
     fn mutated_messages_cost_only_their_connection() {
         let ([descriptor, _, carried], value) =
-            (descriptors(), encode::<Bytes>(&b"value"[..]).unwrap().tail);
+            (descriptors(), encode::<Bytes>(&b"value"[..]).unwrap().tail().to_vec());
         let request = |call, rpc, is_large, is_one_way| RequestHeader {
             call: CallId(call),
             rpc,

@@ -36,12 +36,14 @@ enum Entry {
     Closed(LinkId, Error),
 }
 
+type Bytes = [u8; 2 * ROOM_TO_READ];
+
 /// The events of one poll. Keep it and pass it again: it allocates only at first.
 #[derive(Default)]
 pub struct Events {
     entries: Vec<Entry>,
     /// Links read into this, and messages stay where they fall.
-    bytes: Box<[u8]>,
+    bytes: Option<Box<Bytes>>,
     used: usize,
     /// Whatever was kept for a device that has now let go.
     pub(super) released: Vec<Box<dyn Send>>,
@@ -70,7 +72,9 @@ impl Events {
     pub fn get(&self, index: usize) -> Option<Event<'_>> {
         Some(match self.entries.get(index)? {
             Entry::Opened(link, peer) => Event::Opened(*link, peer),
-            Entry::Message(link, range) => Event::Message(*link, &self.bytes[range.clone()]),
+            Entry::Message(link, range) => {
+                Event::Message(*link, &self.bytes.as_ref()?[range.clone()])
+            }
             Entry::Plain(event) => *event,
             Entry::Transferred(transfer, result) => Event::Transferred(*transfer, result),
             Entry::Closed(link, error) => Event::Closed(*link, error),
@@ -104,22 +108,21 @@ impl Events {
     /// At least [`ROOM_TO_READ`] bytes, if [`Events::has_room`].
     #[inline]
     pub(crate) fn spare(&mut self) -> &mut [u8] {
-        if self.bytes.is_empty() {
-            self.bytes = vec![0; 2 * ROOM_TO_READ].into();
-        }
-        &mut self.bytes[self.used..]
+        // Through a vector, so that its pages are not touched.
+        let fresh = || vec![0; size_of::<Bytes>()].try_into().expect("it has that length");
+        &mut self.bytes.get_or_insert_with(fresh)[self.used..]
     }
 
     /// Takes the bytes out, so that they can be parsed while events are added, and says where
     /// [`Events::spare`] began.
     #[inline]
-    pub(crate) fn lend_bytes(&mut self) -> (Box<[u8]>, usize) {
-        (std::mem::take(&mut self.bytes), self.used)
+    pub(crate) fn lend_bytes(&mut self) -> (Box<Bytes>, usize) {
+        (self.bytes.take().expect("something was read into them"), self.used)
     }
 
     #[inline]
-    pub(crate) fn return_bytes(&mut self, bytes: Box<[u8]>) {
-        self.bytes = bytes;
+    pub(crate) fn return_bytes(&mut self, bytes: Box<Bytes>) {
+        self.bytes = Some(bytes);
     }
 
     #[inline]

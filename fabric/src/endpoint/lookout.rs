@@ -7,8 +7,8 @@ use crate::transport::Tripwire;
 
 /// With more links than this, polling them is as good.
 const MAX_WIRES: usize = 8;
-/// A few hundred nanoseconds.
-const GLANCES: usize = 16;
+/// About a microsecond, which is more than a round trip.
+const GLANCES: usize = 48;
 
 /// Notices a message on `sm` sooner than polling does, and needs no lock.
 #[derive(Debug, Default)]
@@ -31,7 +31,7 @@ impl Endpoint {
 }
 
 impl Lookout {
-    /// Spins for well under a microsecond, and returns early, with true, if a message arrives.
+    /// Spins for about a microsecond, and returns early, with true, if a message arrives.
     #[inline]
     pub fn watch(&self) -> bool {
         for _ in 0..if self.0.is_empty() { 0 } else { GLANCES } {

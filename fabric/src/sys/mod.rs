@@ -29,6 +29,16 @@ pub(crate) fn monotonic_nanos() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
+/// The processor's own counter, where reading it is much cheaper than reading the clock.
+#[inline]
+pub(crate) fn ticks() -> Option<u64> {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    return Some(unsafe { std::arch::x86_64::_rdtsc() });
+    #[cfg(not(target_arch = "x86_64"))]
+    None
+}
+
 /// A word from the kernel's random source.
 pub(crate) fn random() -> std::io::Result<u64> {
     random_bytes().map(u64::from_ne_bytes)

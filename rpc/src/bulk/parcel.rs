@@ -2,32 +2,30 @@
 
 use std::sync::Arc;
 
-use crate::codec::{self, Encoded, Scratch};
+use crate::codec::{self, Encoded};
 use crate::engine::Shared;
 use crate::protocol::{MAX_INLINE, Ticket};
 use crate::{Bytes, Engine, Error, ErrorKind, RemoteBulk, Result};
 
-/// An encoded value, ready to be sent.
+/// What stands in for a large value in its message.
 pub(crate) struct Parcel {
-    /// The value, or the descriptor of `exposure`.
-    pub payload: Scratch,
+    pub descriptor: Encoded,
     pub size: usize,
-    pub exposure: Option<Box<dyn Send>>,
+    pub exposure: Box<dyn Send>,
 }
 
 impl Parcel {
-    #[inline]
-    pub fn pack(shared: &Shared, value: Encoded) -> Result<Self> {
-        match value.len() {
-            size if size <= MAX_INLINE.min(shared.config.max_message_bytes) => {
-                Ok(Self { payload: value.tail, size, exposure: None })
-            }
-            _ => Self::expose(shared, value),
+    /// Takes the value, if it is too long for a message.
+    #[inline(always)]
+    pub fn if_large(shared: &Shared, value: &mut Encoded) -> Result<Option<Box<Self>>> {
+        match value.len() <= MAX_INLINE.min(shared.config.max_message_bytes) {
+            true => Ok(None),
+            false => Self::expose(shared, std::mem::take(value)).map(Some),
         }
     }
 
     #[cold]
-    fn expose(shared: &Shared, value: Encoded) -> Result<Self> {
+    fn expose(shared: &Shared, value: Encoded) -> Result<Box<Self>> {
         let (size, limit) = (value.len(), shared.config.max_message_bytes);
         if size > limit {
             let message = format!(
@@ -36,8 +34,8 @@ impl Parcel {
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         let exposed = shared.bulk.expose(value.into_pieces()).map_err(super::lift)?;
-        let payload = codec::encode::<RemoteBulk>(&exposed.remote().without_address())?.tail;
-        Ok(Self { payload, size, exposure: Some(Box::new(exposed)) })
+        let descriptor = codec::encode::<RemoteBulk>(&exposed.remote().without_address())?;
+        Ok(Box::new(Self { descriptor, size, exposure: Box::new(exposed) }))
     }
 }
 

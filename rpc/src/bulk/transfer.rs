@@ -7,7 +7,6 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use caloris_bulk::{self as bulk, Bulk, Extent};
-use caloris_fabric::Time;
 
 use super::lift;
 use crate::engine::{Operation, Shared, check_may_block};
@@ -129,8 +128,7 @@ impl<M: Memory> IntoFuture for Transfer<'_, M> {
     fn into_future(self) -> PendingTransfer<M> {
         let Self { shared, verb, prepare, remote, memory, extent, timeout, parent } = self;
         let now = shared.now();
-        let inherited = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
-        let deadline = timeout.map_or(Time::NEVER, |timeout| now + timeout).min(inherited);
+        let deadline = Ticket::deadline_within(parent, timeout, now);
         let transfer = prepare(&shared.bulk, remote, memory, extent).map_err(lift);
         let begun = match &transfer {
             Ok(transfer) => shared
@@ -138,14 +136,18 @@ impl<M: Memory> IntoFuture for Transfer<'_, M> {
                 .and_then(|()| shared.lock().begin_transfer(transfer, deadline, parent, now)),
             Err(failed) => Err(failed.error().clone()),
         };
-        PendingTransfer { operation: Operation::new(shared, begun), verb, transfer: Some(transfer) }
+        PendingTransfer {
+            operation: Operation::new(Arc::clone(shared), begun),
+            verb,
+            transfer: Some(transfer),
+        }
     }
 }
 
 impl<M: Memory> PendingTransfer<M> {
     /// Blocks until the transfer ends, driving the engine unless another thread does.
     pub fn wait(mut self) -> Result<M, MemoryError<M>> {
-        let shared = Arc::clone(&self.operation.shared);
+        let shared = Arc::clone(&self.operation.holder);
         shared.wait(Pin::new(&mut self)).unwrap_or_else(|error| Err(self.fail(error)))
     }
 

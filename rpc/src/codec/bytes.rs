@@ -69,11 +69,13 @@ pub(super) fn sharing<T>(bytes: bytes::Bytes, work: impl FnOnce() -> T) -> T {
 }
 
 /// `part` without a copy, if it is a good part of what is being shared.
-#[inline]
+#[inline(always)]
 pub(super) fn shared(part: &[u8]) -> Option<bytes::Bytes> {
-    if part.len() <= MAX_INLINE {
-        return None;
-    }
+    if part.len() <= MAX_INLINE { None } else { find(part) }
+}
+
+#[cold]
+fn find(part: &[u8]) -> Option<bytes::Bytes> {
     let whole = NEIGHBOUR.try_with(Cell::take).ok()??;
     let (outer, inner) = (whole.as_ptr_range(), part.as_ptr_range());
     let is_inside = outer.start <= inner.start && inner.end <= outer.end;

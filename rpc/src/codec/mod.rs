@@ -4,7 +4,6 @@ mod bytes;
 mod encoded;
 mod fingerprint;
 mod guard;
-mod scratch;
 mod tracer;
 #[doc(hidden)]
 pub mod twin;
@@ -14,10 +13,9 @@ use serde::de::DeserializeOwned;
 use serde::{Serialize, Serializer};
 
 pub use self::bytes::Bytes;
-pub(crate) use self::encoded::Encoded;
+pub(crate) use self::encoded::{Encoded, Spares};
 pub(crate) use self::fingerprint::{Fingerprints, Types, stable_hash};
 pub(crate) use self::guard::Depth;
-pub(crate) use self::scratch::Scratch;
 use crate::{Error, ErrorKind, Result};
 
 /// A type that can be an RPC's arguments or reply: any that serde can write and read.
@@ -59,7 +57,7 @@ fn options() -> impl Options {
 
 #[inline]
 pub(crate) fn encode<A>(value: &(impl EncodesAs<A> + ?Sized)) -> Result<Encoded> {
-    let mut bytes = Encoded::new();
+    let mut bytes = Encoded::recycled();
     match value.serialize_as(&mut bincode::Serializer::new(&mut bytes, options())) {
         Ok(()) => Ok(bytes),
         Err(cause) => Err(failed::<A>("encode", &cause)),

@@ -87,10 +87,13 @@ fn the_hash_is_fnv_1a() {
 #[test]
 fn borrowed_twins_encode_as_their_owners_do() {
     assert_eq!(
-        *encode::<String>("ab").unwrap().tail,
-        *encode::<String>(&"ab".to_owned()).unwrap().tail
+        encode::<String>("ab").unwrap().tail().to_vec(),
+        encode::<String>(&"ab".to_owned()).unwrap().tail
     );
-    assert_eq!(*encode::<Bytes>(&b"ab"[..]).unwrap().tail, [2, 0, 0, 0, 0, 0, 0, 0, b'a', b'b']);
+    assert_eq!(
+        encode::<Bytes>(&b"ab"[..]).unwrap().tail().to_vec(),
+        [2, 0, 0, 0, 0, 0, 0, 0, b'a', b'b']
+    );
 }
 
 #[test]
@@ -112,7 +115,7 @@ proptest! {
     #[test]
     fn whatever_decodes_survives_a_round_trip(bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => 0..3u8], 0..24)) {
         if let Ok(tree) = decode::<Tree>(&bytes, DEPTH) {
-            prop_assert_eq!(decode::<Tree>(&encode::<Tree>(&tree).unwrap().tail, DEPTH).unwrap(), tree);
+            prop_assert_eq!(decode::<Tree>(&encode::<Tree>(&tree).unwrap().tail().to_vec(), DEPTH).unwrap(), tree);
         }
     }
 }

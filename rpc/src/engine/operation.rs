@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::Shared;
-use super::shared::Locked;
-use crate::protocol::{Answer, OpId};
+use crate::codec::Encoded;
+use crate::protocol::OpId;
 use crate::{Error, Result};
 
-/// Dropping it gives the operation up.
-pub(crate) struct Operation {
-    pub shared: Arc<Shared>,
+/// Dropping it gives the operation up. `H` is what leads to the engine.
+pub(crate) struct Operation<H: AsRef<Shared> = Arc<Shared>> {
+    pub holder: H,
     state: State,
 }
 
@@ -26,15 +26,15 @@ enum State {
     Collected,
 }
 
-impl Operation {
+impl<H: AsRef<Shared>> Operation<H> {
     /// `None` is an operation that has succeeded already.
-    #[inline]
-    pub fn new(shared: &Arc<Shared>, begun: Result<Option<OpId>>) -> Self {
+    #[inline(always)]
+    pub fn new(holder: H, begun: Result<Option<OpId>>) -> Self {
         let state = match begun {
             Ok(Some(id)) => State::Running { id, has_waker: false },
             other => State::Ended(other.map(drop)),
         };
-        Self { shared: Arc::clone(shared), state }
+        Self { holder, state }
     }
 
     /// The error, if it could not even begin.
@@ -44,32 +44,23 @@ impl Operation {
         Some(error.clone())
     }
 
-    /// When it is ready, `finish` gets the answer while the lock is still held.
-    #[inline]
-    pub fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-        finish: impl FnOnce(&mut Locked<'_>, &mut Answer),
-    ) -> Poll<Result<Answer>> {
+    #[inline(always)]
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Encoded>> {
         let State::Running { id, has_waker } = &mut self.state else {
             return match std::mem::replace(&mut self.state, State::Collected) {
-                State::Ended(result) => Poll::Ready(result.map(|()| Answer::default())),
+                State::Ended(result) => Poll::Ready(result.map(|()| Encoded::default())),
                 _ => panic!("a future was polled after it had ended"),
             };
         };
-        let id = *id;
-        self.shared.check_process()?;
+        let (id, shared) = (*id, self.holder.as_ref());
+        shared.check_process()?;
         // Wakers are the user's code, so they are cloned and dropped outside the lock.
         let mut waker = (!std::mem::replace(has_waker, true)).then(|| cx.waker().clone());
         loop {
-            let mut core = self.shared.lock();
-            if let Some(mut result) = core.collect(id) {
-                let is_lease = result.as_mut().is_ok_and(|answer| {
-                    finish(&mut core, answer);
-                    answer.is_lease
-                });
-                self.state = if is_lease { State::Lease(id) } else { State::Collected };
-                return Poll::Ready(result);
+            let mut core = shared.lock();
+            if core.has_ended(id) {
+                self.state = if core.is_lease(id) { State::Lease(id) } else { State::Collected };
+                return Poll::Ready(core.collect(id));
             }
             if let Some(waker) = waker {
                 let _replaced = core.set_waker(id, waker);
@@ -85,30 +76,36 @@ impl Operation {
     }
 
     pub fn has_ended(&self) -> bool {
-        !matches!(self.state, State::Running { id, .. } if self.shared.lock().is_pending(id))
+        !matches!(self.state, State::Running { id, .. } if !self.holder.as_ref().lock().has_ended(id))
     }
 
     /// For operations whose answer is empty.
     pub fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.poll(cx, |_, _| {}).map_ok(drop)
+        self.poll(cx).map_ok(drop)
     }
 
-    /// Moves the duty to release the peer's memory out of this handle.
-    pub fn take_lease(&mut self) -> Self {
-        Self {
-            shared: Arc::clone(&self.shared),
+    /// Moves the duty to release the peer's memory out of this handle, if it has one.
+    #[inline]
+    pub fn take_lease(&mut self, shared: fn(&H) -> &Arc<Shared>) -> Option<Operation> {
+        let State::Lease(_) = self.state else { return None };
+        Some(Operation {
+            holder: Arc::clone(shared(&self.holder)),
             state: std::mem::replace(&mut self.state, State::Collected),
+        })
+    }
+}
+
+impl<H: AsRef<Shared>> Drop for Operation<H> {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Running { id, .. } | State::Lease(id) = self.state {
+            let_go(self.holder.as_ref(), id);
         }
     }
 }
 
-impl Drop for Operation {
-    #[inline]
-    fn drop(&mut self) {
-        if let State::Running { id, .. } | State::Lease(id) = self.state
-            && !self.shared.domain.has_forked()
-        {
-            let _waker = self.shared.lock().let_go(id);
-        }
+fn let_go(shared: &Shared, id: OpId) {
+    if !shared.domain.has_forked() {
+        let _waker = shared.lock().let_go(id);
     }
 }

@@ -76,7 +76,7 @@ impl Shared {
 
     #[inline]
     pub fn now(&self) -> Time {
-        self.config.network.as_ref().map_or_else(Time::now, |network| network.now())
+        self.config.network.as_ref().map_or_else(Time::recent, |network| network.now())
     }
 
     #[inline]
@@ -115,7 +115,7 @@ impl Shared {
     }
 
     /// The lock, and the fingerprints of `types`, which are traced outside it on first use.
-    #[inline]
+    #[inline(always)]
     pub fn lock_with_fingerprints(&self, types: Option<Types>) -> (Locked<'_>, Fingerprints) {
         let core = self.lock();
         let Some(types) = types else { return (core, Fingerprints::default()) };
@@ -123,6 +123,11 @@ impl Shared {
             return (core, known);
         }
         drop(core);
+        self.trace(types)
+    }
+
+    #[cold]
+    fn trace(&self, types: Types) -> (Locked<'_>, Fingerprints) {
         let traced = (types.trace)();
         let mut core = self.lock();
         core.fingerprints.insert(types.id, traced);

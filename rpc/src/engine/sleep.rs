@@ -26,14 +26,14 @@ impl Engine {
 impl Sleep {
     /// Blocks until the time has come, driving the engine unless another thread does.
     pub fn wait(mut self) -> Result<()> {
-        Arc::clone(&self.0.shared).wait(Pin::new(&mut self))?
+        Arc::clone(&self.0.holder).wait(Pin::new(&mut self))?
     }
 
     pub(crate) fn until(shared: &Arc<Shared>, deadline: Time, parent: Option<&Ticket>) -> Self {
         let now = shared.now();
         let begun =
             shared.check_process().and_then(|()| shared.lock().begin_timer(deadline, parent, now));
-        Self(Operation::new(shared, begun.map(Some)))
+        Self(Operation::new(Arc::clone(shared), begun.map(Some)))
     }
 }
 

@@ -116,24 +116,25 @@ pub(super) fn respond(
     if let Some(started) = started {
         meter.time(started - envelope.arrived, shared.now() - started);
     }
-    let parcel = reply.and_then(|value| {
-        let value = if envelope.is_one_way { Encoded::new() } else { value };
-        Parcel::pack(shared, value).map_err(|error| error.ran(true))
-    });
-    if let Err(error) = &parcel {
-        tracing::debug!(rpc = meter.rpc, %error, "a request failed");
-    }
-    let mut core = shared.lock();
-    meter.count(envelope.size, parcel.as_ref().ok().map(|parcel| parcel.size));
-    match parcel {
-        Ok(Parcel { payload, exposure: None, .. }) => {
-            core.respond(envelope, ticket, Response::Value(&payload))
-        }
-        Ok(Parcel { payload, size, exposure: Some(exposure) }) => {
-            core.respond(envelope, ticket, Response::Large(&payload, size, exposure))
-        }
-        Err(error) => core.respond(envelope, ticket, Response::Failure(&error)),
-    }
+    let answer = |size, response: Response<'_>| {
+        let mut core = shared.lock();
+        meter.count(envelope.size, size);
+        core.respond(envelope, ticket, response);
+    };
+    let error = match reply {
+        Ok(_) if envelope.is_one_way => return answer(Some(0), Response::Value(&[])),
+        Ok(mut value) => match Parcel::if_large(shared, &mut value) {
+            Ok(None) => return answer(Some(value.len()), Response::Value(value.tail())),
+            Ok(Some(parcel)) => {
+                let Parcel { descriptor, size, exposure } = *parcel;
+                return answer(Some(size), Response::Large(descriptor.tail(), size, exposure));
+            }
+            Err(error) => error.ran(true),
+        },
+        Err(error) => error,
+    };
+    tracing::debug!(rpc = meter.rpc, %error, "a request failed");
+    answer(None, Response::Failure(&error));
 }
 
 impl<R> fmt::Debug for Responder<R> {

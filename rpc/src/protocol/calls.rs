@@ -7,7 +7,8 @@ use caloris_fabric::{LinkId, Time};
 use super::links::LinkState;
 use super::operations::Activity;
 use super::requests::large_value;
-use super::{Answer, CallId, Core, Message, OpId, ReplyFlags, RequestHeader, Target, Ticket, Work};
+use super::{CallId, Core, Message, OpId, ReplyFlags, RequestHeader, Target, Ticket, Work};
+use crate::codec::Encoded;
 use crate::{Bytes, Error, ErrorKind, InFlightKind, Result};
 
 pub(crate) struct NewCall<'a> {
@@ -60,6 +61,11 @@ struct Queued {
 }
 
 impl CallState {
+    #[inline]
+    pub fn is_lease(&self) -> bool {
+        matches!(self.stage, Stage::Answered { lends: true })
+    }
+
     pub fn kind(&self, is_pending: bool) -> InFlightKind {
         match self.stage {
             Stage::Queued(_) => InFlightKind::QueuedCall,
@@ -77,7 +83,7 @@ impl Queued {
 
 impl LinkState {
     /// Whether a request may be sent now. An error means that it never will be.
-    #[inline]
+    #[inline(always)]
     fn admits(&self, header: &RequestHeader, cost: usize, size: usize) -> Result<bool> {
         let Some((_, limits)) = self.peer.as_ref().filter(|_| !self.is_suspect) else {
             return Ok(false);
@@ -102,7 +108,7 @@ impl LinkState {
 
 impl Core {
     /// Takes the exposure of large `arguments` only if it succeeds.
-    #[inline]
+    #[inline(always)]
     pub fn begin_call(
         &mut self,
         call: NewCall<'_>,
@@ -147,6 +153,7 @@ impl Core {
         Ok(id)
     }
 
+    #[inline(never)]
     fn enqueue(&mut self, queued: Queued, admission: Admission) -> Result<Stage> {
         let total = self.queued_bytes + queued.weight();
         if admission == Admission::IfRoom && self.queued_bytes > 0 && total > self.max_queued_bytes
@@ -158,7 +165,7 @@ impl Core {
         Ok(Stage::Queued(Box::new(queued)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, index: usize, link: LinkId, header: RequestHeader, payload: &[u8]) {
         if let Some(state) = self.links.get_mut(link) {
             state.spent += header.cost(payload);
@@ -170,7 +177,7 @@ impl Core {
             Message::Request(RequestHeader { call: CallId(index as u32), ..header }, payload),
         );
         if header.is_one_way && !header.is_large {
-            self.complete(index, Ok(Answer::default()));
+            self.complete(index, Ok(Encoded::default()));
         }
     }
 
@@ -226,7 +233,7 @@ impl Core {
     }
 
     /// The server is done with a call, so its credit is back. The next poll spends it.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, index: usize) {
         let Activity::Call(call) =
             std::mem::replace(&mut self.ops[index].activity, Activity::Nothing)
@@ -234,7 +241,9 @@ impl Core {
             return;
         };
         self.sent_calls -= 1;
-        self.later.garbage.extend(call.arguments);
+        if let Some(arguments) = call.arguments {
+            self.later.garbage.push(arguments);
+        }
         if let Some(state) = self.links.get_mut(call.link) {
             state.spent -= call.cost;
             if !state.queue.is_empty() {
@@ -270,7 +279,7 @@ impl Core {
             .filter(|state| state.link == link && matches!(state.stage, Stage::Sent))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn hear_reply(
         &mut self,
         link: LinkId,
@@ -294,8 +303,8 @@ impl Core {
         } else if flags.is_large {
             self.queue_fetch(OpId { index, serial: op.serial }, payload);
         } else {
-            let bytes = self.spare_copy(payload);
-            self.complete(index, Ok(Answer { bytes, large: None, is_lease: flags.lends }));
+            let reply = self.spares.copy(payload);
+            self.complete(index, Ok(reply));
         }
         Some(())
     }
@@ -315,7 +324,7 @@ impl Core {
         let (arguments, is_one_way) = (state.arguments.take(), state.is_one_way);
         self.later.garbage.extend(arguments);
         if is_one_way {
-            self.complete(call.0 as usize, Ok(Answer::default()));
+            self.complete(call.0 as usize, Ok(Encoded::default()));
         }
         Some(())
     }
@@ -353,18 +362,10 @@ impl Core {
         if !self.is_pending(id) {
             return self.later.discard(reply);
         }
-        let lends = self
-            .call_state(id.index)
-            .is_some_and(|call| matches!(call.stage, Stage::Answered { lends: true }));
-        let is_lease = lends && reply.is_ok();
-        if !is_lease {
+        if reply.is_err() || !self.is_lease(id) {
             self.release_reply(id.index);
         }
-        let answer = reply.map(|buffer| Answer {
-            bytes: Vec::new(),
-            large: Some(Box::new(buffer)),
-            is_lease,
-        });
+        let answer = reply.map(Encoded::whole);
         self.complete(
             id.index,
             answer.map_err(|error| error.during("fetching the reply").ran(true)),

@@ -29,7 +29,7 @@ use slab::Slab;
 pub(crate) use self::calls::{Admission, NewCall};
 pub(crate) use self::links::Target;
 pub(crate) use self::message::{CallId, Limits, MAX_INLINE, Message, ReplyFlags, RequestHeader};
-pub(crate) use self::operations::{Answer, OpId};
+pub(crate) use self::operations::OpId;
 pub(crate) use self::replies::Response;
 pub(crate) use self::requests::{Arguments, Arrival, Envelope, Ticket};
 
@@ -37,7 +37,7 @@ use self::early::Early;
 use self::links::LinkState;
 use self::operations::Op;
 use self::registry::Registry;
-use crate::codec::Fingerprints;
+use crate::codec::{Fingerprints, Spares};
 use crate::{Config, Error, PeerId, RemoteBulk};
 
 pub(crate) struct Core {
@@ -64,7 +64,7 @@ pub(crate) struct Core {
     next_serial: u64,
     deadlines: Deadlines,
     transfers: BTreeMap<TransferId, OpId>,
-    spare_replies: Vec<Vec<u8>>,
+    spares: Spares,
     queued_bytes: usize,
     /// Links whose queued calls may fit now.
     refilled: Vec<LinkId>,
@@ -157,7 +157,7 @@ impl Core {
             next_serial: 0,
             deadlines: Deadlines::default(),
             transfers: BTreeMap::new(),
-            spare_replies: Vec::new(),
+            spares: Spares::default(),
             queued_bytes: 0,
             refilled: Vec::new(),
             stranded: Vec::new(),

@@ -10,11 +10,8 @@ use caloris_fabric::{self as fabric, Time, TransferId};
 
 use super::calls::CallState;
 use super::{Core, Phase, Ticket};
-use crate::{Bytes, Error, Result};
-
-/// Replies up to this size reuse their vectors, of which at most so many are kept.
-const SPARE_CAPACITY: usize = 16 << 10;
-const SPARE_COUNT: usize = 256;
+use crate::codec::Encoded;
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OpId {
@@ -41,18 +38,9 @@ pub(super) enum Activity {
 
 pub(super) enum Outcome {
     Pending,
-    Ready(Result<Answer>),
+    Succeeded(Encoded),
+    Failed(Error),
     Collected,
-}
-
-/// What an operation that succeeded brings.
-#[derive(Default)]
-pub(crate) struct Answer {
-    pub bytes: Vec<u8>,
-    /// In place of `bytes`.
-    pub large: Option<Box<Bytes>>,
-    /// The peer keeps memory exposed until the handle is let go.
-    pub is_lease: bool,
 }
 
 impl Op {
@@ -90,7 +78,7 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(
         &mut self,
         activity: Activity,
@@ -153,7 +141,7 @@ impl Core {
             self.ops[id.index].activity = Activity::Nothing;
             self.complete(
                 id.index,
-                result.clone().map(|()| Answer::default()).map_err(Error::from),
+                result.clone().map(|()| Encoded::default()).map_err(Error::from),
             );
         }
     }
@@ -163,29 +151,34 @@ impl Core {
     }
 
     /// Ends the operation, unless it has ended, and frees its slot if nobody needs it.
-    #[inline]
-    pub(super) fn complete(&mut self, index: usize, result: Result<Answer>) {
+    #[inline(always)]
+    pub(super) fn complete(&mut self, index: usize, result: Result<Encoded>) {
         let op = &mut self.ops[index];
         if op.is_pending() {
-            op.outcome = Outcome::Ready(result);
-            self.later.wakers.extend(op.waker.take());
+            op.outcome = result.map_or_else(Outcome::Failed, Outcome::Succeeded);
+            if let Some(waker) = op.waker.take() {
+                self.later.wakers.push(waker);
+            }
             self.deadlines.set(index, Time::NEVER);
         }
         self.free_if_unneeded(index);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn free_if_unneeded(&mut self, index: usize) {
         let op = &self.ops[index];
-        if op.has_handle || !matches!(op.activity, Activity::Nothing) {
-            return;
+        if !op.has_handle && matches!(op.activity, Activity::Nothing) {
+            self.free(index);
         }
-        match self.ops.remove(index).outcome {
-            Outcome::Ready(Ok(Answer { large: Some(buffer), .. })) => {
-                self.later.garbage.push(buffer)
-            }
-            Outcome::Ready(Ok(answer)) => self.keep_spare(answer.bytes),
-            _ => {}
+    }
+
+    #[inline]
+    fn free(&mut self, index: usize) {
+        // A large reply's buffer may have to be unpinned.
+        if let Outcome::Succeeded(reply) = self.ops.remove(index).outcome
+            && reply.len() > super::MAX_INLINE
+        {
+            self.later.discard(reply);
         }
     }
 
@@ -226,7 +219,7 @@ impl Core {
     fn time_out(&mut self, index: usize) {
         if let Activity::Timer = self.ops[index].activity {
             self.ops[index].activity = Activity::Nothing;
-            self.complete(index, Ok(Answer::default()));
+            self.complete(index, Ok(Encoded::default()));
         } else {
             self.abort(index, Error::timed_out());
         }
@@ -241,16 +234,31 @@ impl Core {
         self.deadlines.earliest()
     }
 
-    /// Takes the result if there is one. Unless it is a lease, that uses the handle up.
+    /// Whether the peer keeps memory exposed for this call until its handle is let go.
     #[inline]
-    pub fn collect(&mut self, id: OpId) -> Option<Result<Answer>> {
-        let op = Some(&mut self.ops[id.index]).filter(|op| !op.is_pending())?;
-        let Outcome::Ready(result) = std::mem::replace(&mut op.outcome, Outcome::Collected) else {
-            unreachable!("a handle collects once");
-        };
-        op.has_handle = result.as_ref().is_ok_and(|answer| answer.is_lease);
+    pub fn is_lease(&self, id: OpId) -> bool {
+        matches!(&self.ops[id.index].activity, Activity::Call(call) if call.is_lease())
+    }
+
+    #[inline]
+    pub fn has_ended(&self, id: OpId) -> bool {
+        !self.ops[id.index].is_pending()
+    }
+
+    /// Takes the result of an operation that has ended. Unless it is a lease, that uses the handle up.
+    #[inline(always)]
+    pub fn collect(&mut self, id: OpId) -> Result<Encoded> {
+        self.ops[id.index].has_handle = self.is_lease(id);
+        let outcome = std::mem::replace(&mut self.ops[id.index].outcome, Outcome::Collected);
         self.free_if_unneeded(id.index);
-        Some(result)
+        match outcome {
+            Outcome::Succeeded(reply) => {
+                self.spares.take_from_thread();
+                Ok(reply)
+            }
+            Outcome::Failed(error) => Err(error),
+            _ => unreachable!("a handle collects once, at the end"),
+        }
     }
 
     /// Whether the pending operation will wake `waker` already.
@@ -279,22 +287,5 @@ impl Core {
             }
         }
         waker
-    }
-
-    #[inline]
-    pub(super) fn spare_copy(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut copy = self.spare_replies.pop().unwrap_or_default();
-        copy.extend_from_slice(bytes);
-        copy
-    }
-
-    #[inline]
-    pub fn keep_spare(&mut self, mut spare: Vec<u8>) {
-        if (1..=SPARE_CAPACITY).contains(&spare.capacity())
-            && self.spare_replies.len() < SPARE_COUNT
-        {
-            spare.clear();
-            self.spare_replies.push(spare);
-        }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 use caloris_bulk::RemoteBulk;
 use caloris_fabric::{LinkId, PeerInfo, Time};
@@ -70,6 +71,13 @@ pub(super) struct Served {
 }
 
 impl Ticket {
+    /// Nothing outlasts the request that it is done for.
+    #[inline]
+    pub fn deadline_within(parent: Option<&Self>, timeout: Option<Duration>, now: Time) -> Time {
+        let inherited = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
+        timeout.map_or(Time::NEVER, |timeout| now + timeout).min(inherited)
+    }
+
     #[inline]
     pub fn is_cancelled(&self) -> bool {
         self.is_cancelled.load(Relaxed)
