@@ -53,13 +53,13 @@ pub struct Budgets {
     pub cache_bytes: usize,
     /// How many registrations may be cached; 0 turns the cache off. 4096.
     pub cache_entries: usize,
-    /// The bytes of freed library buffers that are kept for reuse. 64 MiB.
+    /// The bytes of freed library buffers that are kept for reuse. 128 MiB.
     pub recycled_bytes: usize,
 }
 
 impl Default for Budgets {
     fn default() -> Self {
-        Self { cache_bytes: 1 << 30, cache_entries: 4096, recycled_bytes: 64 << 20 }
+        Self { cache_bytes: 1 << 30, cache_entries: 4096, recycled_bytes: 128 << 20 }
     }
 }
 

@@ -7,9 +7,6 @@ use crate::memory::{Intent, Locked};
 use crate::transport::{Cursor, RemoteRead, Step, Transport};
 use crate::{Domain, LinkId, Place};
 
-/// Messages wait behind at most one chunk.
-const CHUNK: u64 = 256 << 10;
-
 pub(super) struct Flow {
     pub id: FlowId,
     /// The next byte to read or write in this side's memory.
@@ -132,7 +129,7 @@ impl Flow {
 
     fn send(&mut self, domain: &Domain, outbox: &mut Outbox) -> Turn {
         self.fault = self.fault.or_else(|| domain.lock(self.local, self.left, Intent::Read).err());
-        let len = if self.fault.is_some() { 0 } else { self.left.min(CHUNK) };
+        let len = if self.fault.is_some() { 0 } else { self.left.min(outbox.next_chunk_len()) };
         if len == 0 {
             outbox.control(Control::End { flow: self.id, fault: self.fault });
         } else {

@@ -105,6 +105,9 @@ impl Link {
 
     #[inline(always)]
     pub fn queue(&mut self, parts: &[&[u8]], len: usize) {
+        if !self.flows.is_empty() {
+            self.outbox.make_way_for_messages();
+        }
         self.outbox.message(parts, len);
     }
 
@@ -179,10 +182,15 @@ impl Link {
             return Err(verdict);
         }
         let mut worked = self.transmit(cx);
-        let could_read = cx.has_budget();
+        let (could_read, events) = (cx.has_budget(), cx.events.len());
         let heard = self.receive(cx).map_err(|error| self.write_error.take().unwrap_or(error))?;
         if heard {
-            self.transmit(cx);
+            // What was heard is handed over before anything more is copied.
+            if cx.events.len() == events {
+                self.transmit(cx);
+            } else {
+                self.flush(cx.transport, cx.link, cx.domain);
+            }
             worked = true;
         } else if let Some(error) = self.write_error.take_if(|_| could_read) {
             return Err(error);
@@ -216,6 +224,7 @@ impl Link {
                 }
                 worked = true;
             }
+            *cx.budget = floor.max(*cx.budget);
         }
         self.flush(cx.transport, cx.link, cx.domain) | worked
     }

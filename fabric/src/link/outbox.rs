@@ -10,6 +10,11 @@ use crate::{Domain, Error, LinkId, Place};
 
 static PADDING: [u8; 16 << 10] = [0; 16 << 10];
 const MAX_PIECES: usize = 64;
+/// Long writes are the fastest, but a message waits behind one. So after a message has met a
+/// transfer, so many chunks are short.
+const LONG_CHUNK: u64 = 1 << 20;
+const SHORT_CHUNK: u64 = 128 << 10;
+const SHORT_CHUNKS: u8 = 64;
 
 /// Frames in order, and among them at most one chunk that is written straight from an exposure.
 #[derive(Default)]
@@ -20,6 +25,7 @@ pub(super) struct Outbox {
     /// How many bytes of frames came before `frames[0]`.
     dropped: u64,
     chunk: Option<Chunk>,
+    short_chunks_owed: u8,
 }
 
 struct Chunk {
@@ -54,6 +60,15 @@ impl Outbox {
 
     pub fn control(&mut self, control: Control) {
         self.frame(Frame::Transfer(control));
+    }
+
+    pub fn make_way_for_messages(&mut self) {
+        self.short_chunks_owed = SHORT_CHUNKS;
+    }
+
+    pub fn next_chunk_len(&mut self) -> u64 {
+        self.short_chunks_owed = self.short_chunks_owed.saturating_sub(1);
+        if self.short_chunks_owed > 0 { SHORT_CHUNK } else { LONG_CHUNK }
     }
 
     /// Queues `len` bytes of an exposure, and after the last chunk the flow's `End`.

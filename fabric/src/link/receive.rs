@@ -30,7 +30,7 @@ impl Link {
     /// Reads a bounded amount, and returns whether there was anything.
     #[inline]
     pub(super) fn receive(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
-        let mut has_read = false;
+        let (mut has_read, events) = (false, cx.events.len());
         while cx.has_budget() {
             let was_in_chunk = self.inbox.chunk.is_some();
             if (if was_in_chunk { self.read_chunk(cx)? } else { self.read_frames(cx)? }) == 0 {
@@ -38,7 +38,7 @@ impl Link {
             }
             has_read = true;
             // Messages are handed over before looking for more.
-            if !was_in_chunk && self.inbox.chunk.is_none() {
+            if !was_in_chunk && self.inbox.chunk.is_none() || cx.events.len() > events {
                 break;
             }
         }

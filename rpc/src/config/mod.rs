@@ -191,7 +191,7 @@ settings! {
     cache_bytes: usize = Budgets::default().cache_bytes;
     /// How many registrations may be cached; 0 turns the cache off. 4096.
     cache_entries: usize = Budgets::default().cache_entries;
-    /// The bytes of freed library buffers that are kept for reuse. 64 MiB.
+    /// The bytes of freed library buffers that are kept for reuse. 128 MiB.
     recycled_bytes: usize = Budgets::default().recycled_bytes;
 }
 

@@ -79,9 +79,9 @@ impl<'a> Visit<'a> {
                     }
                 }
                 Pause::Yield => {
-                    let before = self.shared.now();
+                    let before = Time::now();
                     std::thread::yield_now();
-                    now = self.shared.now();
+                    now = Time::now();
                     kit.patience.yielded(before, now);
                 }
                 Pause::Sleep => {

@@ -18,7 +18,11 @@ const GRACE: u32 = 2;
 /// After spins that fail, it tries again within 2^this sleeps.
 const MAX_BACKOFF: u32 = 8;
 /// A yield to a thread that keeps the CPU costs a whole time slice, so that is risked rarely.
-const SLEEPS_AFTER_LOST_SLICE: u32 = 4096;
+const CALM_AFTER_LOST_SLICE: Duration = Duration::from_millis(100);
+/// Each piece of work saves up about what a sleep costs, and a full reserve is spent on longer spins.
+/// Where waking is slow, as on a busy hypervisor, two peers would otherwise keep each other asleep.
+const SAVED_PER_WORK: Duration = Duration::from_micros(20);
+const FULL_RESERVE: Duration = Duration::from_millis(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pause {
@@ -32,16 +36,27 @@ pub(super) enum Pause {
 #[derive(Debug, Default)]
 pub(super) struct Patience {
     waiting: Waiting,
-    spinning_until: Option<Time>,
+    spin: Option<Spin>,
     next_yield: Time,
     /// The last yield let another thread run.
     is_crowded: bool,
     /// And that thread kept the CPU for long.
     has_lost_slice: bool,
+    calm_until: Time,
     failures: u32,
     sleeps_owed: u32,
     /// Nothing has happened since the last sleep.
     is_idle: bool,
+    reserve: Duration,
+    /// From when the reserve is full until it is empty.
+    is_spending: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Spin {
+    /// From then on it is paid from the reserve.
+    free_until: Time,
+    last_look: Time,
 }
 
 impl Patience {
@@ -51,8 +66,12 @@ impl Patience {
 
     #[inline]
     pub fn found_work(&mut self) {
-        if self.spinning_until.is_some() {
-            self.failures = 0;
+        if self.spin.is_some_and(|spin| spin.last_look < spin.free_until) {
+            (self.failures, self.sleeps_owed) = (0, 0);
+        }
+        if self.reserve < FULL_RESERVE {
+            self.reserve += SAVED_PER_WORK;
+            self.is_spending |= self.reserve >= FULL_RESERVE;
         }
         self.interrupt();
     }
@@ -60,45 +79,59 @@ impl Patience {
     /// Forgets a spin that ended for another reason.
     #[inline]
     pub fn interrupt(&mut self) {
-        (self.spinning_until, self.is_idle) = (None, false);
+        (self.spin, self.is_idle) = (None, false);
     }
 
     /// Call after each poll that found nothing.
     #[inline]
     pub fn pause(&mut self, now: Time, expects_answer: bool) -> Pause {
-        match (self.waiting, self.spinning_until) {
+        let spin = match (self.waiting, self.spin) {
             (Waiting::Spin, _) => return Pause::Spin,
-            (_, Some(until)) if now < until => return self.spin_or_yield(now),
-            (_, Some(_)) => {
-                self.failures = (self.failures + 1).min(GRACE + MAX_BACKOFF);
-                self.sleeps_owed = (1 << self.failures.saturating_sub(GRACE)) - 1;
-            }
-            (Waiting::Adaptive, None) if !self.is_idle && self.sleeps_owed == 0 => {
-                self.spinning_until =
-                    Some(now + if expects_answer { SPIN_FOR_ANSWER } else { SPIN_FOR_REQUEST });
+            (_, Some(spin)) => spin,
+            (Waiting::Adaptive, None) if !self.is_idle && now >= self.calm_until => {
+                let span = if expects_answer { SPIN_FOR_ANSWER } else { SPIN_FOR_REQUEST };
                 self.next_yield = now + YIELD_EVERY;
-                return self.spin_or_yield(now);
+                let is_owed = self.sleeps_owed > 0 && !self.is_spending;
+                if is_owed {
+                    self.sleeps_owed -= 1;
+                    return self.sleep();
+                }
+                Spin { free_until: now + span, last_look: now }
             }
-            _ => self.sleeps_owed = self.sleeps_owed.saturating_sub(1),
+            _ => return self.sleep(),
+        };
+        self.spin = Some(Spin { last_look: now, ..spin });
+        if now >= spin.free_until && !self.spend(now - spin.last_look.max(spin.free_until)) {
+            self.failures = (self.failures + 1).min(GRACE + MAX_BACKOFF);
+            self.sleeps_owed = (1 << self.failures.saturating_sub(GRACE)) - 1;
+            return self.sleep();
         }
-        (self.spinning_until, self.is_idle) = (None, true);
-        Pause::Sleep
+        if self.is_crowded || now >= self.next_yield { Pause::Yield } else { Pause::Spin }
     }
 
-    #[inline]
-    fn spin_or_yield(&self, now: Time) -> Pause {
-        if self.is_crowded || now >= self.next_yield { Pause::Yield } else { Pause::Spin }
+    /// Returns whether any is left. A long gap was not spent spinning, but descheduled.
+    fn spend(&mut self, span: Duration) -> bool {
+        if self.is_spending {
+            self.reserve = self.reserve.saturating_sub(span.min(YIELD_EVERY));
+            self.is_spending = !self.reserve.is_zero();
+        }
+        self.is_spending
+    }
+
+    fn sleep(&mut self) -> Pause {
+        (self.spin, self.is_idle) = (None, true);
+        Pause::Sleep
     }
 
     pub fn yielded(&mut self, before: Time, now: Time) {
         self.is_crowded = now - before > YIELD_TAKEN;
         self.next_yield = now + YIELD_EVERY;
-        if now - before > SPIN_FOR_ANSWER {
-            // Once may be a peer's long copy, or an interruption of the whole machine.
-            self.sleeps_owed = if self.has_lost_slice { SLEEPS_AFTER_LOST_SLICE } else { 0 };
-            self.spinning_until = None;
+        // Once may be a peer's long copy, or an interruption of the whole machine.
+        let had_lost_slice =
+            std::mem::replace(&mut self.has_lost_slice, now - before > SPIN_FOR_ANSWER);
+        if self.has_lost_slice && had_lost_slice {
+            (self.spin, self.calm_until) = (None, now + CALM_AFTER_LOST_SLICE);
         }
-        self.has_lost_slice = now - before > SPIN_FOR_ANSWER;
     }
 }
 
@@ -131,11 +164,20 @@ mod tests {
     }
 
     #[test]
+    fn after_dense_work_it_spins_through_one_long_gap_but_not_for_ever() {
+        let patience = &mut Patience::new(Waiting::Adaptive);
+        (0..1000).for_each(|_| patience.found_work());
+        let at = |micros| Time::ZERO + Duration::from_micros(micros);
+        let first_sleep = (0..).find(|micros| patience.pause(at(*micros), false) == Pause::Sleep);
+        assert_eq!(first_sleep.map(at), Some(Time::ZERO + SPIN_FOR_REQUEST + FULL_RESERVE));
+    }
+
+    #[test]
     fn it_learns_which_pause_pays() {
         let (patience, us) = (&mut Patience::new(Waiting::Adaptive), Duration::from_micros);
         assert_eq!(first_pauses(patience, us(30), us(1)), [10_000, 0, 0]);
         assert!(
-            first_pauses(patience, us(500), us(1))[Pause::Sleep as usize] > 9_900,
+            first_pauses(patience, us(500), us(1))[Pause::Sleep as usize] > 9_300,
             "work is rare"
         );
         assert!(

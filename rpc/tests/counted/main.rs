@@ -5,7 +5,7 @@ mod meter;
 use caloris::{Config, Engine};
 use meter::{Costs, costs_of};
 
-const FREE: Costs = Costs { allocations: 0, system_calls: 0 };
+const FREE: Costs = Costs { allocations: 0, system_calls: 0, looks: 0 };
 const LEN: usize = 256 << 10;
 
 fn pinning() -> Engine {
@@ -20,7 +20,7 @@ fn the_meter_sees_what_an_uncached_exposure_costs() {
 }
 
 #[test]
-fn a_small_call_on_sm_allocates_nothing_on_either_side() {
+fn a_small_call_on_sm_needs_no_allocation_and_no_system_call_on_either_side() {
     let (server, client) = (Engine::listen("sm").unwrap(), Engine::new("sm").unwrap());
     let peer = client.peer(server.address().unwrap()).unwrap();
     let call = || {
@@ -32,7 +32,8 @@ fn a_small_call_on_sm_allocates_nothing_on_either_side() {
         }
         assert_eq!(call.wait().unwrap(), 7);
     };
-    assert_eq!(costs_of(1000, call).allocations, 0);
+    let costs = costs_of(1000, call);
+    assert_eq!((costs.allocations, costs.system_calls), (0, 0));
 }
 
 #[test]
@@ -55,4 +56,26 @@ fn getting_a_pooled_buffer_and_exposing_it_is_free() {
         costs_of(1000, || drop(engine.expose(pool.get(LEN).wait().unwrap()).unwrap())),
         FREE
     );
+}
+
+/// The clock stands still here, so not even a look at the descriptors is due.
+#[test]
+fn a_message_on_sm_needs_no_system_call_at_all() {
+    use caloris_fabric::{Endpoint, Event, Events, Settings, Time};
+    let mut server = Endpoint::listen(&"sm".parse().unwrap(), Settings::default()).unwrap();
+    let mut client = Endpoint::new(&"sm".parse().unwrap(), Settings::default()).unwrap();
+    let (now, mut events) = (Time::now(), Events::new());
+    let link = client.connect(server.address().unwrap(), now).unwrap();
+    while client.peer(link).is_none() {
+        server.poll(now, &mut events);
+        client.poll(now, &mut events);
+    }
+    let message = || {
+        assert!(client.is_usable(link, now));
+        client.send(link, &[b"hello"]).unwrap();
+        client.poll(now, &mut events);
+        server.poll(now, &mut events);
+        assert!(matches!(events.get(0), Some(Event::Message(_, b"hello"))));
+    };
+    assert_eq!(costs_of(1000, message), FREE);
 }

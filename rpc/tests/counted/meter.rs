@@ -32,21 +32,24 @@ unsafe impl GlobalAlloc for Counting {
 pub struct Costs {
     pub allocations: usize,
     pub system_calls: usize,
+    /// Those that look at descriptors without waiting, which an engine makes by the clock.
+    pub looks: usize,
 }
 
 /// Runs `body` a thousand times to warm up, then `times` times, on a thread whose system calls
 /// the kernel reports to this one.
 pub fn costs_of(times: usize, mut body: impl FnMut() + Send) -> Costs {
-    let (listener, calls) = (AtomicI32::new(0), AtomicUsize::new(0));
+    let (listener, calls) = (AtomicI32::new(0), [AtomicUsize::new(0), AtomicUsize::new(0)]);
     std::thread::scope(|scope| {
         let watched = scope.spawn(|| {
             listener.store(report_system_calls(), SeqCst);
             (0..1000).for_each(|_| body());
-            let before = (ALLOCATIONS.get(), calls.load(SeqCst));
+            let before = (ALLOCATIONS.get(), calls.each_ref().map(|count| count.load(SeqCst)));
             (0..times).for_each(|_| body());
             Costs {
                 allocations: ALLOCATIONS.get() - before.0,
-                system_calls: calls.load(SeqCst) - before.1,
+                system_calls: calls[0].load(SeqCst) - before.1[0],
+                looks: calls[1].load(SeqCst) - before.1[1],
             }
         });
         while listener.load(SeqCst) == 0 {
@@ -81,7 +84,7 @@ fn report_system_calls() -> i32 {
     }
 }
 
-fn count_until_exit(listener: i32, calls: &AtomicUsize) {
+fn count_until_exit(listener: i32, calls: &[AtomicUsize; 2]) {
     // SAFETY: each request gets the zeroed structure that the kernel expects for it.
     unsafe {
         loop {
@@ -90,7 +93,8 @@ fn count_until_exit(listener: i32, calls: &AtomicUsize) {
                 continue;
             }
             // Some machines have no fast clock; that is not the library's doing.
-            calls
+            let is_look = [libc::SYS_epoll_pwait, libc::SYS_ppoll].contains(&call.data.nr.into());
+            calls[usize::from(is_look)]
                 .fetch_add(usize::from(i64::from(call.data.nr) != libc::SYS_clock_gettime), SeqCst);
             let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
             libc::ioctl(

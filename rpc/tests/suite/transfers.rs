@@ -206,3 +206,31 @@ fn calls_keep_flowing_while_memory_is_pinned() {
         (2, 768 << 10)
     );
 }
+
+#[test]
+fn small_calls_pass_a_long_transfer_on_its_connection() {
+    for address in ["sm", "tcp://127.0.0.1"] {
+        let (server, client) = (Engine::listen(address).unwrap(), Engine::new(address).unwrap());
+        server.handle(ECHO, |value| value).unwrap();
+        let (peer, exposed) = (
+            client.peer(server.address().unwrap()).unwrap(),
+            client.expose(client.buffer(64 << 20).unwrap()).unwrap(),
+        );
+        let echo = || {
+            let call = peer.call(ECHO, &1).start().unwrap();
+            eventually(|| {
+                [&server, &client].iter().for_each(|engine| _ = engine.progress(ms(0)).unwrap());
+                call.has_ended()
+            });
+        };
+        echo();
+        let _pull =
+            server.pull(&exposed.remote(), server.buffer(64 << 20).unwrap()).start().unwrap();
+        (0..4).for_each(|_| echo());
+        let traffic = server.statistics().traffic;
+        assert!(
+            (1..32 << 20).contains(&(traffic.read_bytes + traffic.received_bytes)),
+            "{traffic:?}"
+        );
+    }
+}

@@ -8,7 +8,7 @@ use crate::sys::{self, Mapping, Protection};
 use crate::transport::{Cursor, RemoteRead, Step};
 
 /// The most that one step copies, since locks are held meanwhile.
-const STEP_BYTES: usize = 1 << 20;
+const STEP_BYTES: usize = 512 << 10;
 const STEP_HOPS: u32 = 1024;
 /// More than any table holds, so a longer chain is a loop.
 const MAX_HOPS: u32 = 1 << 24;

@@ -162,7 +162,7 @@ impl Info {
             let info = self.list.as_ref();
             let provider = text((*info.fabric_attr).prov_name);
             Terms {
-                quirks: Quirks::of(provider.split(';').next().unwrap_or_default()),
+                quirks: Quirks::of(&provider),
                 provider,
                 domain: text((*info.domain_attr).name),
                 major_version: self.library.version >> 16,

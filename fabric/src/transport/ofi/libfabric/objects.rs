@@ -6,6 +6,7 @@ use std::ptr::{self, null_mut};
 
 use super::abi::*;
 use super::negotiate::Info;
+use super::quirks::Quirks;
 use crate::{Error, ErrorKind};
 
 /// libfabric's number for an error, which is positive.
@@ -23,6 +24,8 @@ pub struct Objects {
     pub domain: *mut fid_domain,
     pub av: *mut fid_av,
     pub cq: *mut fid_cq,
+    /// If it is open, receives complete here, where that costs no signal.
+    pub quiet_cq: *mut fid_cq,
     pub ep: *mut fid_ep,
     pub wait_fd: Option<RawFd>,
 }
@@ -69,11 +72,12 @@ fn made<T>(call: impl FnOnce(&mut *mut T) -> c_int) -> Result<*mut T, Code> {
 }
 
 impl Objects {
-    pub fn open(info: Info) -> Result<Self, Error> {
+    pub fn open(info: Info, quirks: Quirks) -> Result<Self, Error> {
         let (library, entry) = (info.library, info.as_ptr());
         let (fabric, domain, av, cq, ep) =
             (null_mut(), null_mut(), null_mut(), null_mut(), null_mut());
-        let mut all = Self { info, fabric, domain, av, cq, ep, wait_fd: None };
+        let mut all =
+            Self { info, fabric, domain, av, cq, quiet_cq: null_mut(), ep, wait_fd: None };
         let failed = |call: &'static str| {
             move |Code(code)| {
                 let (kind, hint) = match code {
@@ -123,10 +127,17 @@ impl Objects {
             if all.cq.is_null() {
                 all.cq = open_cq(FI_WAIT_NONE).map_err(failed("fi_cq_open"))?;
             }
+            if all.wait_fd.is_some() && quirks.signals_each_completion {
+                all.quiet_cq = open_cq(FI_WAIT_NONE).map_err(failed("fi_cq_open"))?;
+            }
             all.ep = made(|out| (ops.endpoint)(all.domain, entry, out, null_mut()))
                 .map_err(failed("fi_endpoint"))?;
             bind(all.ep, all.av, 0)
-                .and_then(|()| bind(all.ep, all.cq, FI_SEND | FI_RECV))
+                .and_then(|()| match all.quiet_cq.is_null() {
+                    true => bind(all.ep, all.cq, FI_SEND | FI_RECV),
+                    false => bind(all.ep, all.cq, FI_SEND)
+                        .and_then(|()| bind(all.ep, all.quiet_cq, FI_RECV)),
+                })
                 .map_err(failed("fi_ep_bind"))?;
             enable(all.ep).map_err(failed("fi_enable"))?;
         }
@@ -145,6 +156,7 @@ impl Drop for Objects {
         self.close_endpoint();
         // SAFETY: each is null or open, and goes before the object that it was opened from.
         unsafe {
+            close(self.quiet_cq);
             close(self.cq);
             close(self.av);
             close(self.domain);

@@ -37,6 +37,8 @@ pub struct Port<T> {
     shelves: Vec<(Mapping, Option<Region>)>,
     free: Vec<Buffer>,
     receives: usize,
+    /// Whether the queue that is slept on has refused that, and so may hold something.
+    has_refused_sleep: bool,
     is_handed_over: bool,
 }
 
@@ -94,7 +96,7 @@ fn posted(status: isize) -> Result<(), Refusal> {
 
 impl<T> Port<T> {
     pub fn open(info: Info, terms: Terms) -> Result<Self, Error> {
-        let objects = Objects::open(info)?;
+        let objects = Objects::open(info, terms.quirks)?;
         let (wait_fd, device) = (objects.wait_fd, Arc::new(Device::new(objects, terms)));
         let (operations, contexts, shelves, free) = Default::default();
         let mut port = Self {
@@ -105,6 +107,7 @@ impl<T> Port<T> {
             shelves,
             free,
             receives: 0,
+            has_refused_sleep: false,
             is_handed_over: false,
         };
         port.post_receives().map_err(|code| {
@@ -131,6 +134,7 @@ impl<T> Port<T> {
             shelves,
             free,
             receives: 0,
+            has_refused_sleep: false,
             is_handed_over,
         }
     }
@@ -341,28 +345,49 @@ impl<T> Port<T> {
     pub fn poll(&mut self, mut complete: impl FnMut(Completion<'_, T>)) -> usize {
         // Last time's buffers go back now, so that doing it delayed no answer.
         let _ = self.post_receives();
+        let has_quiet_queue = self.terms().quirks.signals_each_completion && self.wait_fd.is_some();
+        let quiet =
+            if has_quiet_queue { self.read_queue(|all| all.quiet_cq, &mut complete) } else { 0 };
+        let is_due =
+            std::mem::take(&mut self.has_refused_sleep) || self.operations.len() > self.receives;
+        quiet
+            + if is_due || !has_quiet_queue {
+                self.read_queue(|all| all.cq, &mut complete)
+            } else {
+                0
+            }
+    }
+
+    #[inline]
+    fn read_queue(
+        &mut self,
+        queue: fn(&Objects) -> *mut fid_cq,
+        complete: &mut impl FnMut(Completion<'_, T>),
+    ) -> usize {
         let mut entries = [const { MaybeUninit::<fi_cq_msg_entry>::uninit() }; 16];
         // SAFETY: the queue is open, has this format, and fills in as many entries as it says.
         unsafe {
             match self.call(|all| {
-                ((*(*all.cq).ops).read)(all.cq, entries.as_mut_ptr().cast(), entries.len())
+                ((*(*queue(all)).ops).read)(queue(all), entries.as_mut_ptr().cast(), entries.len())
             }) {
                 count @ 1.. => {
                     for entry in
                         entries[..count as usize].iter().map(|entry| entry.assume_init_ref())
                     {
-                        self.finish(entry.op_context, Ok(entry.len), &mut complete);
+                        self.finish(entry.op_context, Ok(entry.len), complete);
                     }
                     count as usize
                 }
                 status if status == -FI_EAVAIL => {
                     // It is zeroed since two fields are inputs, and doubled in case it has grown.
                     let mut failed: [fi_cq_err_entry; 2] = std::mem::zeroed();
-                    self.call(|all| ((*(*all.cq).ops).readerr)(all.cq, failed.as_mut_ptr(), 0));
+                    self.call(|all| {
+                        ((*(*queue(all)).ops).readerr)(queue(all), failed.as_mut_ptr(), 0)
+                    });
                     self.finish(
                         failed[0].op_context,
                         Err(Code(failed[0].err.saturating_abs())),
-                        &mut complete,
+                        complete,
                     );
                     1
                 }
@@ -417,11 +442,14 @@ impl<T> Port<T> {
     /// Tells every layer of the provider that its driver is about to sleep on [`Port::wait_fd`].
     pub fn may_sleep(&mut self) -> bool {
         let _ = self.post_receives();
-        // SAFETY: the fabric and the queue are open.
-        let trywait = |all: &Objects| unsafe {
-            ((*(*all.fabric).ops).trywait)(all.fabric, &mut all.cq.cast(), 1)
+        // SAFETY: the fabric and the queues are open, and a read of no entries writes nothing.
+        let is_idle = |all: &Objects| unsafe {
+            ((*(*all.fabric).ops).trywait)(all.fabric, &mut all.cq.cast(), 1) == 0
+    // That may have completed a receive.
+    && (all.quiet_cq.is_null() || ((*(*all.quiet_cq).ops).read)(all.quiet_cq, null_mut(), 0) == -FI_EAGAIN)
         };
-        self.wait_fd.is_none() || self.call(trywait) == 0
+        self.has_refused_sleep = self.wait_fd.is_some() && !self.call(is_idle);
+        !self.has_refused_sleep
     }
 }
 

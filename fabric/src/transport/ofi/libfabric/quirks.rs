@@ -11,15 +11,18 @@ pub struct Quirks {
     pub pins_pages: bool,
     /// It drives an adapter, and has a registration cache of its own that is on by default.
     pub is_rdma: bool,
+    /// A queue that can be slept on costs two system calls for each completion, and wakes for the
+    /// traffic of the endpoint's other queue too.
+    pub signals_each_completion: bool,
     /// It reports the limit on reads as if it held for messages too.
     pub max_packet: Option<usize>,
 }
 
 impl Quirks {
-    /// `core` is the provider at the bottom of the stack.
-    pub fn of(core: &str) -> Self {
+    pub fn of(provider: &str) -> Self {
         let plain = Self::default();
-        match core {
+        match provider.split(';').next().unwrap_or_default() {
+            "tcp" => Self { signals_each_completion: provider.ends_with("rxm"), ..plain },
             "shm" => Self { is_shm: true, ..plain },
             "udp" => Self { is_fragile: true, ..plain },
             "verbs" | "cxi" => Self { pins_pages: true, is_rdma: true, ..plain },
