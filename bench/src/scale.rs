@@ -71,7 +71,7 @@ pub fn run(options: &Options) -> Result<()> {
     let most = wanted.min(files.saturating_sub(100)).max(1);
     let mut peers = PEERS.map(|peers| peers.min(most)).to_vec();
     peers.dedup();
-    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + 11;
+    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + 12;
     let report = Report::new(&options.transport, options.json, rows);
 
     with_threads(options, most, &report)?;
@@ -80,7 +80,10 @@ pub fn run(options: &Options) -> Result<()> {
     report.add(first_reply(&server, options.time)?)?;
     OUTSTANDING.into_iter().try_for_each(|calls| report.add(outstanding(&client, calls)?))?;
     report.add(beside_transfers(&client)?)?;
-    SIZES.into_iter().try_for_each(|len| report.add(arguments(&client, len)?))?;
+    SIZES
+        .into_iter()
+        .try_for_each(|len| report.add(arguments::<Vec<u8>>(&client, "arguments", len)?))?;
+    report.add(arguments::<Buffer>(&client, "arguments_buffer", 16 * MIB)?)?;
     report.add(client.measure("pull", 16 * MIB)?)?;
     report.add(client.measure("pull_vec", 16 * MIB)?)?;
     for waiting in [Waiting::Adaptive, Waiting::Sleep] {
@@ -217,9 +220,13 @@ fn beside_transfers(client: &Client) -> Result<Row> {
         .figure("transfer_us", transfers.p50_us()))
 }
 
-fn arguments(client: &Client, len: usize) -> Result<Row> {
+fn arguments<M: Kind + Into<Bytes>>(
+    client: &Client,
+    name: &'static str,
+    len: usize,
+) -> Result<Row> {
     let pattern = Pattern { len, seed: 3 };
-    let bytes = Bytes::from(pattern.make::<Vec<u8>>(&client.engine)?);
+    let bytes: Bytes = pattern.make::<M>(&client.engine)?.into();
     ensure!(
         client.server.call(CHECK_ARGUMENT, &(pattern, bytes.clone())).wait()?,
         "{len} bytes arrived wrong"
@@ -231,7 +238,7 @@ fn arguments(client: &Client, len: usize) -> Result<Row> {
         );
         Ok(())
     })?;
-    Ok(Row::new("arguments", len)
+    Ok(Row::new(name, len)
         .figure("p50_us", samples.p50_us())
         .figure("gb_per_s", samples.gb_per_s(len)))
 }

@@ -45,7 +45,7 @@ impl<'a> Spans<'a> {
         let Ok(spans) = &mut self.spans else { return };
         match self.registered.0.next().map_or_else(|| self.bulk.0.cache.register(piece), Ok) {
             Ok(registration) => {
-                let arena = piece.region.and_then(|region| region.arena()).cloned();
+                let arena = self.bulk.0.allocator.arena_of(piece);
                 spans.push(Span::new(piece.bytes, arena, registration));
             }
             Err(error) => self.spans = Err(error),

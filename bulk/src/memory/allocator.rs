@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use caloris_fabric::{Error, ErrorKind};
+use caloris_fabric::{Arena, Error, ErrorKind};
 use parking_lot::Mutex;
 
 use super::heap::Heap;
-use super::{Buffer, Home, Pages, Region};
+use super::{Buffer, Home, Pages, Piece, Region};
 
 /// Keeps the search for a fitting region short.
 const MAX_RECYCLED: usize = 1024;
+const WORTH_A_SEARCH: usize = 64 << 10;
 /// More than any machine maps, and far from overflow.
 const MAX_LEN: usize = 1 << 48;
 
@@ -55,6 +56,15 @@ impl Allocator {
         let mut buffer = Buffer::new(region, len, home);
         clear(&mut buffer);
         Ok(buffer)
+    }
+
+    /// The arena of a piece, also if a long library buffer has been wrapped in something else.
+    #[inline]
+    pub fn arena_of(&self, piece: Piece<'_>) -> Option<Arc<Arena>> {
+        let known = piece.region.and_then(Region::arena).cloned();
+        known.or_else(|| {
+            (piece.bytes.len() > WORTH_A_SEARCH).then(|| self.heap.arena_of(piece.bytes))?
+        })
     }
 
     /// Fresh memory of at least `len` bytes.

@@ -49,6 +49,13 @@ pub(super) struct Extent {
 }
 
 impl Heap {
+    pub fn arena_of(&self, bytes: NonNull<[u8]>) -> Option<Arc<Arena>> {
+        let holds = |arena: NonNull<[u8]>| {
+            bytes.addr().get().wrapping_sub(arena.addr().get()) < arena.len()
+        };
+        self.plots.lock().iter().map(|plot| &plot.arena).find(|arena| holds(arena.bytes())).cloned()
+    }
+
     /// `len` is a positive multiple of the page size.
     pub fn allocate(&self, len: usize, pages: Pages) -> Result<Extent, Error> {
         let cut = |plot: &Arc<Plot>| {

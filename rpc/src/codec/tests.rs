@@ -88,7 +88,7 @@ fn the_hash_is_fnv_1a() {
 fn borrowed_twins_encode_as_their_owners_do() {
     assert_eq!(
         encode::<String>("ab").unwrap().tail().to_vec(),
-        encode::<String>(&"ab".to_owned()).unwrap().tail
+        encode::<String>(&"ab".to_owned()).unwrap().tail().to_vec()
     );
     assert_eq!(
         encode::<Bytes>(&b"ab"[..]).unwrap().tail().to_vec(),
