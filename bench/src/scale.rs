@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use caloris::{Buffer, Bytes, Config, Engine, Waiting};
+use caloris::{Buffer, Bytes, Config, Engine, WaitStrategy};
 use rustix::process::{Resource, getrlimit};
 
 use crate::measure::{Samples, timed};
@@ -76,7 +76,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     with_threads(options, most, &report)?;
     options.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
-    let (server, client) = options.pair(options.cpus, Waiting::Adaptive)?;
+    let (server, client) = options.pair(options.cpus, WaitStrategy::Adaptive)?;
     report.add(first_reply(&server, options.time)?)?;
     OUTSTANDING.into_iter().try_for_each(|calls| report.add(outstanding(&client, calls)?))?;
     report.add(beside_transfers(&client)?)?;
@@ -86,7 +86,7 @@ pub fn run(options: &Options) -> Result<()> {
     report.add(arguments::<Buffer>(&client, "arguments_buffer", 16 * MIB)?)?;
     report.add(client.measure("pull", 16 * MIB)?)?;
     report.add(client.measure("pull_vec", 16 * MIB)?)?;
-    for waiting in [Waiting::Adaptive, Waiting::Sleep] {
+    for waiting in [WaitStrategy::Adaptive, WaitStrategy::Sleep] {
         report.add(
             after_silence(&options.pair(options.cpus, waiting)?.1)?.with("waiting", name(waiting)),
         )?;
@@ -94,13 +94,13 @@ pub fn run(options: &Options) -> Result<()> {
     idle_peers(options, &peers, (files / 4).clamp(1, 1000), &report)
 }
 
-fn name(waiting: Waiting) -> String {
+fn name(waiting: WaitStrategy) -> String {
     format!("{waiting:?}").to_lowercase()
 }
 
 impl Options {
-    fn pair(&self, cpus: Option<Cpus>, waiting: Waiting) -> Result<(Helper, Client)> {
-        let flags: &[&str] = if waiting == Waiting::Sleep { &["--sleep"] } else { &[] };
+    fn pair(&self, cpus: Option<Cpus>, waiting: WaitStrategy) -> Result<(Helper, Client)> {
+        let flags: &[&str] = if waiting == WaitStrategy::Sleep { &["--sleep"] } else { &[] };
         let server = Helper::server(&self.transport, cpus.map(|cpus| cpus.server), flags)?;
         let client =
             Client::connect(&server.address, Config::default().waiting(waiting), self.time)?;
@@ -135,7 +135,7 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
             |_| Client::connect(&server.address, Config::default().waiting(waiting), options.time);
         (0..count.min(most_peers)).map(connect).collect::<Result<Vec<_>>>()
     };
-    let (server, client) = options.pair(None, Waiting::Adaptive)?;
+    let (server, client) = options.pair(None, WaitStrategy::Adaptive)?;
     for threads in THREADS {
         let rates = on_threads(&vec![&client; threads], |client| client.rate_unbatched(1))?;
         report.add(
@@ -143,7 +143,7 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
         )?;
     }
 
-    let busy = clients(&server, 64, Waiting::Adaptive)?;
+    let busy = clients(&server, 64, WaitStrategy::Adaptive)?;
     let rates = on_threads(&busy, |client| client.rate(ECHO, IN_FLIGHT))?;
     let (slowest, sum) = (rates.iter().copied().fold(f64::MAX, f64::min), total(rates));
     let row = Row::new("busy_clients", 8).with("clients", busy.len()).figure("calls_per_s", sum);
@@ -155,7 +155,7 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
     )?;
 
     let crowd = 4 * std::thread::available_parallelism()?.get();
-    for waiting in [Waiting::Adaptive, Waiting::Sleep] {
+    for waiting in [WaitStrategy::Adaptive, WaitStrategy::Sleep] {
         let (server, _) = options.pair(None, waiting)?;
         let rates =
             on_threads(&clients(&server, crowd, waiting)?, |client| client.rate_unbatched(1))?;
@@ -258,7 +258,7 @@ fn idle_peers(
     per_process: usize,
     report: &Report,
 ) -> Result<()> {
-    let (server, client) = options.pair(options.cpus, Waiting::Adaptive)?;
+    let (server, client) = options.pair(options.cpus, WaitStrategy::Adaptive)?;
     client.rate(ECHO, IN_FLIGHT)?;
     let (alone, mut crowds, mut connected) = (server.resident_bytes()?, Vec::new(), 0);
     for &peers in counts {

@@ -4,7 +4,7 @@ use std::ops::DerefMut;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use caloris::{Buffer, Bytes, Config, Engine, Error, MemoryMut, RemoteBulk, Rpc, Waiting};
+use caloris::{Buffer, Bytes, Config, Engine, Error, MemoryMut, RemoteBulk, Rpc, WaitStrategy};
 use serde::{Deserialize, Serialize};
 
 pub const ECHO: Rpc<u64, u64> = Rpc::new("echo");
@@ -151,13 +151,13 @@ fn serve_cold(engine: &Engine) -> caloris::Result<()> {
 }
 
 pub fn config(spin: bool) -> Config {
-    if spin { Config::default().waiting(Waiting::Spin) } else { Config::default() }
+    if spin { Config::default().waiting(WaitStrategy::Spin) } else { Config::default() }
 }
 
 pub fn serve(options: &Options) -> Result<()> {
     options.cpu.map(crate::process::pin_to).transpose()?;
     let config = if options.sleep {
-        Config::default().waiting(Waiting::Sleep)
+        Config::default().waiting(WaitStrategy::Sleep)
     } else {
         config(options.spin)
     };
@@ -167,7 +167,7 @@ pub fn serve(options: &Options) -> Result<()> {
     engine.handle(ECHO, |value| value)?;
     engine.handle_async(START_POOL, async |request, ()| {
         let engine = request.engine();
-        engine.remove(ECHO_ON_POOL);
+        engine.remove_handler(ECHO_ON_POOL);
         engine.handle_on(&engine.thread_pool("echo", 1)?, ECHO_ON_POOL, |_, value| Ok(value))
     })?;
     serve_cold(&engine)?;

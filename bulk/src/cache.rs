@@ -21,7 +21,7 @@ const BLOCKING_STEP: usize = 2 << 20;
 /// What the registration cache has done and holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct CacheStats {
+pub struct CacheStatistics {
     /// Uses of memory that was registered already.
     pub hits: u64,
     /// Uses that had to register it.
@@ -178,9 +178,9 @@ impl Cache {
         let _removed = self.entries.lock().remove(region);
     }
 
-    pub fn stats(&self) -> CacheStats {
+    pub fn statistics(&self) -> CacheStatistics {
         let entries = self.entries.lock();
-        CacheStats {
+        CacheStatistics {
             hits: self.hits.load(Relaxed),
             misses: self.misses.load(Relaxed),
             evictions: entries.evictions,

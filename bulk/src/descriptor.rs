@@ -27,11 +27,11 @@ thread_local! {
 #[derive(Clone, Default)]
 pub struct RemoteBulk {
     wire: Wire,
-    /// Keeps the memory exposed, if it came in a reply.
+    /// Whatever keeps the memory exposed while this lives.
     _lease: Option<Lease>,
 }
 
-/// Any values are safe: the owner's slot decides what a transfer may touch.
+/// The names of the fields are part of the wire format. Any values are safe: the owner's slot decides what a transfer may touch.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Wire {
     owner: u64,
@@ -43,6 +43,8 @@ struct Wire {
     address: Bytes,
     /// The bytes themselves, if it is as long as `len`.
     snapshot: Bytes,
+    /// For later versions. It is passed on as it came.
+    extra: Bytes,
 }
 
 impl RemoteBulk {
@@ -57,7 +59,7 @@ impl RemoteBulk {
             len,
             writable,
             address,
-            snapshot: Bytes::new(),
+            ..Wire::default()
         };
         Self { wire, _lease: None }
     }
@@ -103,26 +105,6 @@ impl RemoteBulk {
         Some(part)
     }
 
-    /// Runs `decode`. Each descriptor that it deserializes holds `lease`, as do their clones.
-    #[doc(hidden)]
-    pub fn decode_with_lease<T>(lease: Arc<dyn Send + Sync>, decode: impl FnOnce() -> T) -> T {
-        struct Restore(Option<Lease>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                drop(LEASE.replace(self.0.take()));
-            }
-        }
-        let _restore = Restore(LEASE.replace(Some(lease)));
-        decode()
-    }
-
-    /// The same range, to be reached only over a link that stands.
-    #[doc(hidden)]
-    pub fn without_address(mut self) -> Self {
-        self.wire.address = Bytes::new();
-        self
-    }
-
     pub(crate) fn snapshot(&self) -> Option<&Bytes> {
         Some(&self.wire.snapshot).filter(|bytes| bytes.len() as u64 == self.len())
     }
@@ -148,8 +130,26 @@ impl RemoteBulk {
                            or else it has to call this side first or be created with `listen`";
             return Err(Error::new(ErrorKind::Unreachable, message));
         }
-        endpoint.connect(&String::from_utf8_lossy(&self.wire.address).parse::<Address>()?, now)
+        endpoint.connect(&Address::of_peer(&String::from_utf8_lossy(&self.wire.address))?, now)
     }
+}
+
+/// Runs `decode`. Each descriptor that it deserializes holds `lease`, as do their clones.
+pub fn decode_with_lease<T>(lease: Arc<dyn Send + Sync>, decode: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Lease>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            drop(LEASE.replace(self.0.take()));
+        }
+    }
+    let _restore = Restore(LEASE.replace(Some(lease)));
+    decode()
+}
+
+/// The same range, to be reached only over a link that stands.
+pub fn without_address(mut remote: RemoteBulk) -> RemoteBulk {
+    remote.wire.address = Bytes::new();
+    remote
 }
 
 impl Serialize for RemoteBulk {

@@ -17,20 +17,26 @@ mod transfer;
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use caloris_fabric::{Domain, Endpoint};
 pub use caloris_fabric::{Error, ErrorKind};
 
-pub use self::cache::CacheStats;
+pub use self::cache::CacheStatistics;
 pub use self::descriptor::RemoteBulk;
 pub use self::exposure::{Exposed, ExposedMut, MemoryError};
-pub use self::memory::{Buffer, Memory, MemoryMut, Number, SharedBuffer};
-pub use self::pool::{BufferPool, GetBuffer, PoolStats};
+pub use self::memory::{Buffer, Bytes, Memory, MemoryMut, Number, SharedBuffer};
+pub use self::pool::{BufferPool, BufferPoolStatistics, GetBuffer};
 pub use self::registering::Registering;
 pub use self::transfer::{Extent, Transfer};
 
 use self::cache::Cache;
 use self::memory::Allocator;
+
+/// For the layer above, whose version is tied to this one. It is not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::descriptor::{decode_with_lease, without_address};
+    pub use crate::memory::bytes::{LONGEST_COPIED, shared, sharing};
+}
 
 /// Allocates, registers and exposes memory for one endpoint. Any thread may use it.
 #[derive(Clone, Debug)]
@@ -40,7 +46,7 @@ pub struct Bulk(Arc<Inner>);
 struct Inner {
     domain: Domain,
     /// Where the endpoint listens, as it goes into descriptors.
-    address: Bytes,
+    address: bytes::Bytes,
     cache: Arc<Cache>,
     allocator: Allocator,
 }
@@ -87,6 +93,7 @@ impl Bulk {
     }
 
     /// Like [`Bulk::buffer`], for a pull that fills it. It may hold what an earlier buffer held.
+    #[doc(hidden)]
     pub fn uncleared_buffer(&self, len: usize) -> Result<Buffer, Error> {
         self.0.domain.check_process()?;
         self.0.allocator.buffer(len, memory::Pages::Ordinary, |_| {})
@@ -99,8 +106,8 @@ impl Bulk {
     }
 
     /// The counters of the registration cache.
-    pub fn cache_stats(&self) -> CacheStats {
-        self.0.cache.stats()
+    pub fn cache_statistics(&self) -> CacheStatistics {
+        self.0.cache.statistics()
     }
 
     /// Drops every cached registration that is not in use. Blocks while it unpins.

@@ -24,7 +24,7 @@ pub struct BufferPool {
 /// The state of one size of buffers in a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct PoolStats {
+pub struct BufferPoolStatistics {
     /// The length of each buffer.
     pub size: usize,
     /// How many there are.
@@ -66,7 +66,7 @@ pub struct GetBuffer {
 
 impl Bulk {
     /// A pool with `count` buffers of `size` bytes for each `(count, size)`. Blocks to register them.
-    pub fn pool(&self, classes: &[(usize, usize)]) -> Result<BufferPool, Error> {
+    pub fn buffer_pool(&self, classes: &[(usize, usize)]) -> Result<BufferPool, Error> {
         self.0.domain.check_process()?;
         let mut counts = BTreeMap::<usize, usize>::new();
         for &(count, size) in classes.iter().filter(|(count, _)| *count > 0) {
@@ -127,6 +127,7 @@ impl BufferPool {
 
     /// A buffer to work ahead with, if the smallest size that fits can spare one. A quarter of them
     /// is left for callers that have none.
+    #[doc(hidden)]
     pub fn spare(&self, len: usize) -> Option<Buffer> {
         let class = &self.fitting(len).ok()?[0];
         let mut stock = class.stock.lock();
@@ -135,10 +136,10 @@ impl BufferPool {
     }
 
     /// The state of each size, smallest first.
-    pub fn stats(&self) -> Vec<PoolStats> {
+    pub fn statistics(&self) -> Vec<BufferPoolStatistics> {
         let stats = |class: &Arc<Class>| {
             let stock = class.stock.lock();
-            PoolStats {
+            BufferPoolStatistics {
                 size: class.size,
                 count: class.count,
                 free: stock.free.len(),

@@ -22,7 +22,10 @@ fn at_the_limit_idle_entries_go_first_and_then_the_error_names_it() {
     let (_in_use, _idle) =
         (expose(1).unwrap(), [expose(1), expose(1)].map(|exposed| exposed.unwrap().take_back()));
     let made_room_for = expose(2).unwrap();
-    assert_eq!((bulk.cache_stats().evictions, bulk.cache_stats().pinned_bytes), (2, 3 * UNIT));
+    assert_eq!(
+        (bulk.cache_statistics().evictions, bulk.cache_statistics().pinned_bytes),
+        (2, 3 * UNIT)
+    );
 
     let refused = expose(1).unwrap_err();
     assert_eq!(refused.error().kind(), ErrorKind::Exhausted);
@@ -32,7 +35,7 @@ fn at_the_limit_idle_entries_go_first_and_then_the_error_names_it() {
             .all(|part| refused.to_string().contains(part)),
         "{refused}"
     );
-    assert_eq!(bulk.pool(&[(1, UNIT)]).unwrap_err().kind(), ErrorKind::Exhausted);
+    assert_eq!(bulk.buffer_pool(&[(1, UNIT)]).unwrap_err().kind(), ErrorKind::Exhausted);
     drop(made_room_for);
     assert_eq!(bulk.expose(refused.into_memory().unwrap()).unwrap().len(), UNIT);
 }

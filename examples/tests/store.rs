@@ -337,3 +337,35 @@ fn the_address_of_a_wildcard_listener_works_from_another_host() {
         assert!(other.get("key").unwrap() == noise(3 << 20), "{wildcard}");
     }
 }
+
+#[test]
+fn a_recorded_directory_opens_whole_and_is_what_a_server_writes() {
+    let recorded = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/recorded-store");
+    let (old, new) = (home(), home());
+    assert!(
+        Command::new("cp")
+            .arg("-r")
+            .arg(&recorded)
+            .arg(old.path().join("data"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let [reader, writer] = [&old, &new].map(|home| Server::start(home, "sm"));
+    assert_eq!(reader.run("list", &[]).unwrap(), "\na/../é\\n\ngreeting\n");
+    for (key, bytes) in
+        [("greeting", b"hello\n".to_vec()), ("a/../é\n", (0..=255).collect()), ("", Vec::new())]
+    {
+        assert_eq!(reader.get(key).unwrap(), bytes);
+        writer.put(key, &bytes).unwrap();
+    }
+    let objects = fs::read_dir(recorded.join("objects"))
+        .unwrap()
+        .map(|entry| Path::new("objects").join(entry.unwrap().file_name()));
+    for file in objects.chain(["FORMAT".into()]) {
+        assert_eq!(
+            fs::read(new.path().join("data").join(&file)).unwrap(),
+            fs::read(recorded.join(file)).unwrap()
+        );
+    }
+}

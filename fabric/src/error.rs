@@ -24,7 +24,7 @@ pub enum ErrorKind {
     PeerLost,
     /// The peer does not know the link: it has restarted, or gave the link up while it was idle.
     Forgotten,
-    /// libfabric is missing or has no provider that fits, or the caller is a forked child.
+    /// libfabric is missing, or has no provider that fits.
     Unsupported,
     /// The peer sent bytes that break the protocol.
     Protocol,
@@ -48,6 +48,8 @@ pub enum ErrorKind {
     Exhausted,
     /// Any other failure of the operating system.
     Io,
+    /// The endpoint belongs to the process that this one was forked from.
+    Forked,
 }
 
 impl Error {
@@ -124,11 +126,13 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    pub fn from_wire(byte: u8) -> Option<Self> {
+    /// A later version may know more.
+    pub fn from_wire(byte: u8) -> Self {
         use Fault::*;
         [Revoked, OutOfRange, NotReadable, NotWritable, Cancelled]
             .into_iter()
             .find(|fault| *fault as u8 == byte)
+            .unwrap_or(Cancelled)
     }
 }
 

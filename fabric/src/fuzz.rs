@@ -8,7 +8,7 @@ use crate::{Address, Subnet};
 /// Whatever parses is printed safely, and parses again to the same.
 pub fn address(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
-    let _ = text.parse::<Subnet>();
+    let _ = (text.parse::<Subnet>(), Address::of_peer(&text));
     let printed = text.parse::<Address>().map_or_else(
         |error| error.to_string(),
         |address| {

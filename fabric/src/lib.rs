@@ -45,13 +45,22 @@ mod time;
 mod transport;
 
 pub use address::{Address, Subnet};
-pub use deadlines::Deadlines;
-pub use endpoint::{Endpoint, Event, Events, Lookout};
+pub use endpoint::{Endpoint, Event, Events};
 pub use error::{Error, ErrorKind, Printable};
-pub use ids::{ByLink, LinkId, PeerId, TransferId};
+pub use ids::{LinkId, PeerId, TransferId};
 pub use link::{Credentials, Direction, MAX_MESSAGE, PeerInfo, SharedKey, Traffic, Transfer};
 pub use memory::{Access, Arena, Domain, Exposure, Key, Place, Registration, Span, Writes};
 pub use settings::Settings;
-pub use sys::{Bell, page_size};
+pub use sys::Bell;
 pub use time::{Time, Wait};
 pub use transport::{TransportInfo, sim, survey};
+
+/// For the layers above, whose versions are tied to this one. It is not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::deadlines::Deadlines;
+    pub use crate::endpoint::Lookout;
+    pub use crate::ids::ByLink;
+    pub use crate::sys::page_size;
+}
+use __private::{ByLink, Deadlines};

@@ -127,3 +127,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_transport_from_the_future_is_left_out_of_a_peers_address_only() {
+    let text = "uid://host#sm://a#ucx://b#tcp://10.0.0.1:7";
+    assert_eq!(Address::of_peer(text).unwrap().to_string(), text.replace("#ucx://b", ""));
+    assert!(text.parse::<Address>().is_err() && Address::of_peer("ucx://b").is_err());
+    assert!(Address::of_peer("sm://a#tcp://10.0.0.1:port").is_err());
+}

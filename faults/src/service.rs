@@ -179,7 +179,7 @@ pub fn register(engine: &Engine) -> Result<()> {
         Ok(State {
             usage: statistics.usage,
             traffic: statistics.traffic,
-            free_buffers: pool.stats()[0].free,
+            free_buffers: pool.statistics()[0].free,
             waiting: books.waiting.len(),
             notes: books.notes.clone(),
             late: books.late.clone(),

@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use caloris_bulk::__private::decode_with_lease;
+
 use crate::bulk::Parcel;
 use crate::codec::{self, Encoded, Types};
 use crate::engine::{Operation, Shared, check_may_block};
 use crate::protocol::{Admission, CallId, NewCall, OpId, RequestHeader, Ticket};
 use crate::rpc::Name;
-use crate::{EncodesAs, Error, Peer, RemoteBulk, Request, Result, Rpc, Value};
+use crate::{EncodesAs, Error, Peer, Request, Result, Rpc, Value};
 
 /// A call that has not been sent. End it with [`wait`](Self::wait), `.await` or [`start`](Self::start).
 ///
@@ -121,7 +123,7 @@ impl<'a, R: Value> Call<'a, R> {
     /// Sends the call and blocks until it ends, driving the engine unless another thread does.
     ///
     /// In a handler that runs on a driving thread, it sends nothing and fails as
-    /// [`WouldBlock`](crate::ErrorKind::WouldBlock).
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
     #[inline]
     pub fn wait(self) -> Result<R> {
         check_may_block().map_err(|error| error.in_call(self.draft.name, self.draft.peer))?;
@@ -242,7 +244,7 @@ impl<R: Value> Future for PendingCall<R> {
             let depth = this.operation.holder.shared().depth();
             let decode = || reply.as_input().decode(depth).map_err(|error| error.ran(true));
             match this.operation.take_lease(Callee::shared) {
-                Some(lease) => RemoteBulk::decode_with_lease(Arc::new(lease), decode),
+                Some(lease) => decode_with_lease(Arc::new(lease), decode),
                 None => decode(),
             }
         });

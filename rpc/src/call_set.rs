@@ -38,6 +38,17 @@ impl<K, R: Value> Future for Keyed<K, R> {
 
 impl Engine {
     /// An empty set that keeps up to `window` calls in flight.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// let mut calls = engine.call_set(8);
+    /// (0..100).for_each(|number| calls.push(number, peer.call(caloris::builtin::PING, &number)));
+    /// while let Some((number, reply)) = calls.wait_next()? {
+    ///     assert_eq!(reply?, number);
+    /// }
+    /// # engine.shutdown().wait()
+    /// ```
     pub fn call_set<K, R>(&self, window: usize) -> CallSet<K, R> {
         CallSet {
             engine: self.clone(),
@@ -50,6 +61,8 @@ impl Engine {
 
 impl<K, R: Value> CallSet<K, R> {
     /// Adds a call. More can be added at any time.
+    ///
+    /// If its peer belongs to another engine, something else has to drive that one.
     pub fn push(&mut self, key: K, call: Call<'_, R>) {
         self.waiting.push_back((key, call.park()));
     }

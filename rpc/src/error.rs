@@ -29,7 +29,7 @@ pub enum ErrorKind {
     InvalidAddress,
     /// The port or name is taken.
     AddressInUse,
-    /// libfabric is missing or has no provider that fits, or the caller is a forked child.
+    /// libfabric is missing, or has no provider that fits.
     Unsupported,
     /// A setting has a value that cannot work.
     InvalidConfig,
@@ -70,11 +70,15 @@ pub enum ErrorKind {
     /// A push into the memory ended half-way.
     Damaged,
     /// A blocking call was made where it would stall an engine.
-    WouldBlock,
+    WouldDeadlock,
     /// The process has run out of descriptors, locked memory or address space.
     Exhausted,
     /// Any other failure of the operating system.
     Io,
+    /// The engine belongs to the process that this one was forked from.
+    Forked,
+    /// A cause that only the text tells, such as one that only a later version has a kind for.
+    Other,
 }
 
 impl Error {
@@ -173,7 +177,9 @@ impl From<fabric::Error> for Error {
             Below::Damaged => ErrorKind::Damaged,
             Below::TooLarge => ErrorKind::TooLarge,
             Below::Exhausted => ErrorKind::Exhausted,
-            _ => ErrorKind::Io,
+            Below::Io => ErrorKind::Io,
+            Below::Forked => ErrorKind::Forked,
+            _ => ErrorKind::Other,
         };
         Self::new(kind, error)
     }

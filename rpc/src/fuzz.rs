@@ -142,12 +142,13 @@ mod mutate;
 mod tests {
     use super::*;
     use crate::protocol::{CallId, Message, ReplyFlags, RequestHeader};
-    use crate::{ErrorKind, PoolConfig};
+    use crate::{ErrorKind, ThreadPoolConfig};
 
     #[test]
     fn mutated_settings_load_or_fail_cleanly() {
-        let own =
-            Config::default().pool("disk", PoolConfig::new(2).cpus([0]).max_queued(3)).to_json();
+        let own = Config::default()
+            .thread_pool("disk", ThreadPoolConfig::new(2).cpus([0]).max_queued(3))
+            .to_json();
         let margo = r#"{"use_progress_thread":true,"rpc_thread_count":4,"progress_timeout_ub_msec":0,
             "rpc_pool":"a","progress_pool":1,"mercury":{"auto_sm":true,"ip_subnet":"10.1","na_no_block":true},
             "argobots":{"pools":[{"name":"a"},{"name":"b"}],"xstreams":[{"affinity":[0],"cpubind":0,"scheduler":{"pools":[0,"b"]}}]}}"#;

@@ -21,7 +21,8 @@ mod stream;
 mod threads;
 
 pub use caloris_bulk::{
-    Buffer, CacheStats, Exposed, Memory, MemoryMut, Number, PoolStats, RemoteBulk, SharedBuffer,
+    Buffer, BufferPoolStatistics, Bytes, CacheStatistics, Exposed, Memory, MemoryMut, Number,
+    RemoteBulk, SharedBuffer,
 };
 pub use caloris_fabric::{Credentials, PeerId, Printable, Traffic, TransportInfo, sim};
 pub use caloris_macros::service;
@@ -33,9 +34,9 @@ pub use self::call::{Call, PendingCall};
 pub use self::call_set::CallSet;
 #[doc(hidden)]
 pub use self::codec::twin as __private;
-pub use self::codec::{Bytes, EncodesAs, Value};
-pub use self::config::{Config, Converted, PoolConfig, Waiting};
-pub use self::engine::{Engine, Hook, Shutdown, Sleep};
+pub use self::codec::{EncodesAs, Value};
+pub use self::config::{Config, MargoConversion, ThreadPoolConfig, WaitStrategy};
+pub use self::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::handler::{Request, Responder};
 pub use self::inspect::{
@@ -45,8 +46,8 @@ pub use self::inspect::{
 pub use self::peer::Peer;
 pub use self::rpc::{Provider, Rpc};
 pub use self::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
-pub use self::threads::{Group, ThreadBody, ThreadPool};
+pub use self::threads::{ThreadBody, ThreadPool};
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../docs/bulk.md"), include_str!("../../docs/services.md"), include_str!("../../docs/threads.md"))]
+#[doc = concat!(include_str!("../../docs/guide.md"), include_str!("../../docs/bulk.md"), include_str!("../../docs/services.md"), include_str!("../../docs/threads.md"))]
 struct ExamplesInTheManual;

@@ -21,6 +21,17 @@ impl Peer {
     }
 
     /// Encodes a call. Nothing is sent before its `wait`, `.await` or `start`.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// use caloris::builtin::PING;
+    ///
+    /// let later = peer.call(PING, &1).timeout(std::time::Duration::from_secs(5)).start()?;
+    /// assert_eq!(peer.call(PING, &2).wait()?, 2);
+    /// assert_eq!(engine.block_on(async { later.await })??, 1);
+    /// # engine.shutdown().wait()
+    /// ```
     #[inline]
     pub fn call<A: Value, R: Value>(
         &self,

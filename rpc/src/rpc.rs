@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{Bytes, stable_hash};
+use crate::Bytes;
+use crate::codec::stable_hash;
 
 /// A remote procedure that takes an `A` and returns an `R`. Declare it as a constant that both
 /// sides share.
@@ -16,6 +17,7 @@ use crate::codec::{Bytes, stable_hash};
 pub struct Rpc<A, R> {
     pub(crate) name: Name,
     pub(crate) is_checked: bool,
+    pub(crate) is_built_in: bool,
     types: PhantomData<fn(A) -> R>,
 }
 
@@ -39,10 +41,15 @@ pub(crate) struct RpcId {
 }
 
 impl<A, R> Rpc<A, R> {
-    /// The procedure of that name.
+    /// The procedure of that name. Names that begin with `caloris.` are reserved.
     pub const fn new(name: &'static str) -> Self {
         let id = RpcId { hash: stable_hash(name.as_bytes()), provider: Provider(0) };
-        Self { name: Name { text: name, id }, is_checked: true, types: PhantomData }
+        Self {
+            name: Name { text: name, id },
+            is_checked: true,
+            is_built_in: false,
+            types: PhantomData,
+        }
     }
 
     /// The same procedure in another provider.
@@ -58,6 +65,11 @@ impl<A, R> Rpc<A, R> {
     #[must_use]
     pub const fn unchecked(mut self) -> Self {
         self.is_checked = false;
+        self
+    }
+
+    pub(crate) const fn built_in(mut self) -> Self {
+        self.is_built_in = true;
         self
     }
 

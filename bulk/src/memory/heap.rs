@@ -7,7 +7,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use caloris_fabric::{Arena, Error, page_size};
+use caloris_fabric::__private::page_size;
+use caloris_fabric::{Arena, Error};
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 

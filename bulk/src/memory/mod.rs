@@ -2,6 +2,7 @@
 
 mod allocator;
 mod buffer;
+pub mod bytes;
 mod heap;
 mod region;
 mod shared;
@@ -10,10 +11,9 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 pub(crate) use self::allocator::Allocator;
 pub use self::buffer::Buffer;
+pub use self::bytes::Bytes;
 pub(crate) use self::heap::Pages;
 pub(crate) use self::region::{Home, Region, RegionId};
 pub(crate) use self::sealed::Piece;
@@ -84,13 +84,6 @@ numbers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
 
 impl Memory for Arc<[u8]> {}
 impl sealed::Read for Arc<[u8]> {
-    fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
-        visit(Piece::anonymous(&**self));
-    }
-}
-
-impl Memory for Bytes {}
-impl sealed::Read for Bytes {
     fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
         visit(Piece::anonymous(&**self));
     }

@@ -1,14 +1,12 @@
 //! Read-only memory with an identity.
 
 use std::fmt;
-use std::ops::{Deref, Range};
+use std::ops::{Bound, Deref, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use super::buffer::{Loan, part_of};
-use super::{Buffer, Memory, Piece, Region, sealed};
+use super::{Buffer, Bytes, Memory, Piece, Region, sealed};
 
 /// Read-only bytes that are cheap to clone. Clones and slices share one cached registration.
 #[derive(Clone)]
@@ -39,8 +37,14 @@ impl SharedBuffer {
     /// # Panics
     /// If `range` is not within it.
     #[must_use]
-    pub fn slice(&self, range: Range<usize>) -> Self {
-        Self::new(part_of(self.bytes, range), Arc::clone(&self.loan))
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(before) => before + 1,
+            Bound::Unbounded => 0,
+        };
+        let len = self[(Bound::Included(start), range.end_bound().cloned())].len();
+        Self::new(part_of(self.bytes, start..start + len), Arc::clone(&self.loan))
     }
 }
 

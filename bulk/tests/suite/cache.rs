@@ -1,6 +1,6 @@
 //! The registration cache, with real pinning.
 
-use caloris_bulk::{Budgets, Buffer, Bulk, CacheStats, Memory};
+use caloris_bulk::{Budgets, Buffer, Bulk, CacheStatistics, Memory};
 
 use crate::backends::Backend;
 use crate::world::Node;
@@ -9,12 +9,12 @@ on_every_backend!(a_thousand_exposures_register_once);
 
 fn a_thousand_exposures_register_once(backend: Backend) {
     let Node { bulk, .. } = &Node::new(&backend, backend.settings(), Budgets::default());
-    let before = bulk.cache_stats().device_registrations;
+    let before = bulk.cache_statistics().device_registrations;
     (0..1000).fold(bulk.buffer(256 << 10).unwrap(), |buffer, _| touch(bulk, buffer));
     let reads_remotely =
         backend.address.starts_with("ofi+") && backend.address != "ofi+strict_messages";
     assert_eq!(
-        (counts(bulk), bulk.cache_stats().device_registrations - before),
+        (counts(bulk), bulk.cache_statistics().device_registrations - before),
         ((999, 1, 0), reads_remotely.into())
     );
 }
@@ -32,12 +32,12 @@ fn touch<M: Memory>(bulk: &Bulk, memory: M) -> M {
 }
 
 fn counts(bulk: &Bulk) -> (u64, u64, u64) {
-    let CacheStats { hits, misses, evictions, .. } = bulk.cache_stats();
+    let CacheStatistics { hits, misses, evictions, .. } = bulk.cache_statistics();
     (hits, misses, evictions)
 }
 
 fn page() -> usize {
-    caloris_fabric::page_size()
+    caloris_fabric::__private::page_size()
 }
 
 /// Whether the kernel has the page at `address` locked.
@@ -61,7 +61,7 @@ fn a_buffer_is_pinned_once_and_any_part_of_it_is_a_hit() {
     assert!(is_locked(buffer.as_ptr()));
     let shared = touch(bulk, buffer.split_off(100)).freeze();
     touch(bulk, (touch(bulk, shared.slice(5..9)), shared).1);
-    assert_eq!((counts(bulk), bulk.cache_stats().pinned_bytes), ((3, 1, 0), 3 * page()));
+    assert_eq!((counts(bulk), bulk.cache_statistics().pinned_bytes), ((3, 1, 0), 3 * page()));
     bulk.evict_idle();
     assert!(!is_locked(buffer.as_ptr()));
 }
@@ -71,7 +71,7 @@ fn nothing_is_pinned_by_default() {
     let backend = Backend::real("sm").unwrap();
     let Node { bulk, .. } = &Node::new(&backend, backend.settings(), Budgets::default());
     let exposed = bulk.expose(bulk.buffer(page()).unwrap()).unwrap();
-    assert!(!is_locked(exposed.as_ptr()) && bulk.cache_stats().pinned_bytes == 0);
+    assert!(!is_locked(exposed.as_ptr()) && bulk.cache_statistics().pinned_bytes == 0);
 }
 
 #[test]
@@ -134,7 +134,7 @@ fn new_memory_at_an_old_address_is_never_a_hit() {
     first.fill(1);
     let address = first.as_ptr();
     drop(first);
-    assert_eq!((bulk.cache_stats().entries, is_locked(address)), (0, false));
+    assert_eq!((bulk.cache_statistics().entries, is_locked(address)), (0, false));
     let second = touch(bulk, bulk.buffer(page()).unwrap());
     assert_eq!((second.as_ptr(), second[0]), (address, 0));
 
@@ -165,10 +165,10 @@ fn registering_in_steps_pins_a_little_at_a_time() {
 #[test]
 fn pool_buffers_stay_registered_even_with_the_cache_off() {
     let Node { bulk, .. } = &pinning(|budgets| budgets.cache_entries = 0);
-    let pool = bulk.pool(&[(2, page())]).unwrap();
-    assert_eq!(bulk.cache_stats().pinned_bytes, 2 * page());
+    let pool = bulk.buffer_pool(&[(2, page())]).unwrap();
+    assert_eq!(bulk.cache_statistics().pinned_bytes, 2 * page());
     (0..3).for_each(|_| drop(touch(bulk, pool.try_get(10).unwrap().unwrap())));
     assert_eq!(counts(bulk), (3, 0, 0));
     drop(pool);
-    assert_eq!(bulk.cache_stats().pinned_bytes, 0);
+    assert_eq!(bulk.cache_statistics().pinned_bytes, 0);
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
+use caloris_bulk::Bytes;
 use caloris_bulk::{Buffer, Extent, Memory, RemoteBulk, SharedBuffer};
 
 use crate::backends::Backend;
@@ -120,7 +120,7 @@ fn the_parts_of_a_split_buffer_fill_at_once(backend: Backend) {
     let mut whole = back.join(front).expect_err("that is the wrong order");
     whole.join(back).unwrap();
     assert!(*whole == **exposed);
-    assert_eq!(world.holder.bulk.cache_stats().misses, 1);
+    assert_eq!(world.holder.bulk.cache_statistics().misses, 1);
 }
 
 fn borrowed_slices_are_exposed_only_within_their_scope(backend: Backend) {
@@ -176,7 +176,7 @@ fn a_mapped_file_is_registered_once_and_shared_by_many_exposures() {
     for exposed in &exposed {
         assert!(world.pull(&exposed.remote(), vec![0u8; 100_000], ALL).unwrap() == ***exposed);
     }
-    assert_eq!(world.owner.bulk.cache_stats().misses, 1);
+    assert_eq!(world.owner.bulk.cache_statistics().misses, 1);
 }
 
 #[test]

@@ -199,13 +199,13 @@ fn any_sequence_of_operations_matches_the_model(backend: Backend) {
             Model { world: &mut world.borrow_mut(), objects: Vec::new(), descriptors: Vec::new() };
         for step in steps {
             model.apply(step);
-            assert!(model.world.owner.bulk.cache_stats().entries <= CACHE_ENTRIES);
+            assert!(model.world.owner.bulk.cache_statistics().entries <= CACHE_ENTRIES);
         }
         model.objects.into_iter().for_each(|object| drop(object.into_buffer()));
         model.world.until(|world| {
             world.owner.bulk.evict_idle();
             (
-                world.owner.bulk.cache_stats().pinned_bytes,
+                world.owner.bulk.cache_statistics().pinned_bytes,
                 world.owner.endpoint.domain().exposed_spans(),
             ) == (0, 0)
         });

@@ -7,7 +7,7 @@ use crate::backends::Backend;
 use crate::world::World;
 
 fn pool(classes: &[(usize, usize)]) -> BufferPool {
-    World::new(Backend::real("sm").unwrap()).owner.bulk.pool(classes).unwrap()
+    World::new(Backend::real("sm").unwrap()).owner.bulk.buffer_pool(classes).unwrap()
 }
 
 fn poll(get: &mut GetBuffer) -> Option<Buffer> {
@@ -15,7 +15,7 @@ fn poll(get: &mut GetBuffer) -> Option<Buffer> {
 }
 
 fn free(pool: &BufferPool) -> Vec<usize> {
-    pool.stats().iter().map(|class| class.free).collect()
+    pool.statistics().iter().map(|class| class.free).collect()
 }
 
 #[test]

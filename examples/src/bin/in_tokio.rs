@@ -24,6 +24,6 @@ async fn main() -> anyhow::Result<()> {
         number = myself.call(DOUBLE, &number).await?;
     }
     println!("doubled ten times: {number}");
-    engine.shutdown().await;
+    engine.shutdown().await?;
     Ok(serving.await??)
 }

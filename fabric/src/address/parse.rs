@@ -35,6 +35,26 @@ impl FromStr for Address {
     }
 }
 
+impl Address {
+    /// Like `parse`, for an address that a peer of a later version may have given: the transports
+    /// in it that are unknown here are left out, if any other remains.
+    pub fn of_peer(text: &str) -> Result<Self, Error> {
+        let is_known = |part: &&str| {
+            let scheme = part.split("://").next().unwrap_or_default();
+            scheme == "uid" || route(scheme).is_ok()
+        };
+        text.parse().or_else(|error: Error| {
+            text.trim()
+                .split('#')
+                .filter(is_known)
+                .collect::<Vec<_>>()
+                .join("#")
+                .parse()
+                .map_err(|_| error)
+        })
+    }
+}
+
 fn route(text: &str) -> Result<Route, String> {
     let (scheme, rest) = text.split_once("://").unwrap_or((text, ""));
     match scheme {

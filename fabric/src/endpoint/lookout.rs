@@ -18,6 +18,7 @@ impl Endpoint {
     /// Points `lookout` at the links that are being polled, if all of them are rings.
     ///
     /// Call it after a poll that found nothing.
+    #[doc(hidden)]
     #[inline]
     pub fn post(&mut self, lookout: &mut Lookout) {
         lookout.0.clear();

@@ -162,15 +162,12 @@ impl Endpoint {
 
     /// The peer of `link`, if it is open.
     pub fn peer(&self, link: LinkId) -> Option<&Arc<PeerInfo>> {
-        self.links.get(link.index()).filter(|entry| entry.id == link)?.link.peer()
+        self.link(link)?.peer()
     }
 
     /// Names the other side of `link` for people, even before it is open.
     pub fn label(&self, link: LinkId) -> Option<&str> {
-        self.links
-            .get(link.index())
-            .filter(|entry| entry.id == link)
-            .map(|entry| entry.link.label())
+        self.link(link).map(Link::label)
     }
 
     /// Queues one message, made of `parts`, on an open link. It leaves by the next flush or poll.
@@ -204,10 +201,7 @@ impl Endpoint {
     /// How many bytes of messages `link` has yet to write.
     #[inline]
     pub fn backlog(&self, link: LinkId) -> usize {
-        self.links
-            .get(link.index())
-            .filter(|entry| entry.id == link)
-            .map_or(0, |entry| entry.link.backlog())
+        self.link(link).map_or(0, Link::backlog)
     }
 
     /// Asks for an [`Event::Drained`] once what is queued on `link` now has been written.
@@ -244,7 +238,7 @@ impl Endpoint {
     /// Revokes every exposure, closes every link and frees the address, for good.
     ///
     /// Replaces `events` with the ends of the links and transfers, each for the reason `why`.
-    pub fn shut_down(&mut self, why: &Error, events: &mut Events) {
+    pub fn shutdown(&mut self, why: &Error, events: &mut Events) {
         events.clear();
         if self.disown_if_forked() {
             return;
@@ -264,6 +258,11 @@ impl Endpoint {
     #[inline]
     pub fn needs_flush(&self) -> bool {
         !self.unflushed.is_empty()
+    }
+
+    #[inline]
+    fn link(&self, link: LinkId) -> Option<&Link> {
+        self.links.get(link.index()).filter(|entry| entry.id == link).map(|entry| &entry.link)
     }
 
     /// In a forked child, lets go of the links without disturbing them, and returns true.
@@ -294,7 +293,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.shut_down(&Error::hung_up(), &mut Events::new());
+        self.shutdown(&Error::hung_up(), &mut Events::new());
     }
 }
 

@@ -18,6 +18,7 @@ const REPORT_EVERY: Duration = Duration::from_millis(10);
 
 /// Which way the bytes go, seen from the side that starts the transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Direction {
     /// From the peer's memory to this side's.
     Pull,

@@ -169,7 +169,7 @@ impl Control {
                 flow: flow(body)?,
                 fault: match body.try_get_u8().ok()? {
                     0 => None,
-                    byte => Some(Fault::from_wire(byte)?),
+                    byte => Some(Fault::from_wire(byte)),
                 },
             },
             kind::STOP => Self::Stop { flow: flow(body)? },

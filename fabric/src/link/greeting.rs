@@ -127,8 +127,7 @@ impl Greeting {
             body.split_off(..usize::from(len)).filter(|field| field.len() <= MAX_HELLO)
         };
         let (address, hello) = field().zip(field()).ok_or_else(malformed)?;
-        // A newer peer may listen on a transport that is unknown here.
-        let address = str::from_utf8(address).ok().and_then(|text| text.parse().ok());
+        let address = str::from_utf8(address).ok().and_then(|text| Address::of_peer(text).ok());
         Ok(Self { id, address, hello: hello.to_vec() })
     }
 }

@@ -67,3 +67,11 @@ impl fmt::Debug for SharedKey {
         f.debug_struct("SharedKey").finish_non_exhaustive()
     }
 }
+
+#[test]
+fn a_proof_stays_as_recorded() {
+    let challenges = Challenges { dialler: Challenge([1; 32]), listener: Challenge([2; 32]) };
+    let proof = SharedKey::new(b"sixteen bytes or more").unwrap().prove(Role::Listener, challenges);
+    let hex = proof.map(|byte| format!("{byte:02x}")).concat();
+    assert_eq!(hex, "fb4918c4497dad0e2efa84799fcea874a796b54147d11d2f815311425c47d375");
+}

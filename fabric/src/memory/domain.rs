@@ -96,11 +96,11 @@ impl Domain {
         self.inner.process.has_forked()
     }
 
-    /// Fails as [`ErrorKind::Unsupported`] in a forked child.
+    /// Fails as [`ErrorKind::Forked`] in a forked child.
     #[inline(always)]
     pub fn check_process(&self) -> Result<(), Error> {
         const WHY: &str = "it belongs to the parent process; create a new one after `fork`";
-        if self.has_forked() { Err(Error::new(ErrorKind::Unsupported, WHY)) } else { Ok(()) }
+        if self.has_forked() { Err(Error::new(ErrorKind::Forked, WHY)) } else { Ok(()) }
     }
 
     #[inline]

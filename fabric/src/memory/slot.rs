@@ -55,6 +55,8 @@ const SEGMENT: usize = 2;
 /// An arena's number shares a word with the offset, and this flag with the next slot.
 const OFFSET_BITS: u32 = 52;
 const HAS_KEY: u64 = 1 << 63;
+/// A later version sets one of these for memory that only its owner can read, such as a GPU's.
+const RESERVED: u64 = !HAS_KEY & !(u32::MAX as u64);
 
 impl<'a> Notice<'a> {
     pub const BYTES: usize = 64;
@@ -134,6 +136,8 @@ impl SlotCopy {
     #[inline]
     pub fn segment(self) -> Segment {
         let [_, _, address, len, arena, next, key, device_address] = self.0;
+        let (address, arena, next) =
+            if next & RESERVED == 0 { (address, arena, next) } else { (0, 0, next & !HAS_KEY) };
         let offset = arena & ((1 << OFFSET_BITS) - 1);
         Segment {
             address,

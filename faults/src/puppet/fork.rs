@@ -46,7 +46,7 @@ pub fn run(address: &str, config: Config) {
                 home.serve(),
                 home.shutdown().wait(),
             ];
-            uses.into_iter().for_each(|it| fails(it, ErrorKind::Unsupported, "after `fork`"));
+            uses.into_iter().for_each(|it| fails(it, ErrorKind::Forked, "after `fork`"));
         });
     }
     let listing = std::process::Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap();

@@ -65,7 +65,7 @@ fn only_peers_that_prove_the_key_get_in(backend: Backend) {
     let folder = tempfile::tempdir().unwrap();
     let with_key = |name: &str, secret: &str| {
         std::fs::write(folder.path().join(name), secret).unwrap();
-        Config::default().key_file(Some(folder.path().join(name)))
+        Config::default().key_file(folder.path().join(name))
     };
     let script = Script {
         role: Role::Serve,

@@ -81,7 +81,7 @@ fn claimed_lengths_take_no_more_than_the_budget(backend: Backend) {
     for call in 0..60u32 {
         let header = ([1u8, 1, 0, 0], call, hash, 0u64, u64::MAX);
         let claim = if call < 30 { 16 * MIB as u64 } else { 1 << 60 };
-        let descriptor = (liar.domain().id().to_bits(), [1u8; 12], 0u64, claim, false, "", "");
+        let descriptor = (liar.domain().id().to_bits(), [1u8; 12], 0u64, claim, false, "", "", "");
         liar.send(link, &[&bincode::serialize(&(header, descriptor)).unwrap()]).unwrap();
     }
     liar.flush();

@@ -17,7 +17,7 @@ pub struct Server {
 
 impl Server {
     fn peer(&self) -> Result<Peer> {
-        Ok(Engine::new_with(&self.address, Config::default().call_timeout(Some(self.timeout)))?
+        Ok(Engine::new_with(&self.address, Config::default().call_timeout(self.timeout))?
             .peer(&self.address)?)
     }
 

@@ -76,7 +76,7 @@ fn run(command: Command) -> Result<String> {
                 .for_each(|key| eprintln!("left out, as it has no counterpart: {key}"));
             Ok(converted.config.to_json() + "\n")
         }
-        Command::Shutdown(server) => server.shut_down(),
+        Command::Shutdown(server) => server.shutdown(),
     }
 }
 

@@ -56,7 +56,7 @@ pub fn serve(options: &Options) -> Result<()> {
 
     let (has_ended, ends) = UnixStream::pair()?;
     engine.on_close(|| drop(ends));
-    engine.ready();
+    engine.mark_ready();
     let drives = !engine.info().progress_thread;
     while !is_signalled.load(Relaxed) && !engine.is_closed() {
         let mut watched =

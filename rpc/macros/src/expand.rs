@@ -1,7 +1,5 @@
 //! Writing the client and the registration.
 
-use std::collections::BTreeSet;
-
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
@@ -25,15 +23,18 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let methods = methods.collect::<Result<Vec<_>>>()?;
     let (visibility, name) = (service.vis.clone(), service.ident.clone());
     let client = format_ident!("{name}Client");
-    let pools: BTreeSet<_> = methods
-        .iter()
-        .filter_map(|method| if let Place::Pool(pool) = &method.place { Some(pool) } else { None })
-        .collect();
+    let mut pools = Vec::new();
+    for method in &methods {
+        match &method.place {
+            Place::Pool(pool) if !pools.contains(&pool) => pools.push(pool),
+            _ => {}
+        }
+    }
     let (pools, registrations) =
         (pools.into_iter(), methods.iter().map(|method| registration(method, &client)));
     let [engine, provider] = ["engine", "provider"].map(hidden);
     service.items.push(parse_quote! {
-        /// Serves this instance in `provider`. The pools are in alphabetical order.
+        /// Serves this instance in `provider`. The pools come in the order in which the trait first names them.
         fn register(
             self: ::std::sync::Arc<Self>,
             #engine: &::caloris::Engine,
@@ -91,7 +92,7 @@ fn tuple(parts: Vec<TokenStream>) -> TokenStream {
 }
 
 fn call(method: &Method, service: &Ident) -> TokenStream {
-    let Method { name, docs, parameters, reply, .. } = method;
+    let Method { name, docs, conditions, parameters, reply, .. } = method;
     let (constant, wire_name) = (constant(method), format!("{service}.{}", name.unraw()));
     let arguments = tuple(parameters.iter().map(|(_, kind)| quote!(#kind)).collect());
     let values = tuple(
@@ -107,9 +108,11 @@ fn call(method: &Method, service: &Ident) -> TokenStream {
         (method.is_unchecked.then(|| quote!(.unchecked())), format!("The RPC `{wire_name}`."));
     let verb = if method.is_one_way { quote!(notify) } else { quote!(call) };
     quote! {
+        #(#conditions)*
         #[doc = #doc]
         pub const #constant: ::caloris::Rpc<#arguments, #reply> = ::caloris::Rpc::new(#wire_name) #unchecked;
 
+        #(#conditions)*
         #(#docs)*
         pub fn #name(&self, #(#inputs),*) -> ::caloris::Call<'_, #reply> {
             self.peer.#verb(Self::#constant.at(self.provider), &::caloris::__private::Twin::new(#values))
@@ -141,8 +144,12 @@ fn registration(method: &Method, client: &Ident) -> TokenStream {
             quote_spanned!(name.span()=> #engine.handle_on(#pool, #rpc, move |#bound, #pattern| #run))
         }
     };
+    let conditions = &method.conditions;
     quote! {
-        let #service = ::std::sync::Arc::clone(&self);
-        #handle?;
+        #(#conditions)*
+        {
+            let #service = ::std::sync::Arc::clone(&self);
+            #handle?;
+        }
     }
 }

@@ -17,7 +17,11 @@ use proc_macro::TokenStream;
 /// | `#[on(disk)]` | on the pool that `register` is given as `disk` | `caloris::Result` of its reply |
 ///
 /// The last two may take a `Request` after `&self`. `#[one_way]` makes the client not wait for the
-/// handler, and `#[unchecked]` leaves out the check of the types.
+/// handler, and `#[unchecked]` leaves out the check of the types. Write a type of your own that is
+/// called `Request` as `self::Request`.
+///
+/// `register` takes the engine, the provider, and the pools in the order in which the trait first
+/// names them.
 #[proc_macro_attribute]
 pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
     expand::service(options.into(), item.into())

@@ -5,8 +5,8 @@ use syn::{
     Type, parse_quote,
 };
 
-/// The client and the trait have methods of these names already.
-const TAKEN: [&str; 3] = ["new", "at", "register"];
+/// The client and the trait have methods of these names, or may get them.
+const TAKEN: [&str; 6] = ["new", "at", "register", "unregister", "peer", "provider"];
 
 pub enum Place {
     Inline,
@@ -17,6 +17,8 @@ pub enum Place {
 pub struct Method {
     pub name: Ident,
     pub docs: Vec<syn::Attribute>,
+    /// Its `#[cfg]` attributes.
+    pub conditions: Vec<syn::Attribute>,
     pub place: Place,
     pub takes_request: bool,
     pub parameters: Vec<(Ident, Type)>,
@@ -27,6 +29,14 @@ pub struct Method {
 
 fn last_segment(kind: &Type) -> Option<&syn::PathSegment> {
     if let Type::Path(path) = kind { path.path.segments.last() } else { None }
+}
+
+/// A user's own type of that name is told apart by its path, as in `self::Request`.
+fn is_request(kind: &Type) -> bool {
+    let Type::Path(path) = kind else { return false };
+    let names: Vec<_> =
+        path.path.segments.iter().map(|segment| segment.ident.to_string()).collect();
+    names == ["Request"] || names == ["caloris", "Request"]
 }
 
 /// The `T` of `Result<T>`.
@@ -86,7 +96,7 @@ impl Method {
         let (mut takes_request, mut parameters) = (false, Vec::new());
         for (position, input) in signature.inputs.iter().enumerate() {
             let FnArg::Typed(input) = input else { continue };
-            let is_request = last_segment(&input.ty).is_some_and(|last| last.ident == "Request");
+            let is_request = is_request(&input.ty);
             match (&*input.pat, &*input.ty) {
                 _ if is_request && position == 1 && !matches!(place, Place::Inline) => {
                     takes_request = true
@@ -136,12 +146,24 @@ impl Method {
             method.sig.output = parse_quote!(-> impl ::core::future::Future<Output = #output> + ::core::marker::Send);
             method.default = method.default.take().map(|body| parse_quote!({ async move #body }));
         }
-        let docs = method
-            .attrs
-            .iter()
-            .filter(|attribute| attribute.path().is_ident("doc"))
-            .cloned()
-            .collect();
-        Ok(Self { name, docs, place, takes_request, parameters, reply, is_one_way, is_unchecked })
+        let [docs, conditions] = ["doc", "cfg"].map(|name| {
+            method
+                .attrs
+                .iter()
+                .filter(|attribute| attribute.path().is_ident(name))
+                .cloned()
+                .collect()
+        });
+        Ok(Self {
+            name,
+            docs,
+            conditions,
+            place,
+            takes_request,
+            parameters,
+            reply,
+            is_one_way,
+            is_unchecked,
+        })
     }
 }

@@ -4,7 +4,8 @@ use std::fmt;
 
 use super::lift;
 use crate::{
-    Buffer, CacheStats, Engine, Exposed, Memory, MemoryError, MemoryMut, Number, RemoteBulk, Result,
+    Buffer, CacheStatistics, Engine, Error, Exposed, Memory, MemoryError, MemoryMut, Number,
+    RemoteBulk, Result,
 };
 
 /// Memory that peers may pull from and push to. Dropping it revokes that.
@@ -33,6 +34,15 @@ impl Engine {
     }
 
     /// Like [`Engine::expose`], and peers may push to it as well. A push needs this engine to be driven.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// let exposed = engine.expose_mut(vec![0u8; 3])?;
+    /// engine.push(&exposed.remote(), vec![1u8, 2, 3]).wait()?; // It is usually a peer that does.
+    /// assert_eq!(exposed.take_back()?, [1, 2, 3]);
+    /// # engine.shutdown().wait()
+    /// ```
     #[inline]
     pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
         self.shared.bulk.expose_mut(memory).map(ExposedMut).map_err(lift)
@@ -55,12 +65,18 @@ impl Engine {
         slice: &mut [N],
         scope: impl FnOnce(RemoteBulk) -> Result<T>,
     ) -> Result<T> {
-        self.shared.bulk.with_exposed_mut(slice, scope)?
+        let mut cause = None;
+        let noting = |remote| scope(remote).inspect_err(|error| cause = Some(error.clone()));
+        self.shared.bulk.with_exposed_mut(slice, noting).map_err(|error| {
+            // Whoever pushed has run, whatever the scope's error says.
+            let has_run = error.kind() == caloris_bulk::ErrorKind::Damaged;
+            cause.into_iter().fold(Error::from(error).ran(has_run), Error::during)
+        })?
     }
 
     /// The counters of the registration cache.
-    pub fn cache_stats(&self) -> CacheStats {
-        self.shared.bulk.cache_stats()
+    pub fn cache_statistics(&self) -> CacheStatistics {
+        self.shared.bulk.cache_statistics()
     }
 }
 

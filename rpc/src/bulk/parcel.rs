@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use caloris_bulk::__private::without_address;
+
 use crate::codec::{self, Encoded};
 use crate::engine::Shared;
 use crate::protocol::{MAX_INLINE, Ticket};
@@ -34,7 +36,7 @@ impl Parcel {
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         let exposed = shared.bulk.expose(value.into_pieces()).map_err(super::lift)?;
-        let descriptor = codec::encode::<RemoteBulk>(&exposed.remote().without_address())?;
+        let descriptor = codec::encode::<RemoteBulk>(&without_address(exposed.remote()))?;
         Ok(Box::new(Self { descriptor, size, exposure: Box::new(exposed) }))
     }
 }

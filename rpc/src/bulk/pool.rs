@@ -10,7 +10,7 @@ use caloris_fabric::Time;
 
 use crate::engine::Shared;
 use crate::protocol::Ticket;
-use crate::{Buffer, Engine, Error, ErrorKind, PoolStats, Result, Sleep};
+use crate::{Buffer, BufferPoolStatistics, Engine, Error, ErrorKind, Request, Result, Sleep};
 
 /// A fixed set of buffers that are registered ahead, in one or more sizes. Clones share them.
 ///
@@ -34,13 +34,27 @@ pub struct GetBuffer {
 
 impl Engine {
     /// A pool of `count` library buffers of `size` bytes. Blocks to register them.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// let pool = engine.buffer_pool(1, 1 << 20)?;
+    /// let buffer = pool.get(4096).wait()?;
+    /// assert!(pool.try_get(4096)?.is_none());
+    /// drop(buffer);
+    /// assert!(pool.try_get(4096)?.is_some());
+    /// # engine.shutdown().wait()
+    /// ```
     pub fn buffer_pool(&self, count: usize, size: usize) -> Result<BufferPool> {
         self.buffer_pool_set(&[(count, size)])
     }
 
     /// A pool with several sizes of buffers, given as `(count, size)`. Blocks to register them.
     pub fn buffer_pool_set(&self, classes: &[(usize, usize)]) -> Result<BufferPool> {
-        Ok(BufferPool { shared: Arc::clone(&self.shared), pool: self.shared.bulk.pool(classes)? })
+        Ok(BufferPool {
+            shared: Arc::clone(&self.shared),
+            pool: self.shared.bulk.buffer_pool(classes)?,
+        })
     }
 }
 
@@ -74,8 +88,8 @@ impl BufferPool {
     }
 
     /// The state of each size, smallest first.
-    pub fn stats(&self) -> Vec<PoolStats> {
-        self.pool.stats()
+    pub fn statistics(&self) -> Vec<BufferPoolStatistics> {
+        self.pool.statistics()
     }
 }
 
@@ -86,14 +100,21 @@ impl GetBuffer {
         shared: &Arc<Shared>,
         parent: Option<&Arc<Ticket>>,
     ) -> Self {
-        self.deadline = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
+        self.deadline =
+            parent.map_or(Time::NEVER, |parent| parent.envelope.deadline).min(self.deadline);
         (self.shared, self.parent) = (Arc::clone(shared), parent.cloned());
         self
     }
 
+    /// Makes the wait end with a request's deadline or cancellation.
+    pub fn within(self, request: &Request) -> Self {
+        self.on_behalf_of(&request.engine().shared, Some(&request.ticket))
+    }
+
     /// Fails as [`ErrorKind::TimedOut`] if no buffer comes within `timeout` from now.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
-        self.deadline = timeout.into().map_or(Time::NEVER, |timeout| self.shared.now() + timeout);
+        self.deadline =
+            Ticket::deadline_within(self.parent.as_deref(), timeout.into(), self.shared.now());
         self
     }
 
@@ -130,7 +151,7 @@ impl Future for GetBuffer {
 
 impl fmt::Debug for BufferPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("BufferPool").field(&self.stats()).finish()
+        f.debug_tuple("BufferPool").field(&self.statistics()).finish()
     }
 }
 

@@ -41,7 +41,7 @@ impl Engine {
 
     /// Puts a buffer into the registration cache and gives it back, so that a later transfer into
     /// or out of it does not block.
-    pub fn register<M: Memory>(&self, memory: M) -> Registering<M, M> {
+    pub fn register_memory<M: Memory>(&self, memory: M) -> Registering<M, M> {
         self.registering(memory, |work| Ok(work.into_memory()))
     }
 

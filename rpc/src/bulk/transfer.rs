@@ -11,7 +11,7 @@ use caloris_bulk::{self as bulk, Bulk, Extent};
 use super::lift;
 use crate::engine::{Operation, Shared, check_may_block};
 use crate::protocol::Ticket;
-use crate::{Engine, Error, Memory, MemoryError, MemoryMut, RemoteBulk, Result};
+use crate::{Engine, Error, Memory, MemoryError, MemoryMut, RemoteBulk, Request, Result};
 
 type Prepare<M> =
     fn(&Bulk, &RemoteBulk, M, Extent) -> Result<bulk::Transfer<M>, bulk::MemoryError<M>>;
@@ -43,6 +43,16 @@ pub struct PendingTransfer<M: Memory> {
 
 impl Engine {
     /// Prepares to copy from a peer's memory into `into`. If that fails, what it had copied is zeroed.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// let exposed = engine.expose(vec![7u8; 10_000])?;
+    /// let remote = exposed.remote(); // It usually travels in a call.
+    /// let copy = engine.pull(&remote, engine.buffer(100)?).remote_offset(50).len(100).wait()?;
+    /// assert_eq!(copy[..], exposed.take_back()[50..150]);
+    /// # engine.shutdown().wait()
+    /// ```
     pub fn pull<'a, M: MemoryMut>(&'a self, from: &'a RemoteBulk, into: M) -> Transfer<'a, M> {
         Transfer::new(&self.shared, "pull", Bulk::pull, from, into)
     }
@@ -76,6 +86,11 @@ impl<'a, M: Memory> Transfer<'a, M> {
     pub(crate) fn on_behalf_of(mut self, parent: Option<&'a Ticket>) -> Self {
         self.parent = parent;
         self
+    }
+
+    /// Makes it inherit a request's deadline and cancellation, as [`Request::pull`] does.
+    pub fn within(self, request: &'a Request) -> Self {
+        self.on_behalf_of(Some(&request.ticket))
     }
 
     /// Starts so many bytes into this side's memory.
@@ -149,6 +164,11 @@ impl<M: Memory> PendingTransfer<M> {
     pub fn wait(mut self) -> Result<M, MemoryError<M>> {
         let shared = Arc::clone(&self.operation.holder);
         shared.wait(Pin::new(&mut self)).unwrap_or_else(|error| Err(self.fail(error)))
+    }
+
+    /// Whether waiting for it would return at once. It does not drive the engine.
+    pub fn has_ended(&self) -> bool {
+        self.operation.has_ended()
     }
 
     /// Gives the transfer up. The error holds the memory.

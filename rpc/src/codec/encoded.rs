@@ -6,8 +6,10 @@
 use std::cell::Cell;
 use std::io;
 
-use super::bytes::shared;
-use super::{Bytes, Input};
+use caloris_bulk::__private::shared;
+
+use super::Input;
+use crate::Bytes;
 
 /// A larger vector is freed rather than kept.
 const KEPT_CAPACITY: usize = 256 << 10;
@@ -73,9 +75,9 @@ impl Encoded {
         self.pieces().first().map_or(Input::Borrowed(self.tail()), Input::Shared)
     }
 
-    pub fn into_pieces(mut self) -> Vec<bytes::Bytes> {
+    pub fn into_pieces(mut self) -> Vec<Bytes> {
         let Parts { pieces, tail } = std::mem::take(self.parts());
-        pieces.into_iter().map(Into::into).chain([tail.into()]).collect()
+        pieces.into_iter().chain([tail.into()]).collect()
     }
 
     #[cold]
@@ -127,7 +129,7 @@ impl io::Write for Encoded {
     #[inline(always)]
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         match shared(bytes) {
-            Some(piece) => self.add_piece(piece.into()),
+            Some(piece) => self.add_piece(piece),
             None => self.parts().tail.extend_from_slice(bytes),
         }
         Ok(())

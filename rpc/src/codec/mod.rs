@@ -1,6 +1,5 @@
 //! Values to bytes and back. This is the only module that knows the encoding.
 
-mod bytes;
 mod encoded;
 mod fingerprint;
 mod guard;
@@ -12,11 +11,10 @@ use bincode::Options;
 use serde::de::DeserializeOwned;
 use serde::{Serialize, Serializer};
 
-pub use self::bytes::Bytes;
 pub(crate) use self::encoded::{Encoded, Spares};
 pub(crate) use self::fingerprint::{Fingerprints, Types, stable_hash};
 pub(crate) use self::guard::Depth;
-use crate::{Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind, Result};
 
 /// A type that can be an RPC's arguments or reply: any that serde can write and read.
 ///
@@ -84,7 +82,7 @@ impl Input<'_> {
 
 #[cold]
 fn decode_shared<T: DeserializeOwned>(bytes: &Bytes, depth: Depth) -> Result<T> {
-    self::bytes::sharing(bytes.clone().into(), || decode(bytes, depth))
+    caloris_bulk::__private::sharing(bytes.clone(), || decode(bytes, depth))
 }
 
 #[inline]

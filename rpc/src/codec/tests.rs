@@ -133,3 +133,40 @@ fn a_long_string_is_neither_copied_out_nor_copied_in() {
     let is_shared = |part: &Bytes| message.as_ptr_range().contains(&part.as_ptr());
     assert!(is_shared(&back.3) && !is_shared(&back.1), "a small share must not keep it all");
 }
+
+#[test]
+fn a_type_with_an_alias_has_no_fingerprint_rather_than_another() {
+    #[derive(Deserialize)]
+    struct Renamed(#[expect(dead_code)] Inner);
+    #[derive(Deserialize)]
+    struct Inner {
+        #[serde(alias = "old")]
+        _new: u8,
+    }
+    assert_eq!(fingerprint::<Renamed>(), 0);
+}
+
+/// They are part of the wire format.
+#[test]
+fn the_fingerprints_of_sample_types_stay_as_recorded() {
+    use std::time::Duration;
+    assert_eq!(
+        shape::<RemoteBulk>(),
+        concat!(
+            "struct(owner:u64,key:tuple(u8,u8,u8,u8,u8,u8,u8,u8,u8,u8,u8,u8),offset:u64,len:u64,",
+            "writable:bool,address:seq(u8),snapshot:seq(u8),extra:seq(u8))"
+        )
+    );
+    let found = [
+        fingerprint::<()>(),
+        fingerprint::<u64>(),
+        fingerprint::<(i32, String, Option<f64>)>(),
+        fingerprint::<Result<Bytes, Duration>>(),
+        fingerprint::<Tree>(),
+        fingerprint::<crate::RemoteStream>(),
+    ];
+    assert_eq!(
+        found,
+        [0xe1c3_6c43, 0x73b8_b5eb, 0x2583_f127, 0xc67b_03ba, 0x2102_3042, 0xff24_4bde]
+    );
+}

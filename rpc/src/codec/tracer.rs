@@ -3,7 +3,7 @@
 //! One pass sees one variant of each enum, so passes repeat until all are seen. Where a type
 //! contains itself, the tracer stops recording and gives the smallest value that it can.
 
-use std::any::type_name;
+use std::any::TypeId;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -35,13 +35,13 @@ pub(super) fn trace<T: DeserializeOwned>() -> Option<Shape> {
     None
 }
 
-/// Types are told apart by the names of their visitors. Those never enter a shape.
+/// Types are told apart by their visitors.
 #[derive(Default)]
 struct Walk {
     /// The enclosing types, and whether each is being recorded.
-    path: Vec<(&'static str, bool)>,
+    path: Vec<(TypeId, bool)>,
     /// For each recursive enum, the first variant that is not known to recur.
-    exits: HashMap<&'static str, usize>,
+    exits: HashMap<TypeId, usize>,
     has_learnt: bool,
 }
 
@@ -91,7 +91,7 @@ impl<'a> Tracer<'a> {
         mut self,
         visit: impl FnOnce(Tracer<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let name = type_name::<V>();
+        let name = typeid::of::<V>();
         let outer = self.walk.path.iter().rev().position(|(outer, _)| *outer == name);
         if let Some((levels, shape)) = outer.and_then(|levels| Some((levels, self.shape.take()?))) {
             *shape = Shape::Recursion(levels);
@@ -106,7 +106,7 @@ impl<'a> Tracer<'a> {
     }
 
     /// The variant to visit, and a tracer for its contents.
-    fn choose(self, name: &'static str, variants: Names) -> Result<Choice<'a>, Error> {
+    fn choose(self, name: TypeId, variants: Names) -> Result<Choice<'a>, Error> {
         let Children { shapes, walk, .. } = self.node("enum", variants, variants.len());
         let exit = walk.exits.entry(name).or_default();
         let Some(mut shapes) = shapes else {
@@ -128,11 +128,10 @@ impl Children<'_> {
         Some(Tracer { shape: self.shapes.as_mut().and_then(Iterator::next), walk: self.walk })
     }
 
-    /// Aliases make a struct list more fields than it reads.
+    /// Aliases make a struct list more fields than it reads, and then its names mean nothing.
     fn visit<'de, V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Error> {
         let value = visitor.visit_seq(&mut self)?;
-        self.shapes.into_iter().flatten().for_each(|unread| *unread = Shape::Leaf(""));
-        Ok(value)
+        if self.left == 0 { Ok(value) } else { Err(Error::custom("it has aliases")) }
     }
 }
 
@@ -240,7 +239,7 @@ impl<'de> Deserializer<'de> for Tracer<'_> {
         variants: Names,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.named::<V, _>(|tracer| visitor.visit_enum(tracer.choose(type_name::<V>(), variants)?))
+        self.named::<V, _>(|tracer| visitor.visit_enum(tracer.choose(typeid::of::<V>(), variants)?))
     }
 
     fn is_human_readable(&self) -> bool {

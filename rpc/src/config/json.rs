@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{Config, PoolConfig, invalid, margo};
+use super::{Config, ThreadPoolConfig, invalid, margo};
 use crate::{Error, Result};
 
 /// The text of a file as people save it.
@@ -65,7 +65,7 @@ impl Config {
         check_keys(&given, &Self::default(), "")?;
         for (name, pool) in given.get("pools").and_then(Value::as_object).into_iter().flatten() {
             pool.as_object().map_or(Ok(()), |pool| {
-                check_keys(pool, &PoolConfig::default(), &format!("pools.{name}."))
+                check_keys(pool, &ThreadPoolConfig::default(), &format!("pools.{name}."))
             })?;
         }
         // From the text, so that a key that is given twice is noticed.
@@ -89,6 +89,9 @@ impl Config {
     }
 
     /// Every setting, as JSON that [`Config::from_json`] reads again.
+    ///
+    /// # Panics
+    /// If a path is not UTF-8, which no engine accepts.
     pub fn to_json(&self) -> String {
         serde_json::to_string_pretty(self).expect("it has only strings for keys")
     }

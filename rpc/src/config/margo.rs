@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{Config, PoolConfig, Waiting, invalid, json};
+use super::{Config, ThreadPoolConfig, WaitStrategy, invalid, json};
 use crate::Result;
 
 /// The keys by which a file is known to be Margo's.
@@ -31,7 +31,7 @@ const PRIMARY: &str = "__primary__";
 /// What came of a Margo configuration.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Converted {
+pub struct MargoConversion {
     /// The settings that have a counterpart.
     pub config: Config,
     /// The keys that have none, such as `mercury.request_post_init`.
@@ -75,12 +75,12 @@ fn list_leaves(value: &Value, path: &str, leaves: &mut Vec<String>) {
 
 impl Config {
     /// Converts the JSON that `margo_init_ext` takes. `rpc_thread_count` becomes a pool named `rpc`.
-    pub fn from_margo(text: &str) -> Result<Converted> {
+    pub fn from_margo(text: &str) -> Result<MargoConversion> {
         convert(json::object(text)?)
     }
 
     /// Converts a file of Margo's. Blocks.
-    pub fn load_margo(path: impl AsRef<Path>) -> Result<Converted> {
+    pub fn load_margo(path: impl AsRef<Path>) -> Result<MargoConversion> {
         let path = path.as_ref();
         json::read(path)
             .and_then(|text| Self::from_margo(&text))
@@ -88,7 +88,7 @@ impl Config {
     }
 }
 
-fn convert(margo: Map<String, Value>) -> Result<Converted> {
+fn convert(margo: Map<String, Value>) -> Result<MargoConversion> {
     let (mut source, mut config) = (Source(margo.into()), Config::default());
     config.progress_thread = source.take("use_progress_thread")?.unwrap_or(false);
     config.auto_sm = source.take("mercury.auto_sm")?.unwrap_or(false);
@@ -97,13 +97,13 @@ fn convert(margo: Map<String, Value>) -> Result<Converted> {
     let (never_blocks, longest_sleep) =
         (source.take("mercury.na_no_block")?, source.take::<u64>("progress_timeout_ub_msec")?);
     config.waiting = match source.take::<u64>("progress_spindown_msec")? {
-        _ if never_blocks == Some(true) || longest_sleep == Some(0) => Waiting::Spin,
-        Some(0) => Waiting::Sleep,
-        _ => Waiting::Adaptive,
+        _ if never_blocks == Some(true) || longest_sleep == Some(0) => WaitStrategy::Spin,
+        Some(0) => WaitStrategy::Sleep,
+        _ => WaitStrategy::Adaptive,
     };
     let mut left_out = convert_pools(&mut source, &mut config)?;
     list_leaves(&source.0, "", &mut left_out);
-    config.check().map(|()| Converted { config, left_out })
+    config.check().map(|()| MargoConversion { config, left_out })
 }
 
 /// Each xstream becomes a thread of the first pool that it serves. Returns what that leaves out.
@@ -125,7 +125,7 @@ fn convert_pools(source: &mut Source, config: &mut Config) -> Result<Vec<String>
             .ok_or_else(|| invalid(format_args!("`{key}`: there is no pool {pool}")))
     };
     let mut pools: BTreeMap<_, _> =
-        names.iter().map(|name| (name.clone(), PoolConfig::new(0))).collect();
+        names.iter().map(|name| (name.clone(), ThreadPoolConfig::new(0))).collect();
     let mut left_out = Vec::new();
     for index in 0..source.len("xstreams") {
         let key = |field| format!("argobots.xstreams.{index}.{field}");
@@ -134,8 +134,9 @@ fn convert_pools(source: &mut Source, config: &mut Config) -> Result<Vec<String>
         left_out
             .extend((1..served.len()).map(|later| format!("{}.{later}", key("scheduler.pools"))));
         let Some(first) = served.first().filter(|_| !is_primary) else { continue };
-        let pool =
-            pools.entry(resolve(&key("scheduler.pools"), first)?).or_insert(PoolConfig::new(0));
+        let pool = pools
+            .entry(resolve(&key("scheduler.pools"), first)?)
+            .or_insert(ThreadPoolConfig::new(0));
         pool.threads += 1;
         pool.cpus
             .extend(source.take::<i64>(&key("cpubind"))?.and_then(|cpu| usize::try_from(cpu).ok()));
@@ -152,7 +153,7 @@ fn convert_pools(source: &mut Source, config: &mut Config) -> Result<Vec<String>
     }
     match (rpc_pool, source.take::<i64>("rpc_thread_count")?) {
         (None, Some(threads @ 1..)) => {
-            drop(pools.insert("rpc".into(), PoolConfig::new(threads as usize)))
+            drop(pools.insert("rpc".into(), ThreadPoolConfig::new(threads as usize)))
         }
         // Here each handler names its pool when it is registered.
         (Some(_), _) => left_out.push("rpc_pool".into()),

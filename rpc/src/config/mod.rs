@@ -14,7 +14,7 @@ use caloris_bulk::Budgets;
 use caloris_fabric::{Settings, SharedKey, Subnet};
 use serde::{Deserialize, Serialize};
 
-pub use self::margo::Converted;
+pub use self::margo::MargoConversion;
 use crate::protocol::Limits;
 use crate::sim::Network;
 use crate::threads::{Spawner, cpus_exist};
@@ -24,7 +24,7 @@ use crate::{Error, ErrorKind, Result, ThreadBody};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Waiting {
+pub enum WaitStrategy {
     /// Spin briefly and then sleep, and stop spinning while that does not pay.
     #[default]
     Adaptive,
@@ -37,19 +37,19 @@ pub enum Waiting {
 /// The settings of one pool of threads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct PoolConfig {
+pub struct ThreadPoolConfig {
     pub(crate) threads: usize,
     pub(crate) cpus: Vec<usize>,
     pub(crate) max_queued: Option<usize>,
 }
 
-impl Default for PoolConfig {
+impl Default for ThreadPoolConfig {
     fn default() -> Self {
         Self::new(1)
     }
 }
 
-impl PoolConfig {
+impl ThreadPoolConfig {
     /// A pool that starts so many threads. With none, it works only with threads that are lent.
     pub fn new(threads: usize) -> Self {
         Self { threads, cpus: Vec::new(), max_queued: None }
@@ -84,7 +84,7 @@ impl PoolConfig {
 }
 
 /// The size of a pool that needs no other setting.
-impl From<usize> for PoolConfig {
+impl From<usize> for ThreadPoolConfig {
     fn from(threads: usize) -> Self {
         Self::new(threads)
     }
@@ -106,13 +106,13 @@ fn read_key(path: &Path) -> std::io::Result<Vec<u8>> {
 
 /// Declares each setting once: its field, its default and its setter.
 macro_rules! settings {
-    ($($(#[doc = $doc:literal])* $name:ident: $kind:ty = $default:expr $(, with $format:literal)?;)*) => {
+    ($($(#[doc = $doc:literal])* $name:ident: $kind:ty = $default:expr $(, with $format:literal)? $(, from $given:ty => $convert:expr)?;)*) => {
         /// An engine's settings. Start from `default()` and chain the setters, or load them as JSON.
         #[derive(Clone, Debug, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct Config {
             $($(#[serde(with = $format)])? pub(crate) $name: $kind,)*
-            pub(crate) pools: BTreeMap<String, PoolConfig>,
+            pub(crate) pools: BTreeMap<String, ThreadPoolConfig>,
             #[serde(skip)]
             pub(crate) spawner: Spawner,
             #[serde(skip)]
@@ -126,19 +126,29 @@ macro_rules! settings {
         }
 
         impl Config {$(
-            $(#[doc = $doc])*
-            #[must_use]
-            pub fn $name(mut self, $name: $kind) -> Self {
-                self.$name = $name;
-                self
-            }
+            setter!($(#[doc = $doc])* $name: $($given => $convert,)? $kind);
         )*}
+    };
+}
+
+macro_rules! setter {
+    ($(#[doc = $doc:literal])* $name:ident: $kind:ty) => {
+        setter!($(#[doc = $doc])* $name: $kind => std::convert::identity, $kind);
+    };
+    ($(#[doc = $doc:literal])* $name:ident: $given:ty => $convert:expr, $kind:ty) => {
+        $(#[doc = $doc])*
+        #[must_use]
+        pub fn $name(mut self, $name: $given) -> Self {
+            self.$name = $convert($name);
+            self
+        }
     };
 }
 
 settings! {
     /// The time that a call has unless it says otherwise; `None` is no limit. 60 s.
-    call_timeout: Option<Duration> = Some(Duration::from_secs(60)), with "humantime_serde";
+    call_timeout: Option<Duration> = Some(Duration::from_secs(60)), with "humantime_serde",
+        from impl Into<Option<Duration>> => Into::into;
     /// How long a transfer may go without progress. 10 s.
     stall_timeout: Duration = Settings::default().stall_timeout, with "humantime_serde";
     /// How long a new connection may take to open. 30 s.
@@ -148,18 +158,18 @@ settings! {
     /// How long shutdown waits for work that is under way. 10 s.
     shutdown_timeout: Duration = Duration::from_secs(10), with "humantime_serde";
     /// How the driving thread waits. Adaptive.
-    waiting: Waiting = Waiting::Adaptive;
+    waiting: WaitStrategy = WaitStrategy::Adaptive;
     /// Whether a thread is started that drives the engine. Off.
     progress_thread: bool = false;
     /// The CPUs that the progress thread is kept on. Any.
-    progress_cpus: Vec<usize> = Vec::new();
+    progress_cpus: Vec<usize> = Vec::new(), from impl IntoIterator<Item = usize> => Vec::from_iter;
     /// Whether a listening engine also listens on `sm`, which local peers then use. Off.
     auto_sm: bool = false;
     /// Where an address names no host, the subnet whose interface to use, as `10.1.0.0/16`. None.
-    ip_subnet: Option<String> = None;
+    ip_subnet: Option<String> = None, from &str => |subnet: &str| Some(subnet.into());
     /// A file with the secret that peers have to prove. Without one, it is the environment variable
     /// `CALORIS_KEY` if that is set. None.
-    key_file: Option<PathBuf> = None;
+    key_file: Option<PathBuf> = None, from impl Into<PathBuf> => |path| Some(Into::into(path));
     /// Whether `sm` connects to and accepts processes of other users. Off.
     allow_other_users: bool = false;
     /// Whether peers can read only what they hold descriptors of, at the price of direct reads and
@@ -186,7 +196,7 @@ settings! {
     /// Whether registering memory faults its pages in and locks them, as an RDMA card does. Off.
     pin: bool = false;
     /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
-    libfabric: PathBuf = Settings::default().libfabric;
+    libfabric: PathBuf = Settings::default().libfabric, from impl Into<PathBuf> => Into::into;
     /// The bytes that cached registrations may cover. 1 GiB.
     cache_bytes: usize = Budgets::default().cache_bytes;
     /// How many registrations may be cached; 0 turns the cache off. 4096.
@@ -206,7 +216,7 @@ impl Config {
     /// Adds a pool that is made with the engine. It takes the place of what
     /// [`Engine::thread_pool`](crate::Engine::thread_pool) says for that name.
     #[must_use]
-    pub fn pool(mut self, name: &str, pool: impl Into<PoolConfig>) -> Self {
+    pub fn thread_pool(mut self, name: &str, pool: impl Into<ThreadPoolConfig>) -> Self {
         self.pools.insert(name.into(), pool.into());
         self
     }

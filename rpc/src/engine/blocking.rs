@@ -14,23 +14,23 @@ use super::seat::Role;
 use super::signal::Signal;
 use super::turn::{Batch, Driving, is_worker};
 use super::{Engine, Shared};
-use crate::{Error, ErrorKind, Result, Waiting};
+use crate::{Error, ErrorKind, Result, WaitStrategy};
 
 impl Engine {
     /// Drives the engine on this thread until it has shut down. Threads that wait meanwhile sleep.
     ///
-    /// Fails as [`ErrorKind::WouldBlock`] inside a handler.
+    /// Fails as [`ErrorKind::WouldDeadlock`] inside a handler.
     pub fn serve(&self) -> Result<()> {
         self.check_may_drive()?;
-        self.ready();
-        self.shared.run_until(self.shared.role(Role::Server), pin!(self.shared.closed()))
+        self.mark_ready();
+        self.shared.run_until(self.shared.role(Role::Server), pin!(self.shared.closed()))?
     }
 
     /// Starts the one thread that drives the engine from now on, unless it has one. The thread comes
     /// from the configured spawner, and ends with the engine.
     pub fn start_progress_thread(&self) -> Result<()> {
         self.shared.check_process()?;
-        self.ready();
+        self.mark_ready();
         self.start_driver()
     }
 
@@ -39,7 +39,7 @@ impl Engine {
         if shared.has_progress_thread.swap(true, Relaxed) {
             return Ok(());
         }
-        let drive = move || shared.run_until(Role::Server, pin!(shared.closed()));
+        let drive = move || shared.run_until(Role::Server, pin!(shared.closed()))?;
         let started = config.spawner.spawn("caloris-progress", &config.progress_cpus, drive);
         started.inspect_err(|_| self.shared.has_progress_thread.store(false, Relaxed))
     }
@@ -49,7 +49,7 @@ impl Engine {
     /// Until then, or until 5 s after the last registration, a listening engine keeps requests that
     /// have no handler rather than refusing them.
     #[inline]
-    pub fn ready(&self) {
+    pub fn mark_ready(&self) {
         if !self.shared.is_ready.load(Relaxed) {
             self.shared.lock().set_ready();
             self.shared.is_ready.store(true, Relaxed);
@@ -59,7 +59,7 @@ impl Engine {
     /// Runs `future` on this thread, and drives the engine meanwhile unless another thread does.
     ///
     /// The calls that one poll of the future starts are sent together. Fails as
-    /// [`ErrorKind::WouldBlock`] on a thread that is driving an engine already.
+    /// [`ErrorKind::WouldDeadlock`] on a thread that is driving an engine already.
     pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
         self.shared.wait(pin!(future.into_future()))
     }
@@ -67,11 +67,11 @@ impl Engine {
     /// Does the work that is ready, waiting up to `timeout` for some. Returns whether there was any.
     ///
     /// Handlers run on this thread, inside this call. If another thread is driving, this one only
-    /// waits. Fails as [`ErrorKind::WouldBlock`] inside a handler.
+    /// waits. Fails as [`ErrorKind::WouldDeadlock`] inside a handler.
     pub fn progress(&self, timeout: Duration) -> Result<bool> {
         self.check_may_drive()?;
         let _driving = Driving::begin()?;
-        self.ready();
+        self.mark_ready();
         let until = if timeout.is_zero() { Time::ZERO } else { self.shared.now() + timeout };
         Ok(Signal::with(|signal| {
             let mut visit = Visit::new(&self.shared, signal, self.shared.role(Role::Waiter));
@@ -95,7 +95,7 @@ impl Engine {
     pub fn prepare_wait(&self) -> Option<Duration> {
         let now = self.shared.now();
         match self.shared.prepare_wait(now) {
-            _ if self.shared.config.waiting == Waiting::Spin => Some(Duration::ZERO),
+            _ if self.shared.config.waiting == WaitStrategy::Spin => Some(Duration::ZERO),
             Wait::Busy => Some(Duration::ZERO),
             Wait::Until(deadline) => deadline.left(now),
         }
@@ -110,7 +110,7 @@ impl Engine {
         self.shared.check_process()?;
         match is_worker() {
             true => Err(Error::new(
-                ErrorKind::WouldBlock,
+                ErrorKind::WouldDeadlock,
                 "a pool's worker cannot drive an engine; use another thread",
             )),
             false => Ok(()),

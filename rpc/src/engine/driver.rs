@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use caloris_fabric::{Events, Lookout, Time, Wait};
+use caloris_fabric::__private::Lookout;
+use caloris_fabric::{Events, Time, Wait};
 
 use super::Shared;
 use super::patience::{Patience, Pause};
 use super::seat::Role;
 use super::signal::Signal;
 use super::turn::Batch;
-use crate::Waiting;
+use crate::WaitStrategy;
 use crate::protocol::{Later, Work};
 
 /// What a driver works with. It is kept, so that a step allocates nothing.
@@ -87,7 +88,8 @@ impl<'a> Visit<'a> {
                 Pause::Sleep => {
                     kit.lookout.dismiss();
                     self.sleep(now, until);
-                    now = self.shared.now();
+                    let before = std::mem::replace(&mut now, self.shared.now());
+                    self.kit.iter_mut().for_each(|kit| kit.patience.slept(now - before));
                 }
             }
         }
@@ -153,7 +155,7 @@ impl Drop for Visit<'_> {
 }
 
 impl Kit {
-    pub fn new(waiting: Waiting) -> Box<Self> {
+    pub fn new(waiting: WaitStrategy) -> Box<Self> {
         Box::new(Self {
             events: Events::new(),
             work: Vec::new(),

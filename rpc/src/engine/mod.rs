@@ -2,6 +2,7 @@
 
 mod blocking;
 mod driver;
+mod group;
 mod hooks;
 mod operation;
 mod patience;
@@ -11,6 +12,8 @@ mod shutdown;
 mod signal;
 mod sleep;
 mod tasks;
+#[cfg(feature = "tokio")]
+mod tokio;
 mod turn;
 
 use std::fmt;
@@ -19,6 +22,7 @@ use std::sync::Arc;
 
 use caloris_fabric::{Address, Endpoint};
 
+pub use self::group::EngineGroup;
 pub use self::hooks::Hook;
 pub(crate) use self::operation::Operation;
 pub(crate) use self::shared::Shared;
@@ -42,8 +46,19 @@ mod sync {
 ///
 /// It starts no thread. Work happens while some thread is in [`serve`](Self::serve),
 /// [`progress`](Self::progress), [`block_on`](Self::block_on) or a `wait`. Clones refer to the
-/// same engine, and dropping the last one closes it at once; [`shutdown`](Self::shutdown) is the
-/// gentle way.
+/// same engine. Dropping the last clone and the last [`Peer`] closes it at once, and
+/// [`shutdown`](Self::shutdown) is the gentle way. A handler that captures either keeps the engine
+/// open until a shutdown; what comes from a [`Request`](crate::Request) does not.
+///
+/// ```
+/// const SUM: caloris::Rpc<(i32, i32), i32> = caloris::Rpc::new("sum");
+///
+/// let engine = caloris::Engine::listen("tcp://127.0.0.1")?;
+/// engine.handle(SUM, |(a, b)| a + b)?;
+/// let myself = engine.peer(engine.address().unwrap())?;
+/// assert_eq!(myself.call(SUM, &(2, 3)).wait()?, 5);
+/// # engine.shutdown().wait()
+/// ```
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) shared: Arc<Shared>,
@@ -79,7 +94,7 @@ impl Engine {
     /// Like [`Engine::new`], with other settings.
     pub fn new_with(transport: &str, config: Config) -> Result<Self> {
         config.check()?;
-        Self::around(Endpoint::new(&transport.parse()?, config.for_fabric()?)?, config)
+        Self::around(Endpoint::new(&Address::of_peer(transport)?, config.for_fabric()?)?, config)
     }
 
     /// Like [`Engine::listen`], with other settings.
@@ -150,7 +165,7 @@ impl Engine {
     ///
     /// Fails if the address is malformed or does not resolve. Blocks only to resolve a host name.
     pub fn peer(&self, address: &str) -> Result<Peer> {
-        Ok(Peer::new(self.clone(), Target::at(&address.parse::<Address>()?)?))
+        Ok(Peer::new(self.clone(), Target::at(&Address::of_peer(address)?)?))
     }
 
     /// Runs `calls`, and sends all the calls that it starts together, when it returns.

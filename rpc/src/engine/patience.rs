@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use caloris_fabric::Time;
 
-use crate::Waiting;
+use crate::WaitStrategy;
 
 /// Longer than a round trip, and than waking a peer that sleeps.
 const SPIN_FOR_REQUEST: Duration = Duration::from_micros(100);
@@ -13,6 +13,7 @@ const SPIN_FOR_ANSWER: Duration = Duration::from_millis(1);
 const YIELD_EVERY: Duration = Duration::from_micros(50);
 /// A yield that takes this long has let another thread run.
 const YIELD_TAKEN: Duration = Duration::from_nanos(2500);
+const NEEDLESS_SLEEP: Duration = Duration::from_micros(20);
 /// So many spins in a row may fail before that counts.
 const GRACE: u32 = 2;
 /// After spins that fail, it tries again within 2^this sleeps.
@@ -35,7 +36,7 @@ pub(super) enum Pause {
 /// Spins while that pays. It yields when the peer needs this very CPU, and sleeps when work is rare.
 #[derive(Debug, Default)]
 pub(super) struct Patience {
-    waiting: Waiting,
+    waiting: WaitStrategy,
     spin: Option<Spin>,
     next_yield: Time,
     /// The last yield let another thread run.
@@ -60,7 +61,7 @@ struct Spin {
 }
 
 impl Patience {
-    pub fn new(waiting: Waiting) -> Self {
+    pub fn new(waiting: WaitStrategy) -> Self {
         Self { waiting, ..Self::default() }
     }
 
@@ -86,9 +87,9 @@ impl Patience {
     #[inline]
     pub fn pause(&mut self, now: Time, expects_answer: bool) -> Pause {
         let spin = match (self.waiting, self.spin) {
-            (Waiting::Spin, _) => return Pause::Spin,
+            (WaitStrategy::Spin, _) => return Pause::Spin,
             (_, Some(spin)) => spin,
-            (Waiting::Adaptive, None) if !self.is_idle && now >= self.calm_until => {
+            (WaitStrategy::Adaptive, None) if !self.is_idle && now >= self.calm_until => {
                 let span = if expects_answer { SPIN_FOR_ANSWER } else { SPIN_FOR_REQUEST };
                 self.next_yield = now + YIELD_EVERY;
                 let is_owed = self.sleeps_owed > 0 && !self.is_spending;
@@ -121,6 +122,13 @@ impl Patience {
     fn sleep(&mut self) -> Pause {
         (self.spin, self.is_idle) = (None, true);
         Pause::Sleep
+    }
+
+    /// A sleep that ends at once was a mistake, as when a provider is moving bytes without a word.
+    pub fn slept(&mut self, span: Duration) {
+        if span < NEEDLESS_SLEEP {
+            (self.failures, self.sleeps_owed, self.is_idle) = (0, 0, false);
+        }
     }
 
     pub fn yielded(&mut self, before: Time, now: Time) {
@@ -165,7 +173,7 @@ mod tests {
 
     #[test]
     fn after_dense_work_it_spins_through_one_long_gap_but_not_for_ever() {
-        let patience = &mut Patience::new(Waiting::Adaptive);
+        let patience = &mut Patience::new(WaitStrategy::Adaptive);
         (0..1000).for_each(|_| patience.found_work());
         let at = |micros| Time::ZERO + Duration::from_micros(micros);
         let first_sleep = (0..).find(|micros| patience.pause(at(*micros), false) == Pause::Sleep);
@@ -174,7 +182,7 @@ mod tests {
 
     #[test]
     fn it_learns_which_pause_pays() {
-        let (patience, us) = (&mut Patience::new(Waiting::Adaptive), Duration::from_micros);
+        let (patience, us) = (&mut Patience::new(WaitStrategy::Adaptive), Duration::from_micros);
         assert_eq!(first_pauses(patience, us(30), us(1)), [10_000, 0, 0]);
         assert!(
             first_pauses(patience, us(500), us(1))[Pause::Sleep as usize] > 9_300,

@@ -110,7 +110,7 @@ impl Shared {
     pub(super) fn disown(self: &Arc<Self>) {
         std::mem::forget(Arc::clone(self));
         if let (Some(mut state), Err(why)) = (self.state.try_lock(), self.domain.check_process()) {
-            state.core.endpoint.shut_down(&why, &mut Events::new());
+            state.core.endpoint.shutdown(&why, &mut Events::new());
         }
     }
 

@@ -109,17 +109,18 @@ impl Shutdown {
     ///
     /// A handler must not wait: shutdown waits for the handler.
     pub fn wait(self) -> Result<()> {
-        Arc::clone(&self.engine.shared).wait(pin!(self))
+        Arc::clone(&self.engine.shared).wait(pin!(self))?
     }
 }
 
 impl Future for Shutdown {
-    type Output = ();
+    type Output = Result<()>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Self { engine, key } = self.get_mut();
+        engine.shared.check_process()?;
         let mut waker = cx.waker().clone();
-        let Some(waiters) = &mut *engine.shared.ending.0.lock() else { return Poll::Ready(()) };
+        let Some(waiters) = &mut *engine.shared.ending.0.lock() else { return Poll::Ready(Ok(())) };
         match key {
             Some(key) => std::mem::swap(&mut waiters[*key], &mut waker),
             None => *key = Some(waiters.insert(waker)),

@@ -53,7 +53,7 @@ impl Driving {
         match IS_DRIVING.replace(true) {
             false => Ok(Self(())),
             true => Err(Error::new(
-                ErrorKind::WouldBlock,
+                ErrorKind::WouldDeadlock,
                 "a blocking wait would stall the engine that this thread drives: use `.await` \
                  (in a handler, with `handle_async`), or run the handler on a pool with `handle_on`",
             )),

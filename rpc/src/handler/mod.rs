@@ -17,12 +17,13 @@ pub use self::request::Request;
 pub use self::responder::Responder;
 
 use self::responder::Duty;
+use crate::builtin::{STREAM_TURN, is_reserved};
 use crate::codec::{self, Depth, Encoded, Fingerprints, Input, Types};
 use crate::engine::Tasks;
 use crate::inspect::Meter;
 use crate::protocol::Phase;
 use crate::rpc::Name;
-use crate::{Engine, Error, Provider, Result, Rpc, ThreadPool, Value};
+use crate::{Engine, Error, ErrorKind, Provider, Result, Rpc, ThreadPool, Value};
 
 pub(crate) struct Handler {
     pub name: Name,
@@ -44,6 +45,11 @@ enum Body {
 }
 
 impl Handler {
+    /// Whether its requests only carry on a call that this side has in flight.
+    pub fn serves_during_shutdown(&self) -> bool {
+        self.name.text == STREAM_TURN
+    }
+
     #[inline]
     pub fn is_inline(&self) -> bool {
         matches!(self.body, Body::Inline(_))
@@ -91,6 +97,18 @@ impl Engine {
     ///
     /// **The closure is cloned for each call, captures and all.** Capture shared state in an `Arc`:
     /// a change to a plain capture is lost when the call ends.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// const RELAY: caloris::Rpc<u64, u64> = caloris::Rpc::new("relay");
+    ///
+    /// engine.handle_async(RELAY, async |request, value| {
+    ///     request.call(&request.caller(), caloris::builtin::PING, &value).await
+    /// })?;
+    /// assert_eq!(peer.call(RELAY, &7).wait()?, 7);
+    /// # engine.shutdown().wait()
+    /// ```
     pub fn handle_async<A: Value, R: Value, F>(
         &self,
         rpc: Rpc<A, R>,
@@ -114,6 +132,17 @@ impl Engine {
     }
 
     /// Serves `rpc` on a pool of threads. For work that blocks, such as disk I/O.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// const READ: caloris::Rpc<String, String> = caloris::Rpc::new("read");
+    ///
+    /// let disk = engine.thread_pool("disk", 2)?;
+    /// engine.handle_on(&disk, READ, |_request, path| Ok(std::fs::read_to_string(path)?))?;
+    /// assert_eq!(peer.call(READ, "/dev/null").wait()?, "");
+    /// # engine.shutdown().wait()
+    /// ```
     pub fn handle_on<A: Value, R: Value>(
         &self,
         pool: &ThreadPool,
@@ -127,6 +156,18 @@ impl Engine {
     }
 
     /// Serves `rpc` inline, and leaves the reply to a [`Responder`], which any thread can use later.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// const LATER: caloris::Rpc<u8, u8> = caloris::Rpc::new("later");
+    ///
+    /// engine.handle_deferred(LATER, |_request, value, responder| {
+    ///     std::thread::spawn(move || responder.reply(&(value + 1)));
+    /// })?;
+    /// assert_eq!(peer.call(LATER, &1).wait()?, 2);
+    /// # engine.shutdown().wait()
+    /// ```
     pub fn handle_deferred<A: Value, R: Value>(
         &self,
         rpc: Rpc<A, R>,
@@ -137,9 +178,10 @@ impl Engine {
 
     /// Removes the handler of `rpc`, and returns whether there was one. Requests that it has
     /// accepted still run.
-    pub fn remove<A, R>(&self, rpc: Rpc<A, R>) -> bool {
-        let removed = self.shared.lock().registry.remove(rpc.name);
-        removed.is_some()
+    pub fn remove_handler<A, R>(&self, rpc: Rpc<A, R>) -> bool {
+        let removed =
+            (!is_reserved(rpc.name())).then(|| self.shared.lock().registry.remove(rpc.name));
+        removed.flatten().is_some()
     }
 
     /// Removes all the handlers of a provider at once, and returns how many there were. Its own
@@ -147,10 +189,7 @@ impl Engine {
     pub fn remove_provider(&self, provider: Provider) -> usize {
         let mut core = self.shared.lock();
         let all = core.registry.all();
-        let is_its_own = |name: Name| {
-            name.id.provider == provider
-                && !(provider == Provider(0) && name.text.starts_with("caloris."))
-        };
+        let is_its_own = |name: Name| name.id.provider == provider && !is_reserved(name.text);
         let count = all
             .iter()
             .filter(|handler| is_its_own(handler.name))
@@ -168,6 +207,11 @@ impl Engine {
         body: Body,
     ) -> Result<()> {
         self.shared.check_process()?;
+        if is_reserved(rpc.name()) && !rpc.is_built_in {
+            let message =
+                format_args!("{}: names that begin with `caloris.` are reserved", rpc.name);
+            return Err(Error::new(ErrorKind::AlreadyRegistered, message));
+        }
         let fingerprints =
             self.shared.lock_with_fingerprints(rpc.is_checked.then(Types::of::<A, R>)).1;
         let signature = format!("{} -> {}", type_name::<A>(), type_name::<R>());

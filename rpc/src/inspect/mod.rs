@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::meter::Meter;
-use crate::{CacheStats, Engine, Provider, Result, ThreadPool, Traffic, TransportInfo};
+use crate::{CacheStatistics, Engine, Provider, Result, ThreadPool, Traffic, TransportInfo};
 
 /// What an engine has served, and the state of its pools and its cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct Statistics {
     /// Each pool of threads.
     pub pools: Vec<ThreadPoolStatistics>,
     /// The registration cache.
-    pub cache: CacheStats,
+    pub cache: CacheStatistics,
     /// The bytes that its transfers have moved.
     pub traffic: Traffic,
     /// What it holds now.
@@ -134,6 +134,9 @@ pub enum InFlightKind {
     Request,
     /// A pull or a push.
     Transfer,
+    /// Something that only the peer's later version knows.
+    #[serde(other)]
+    Other,
 }
 
 /// Everything that `caloris info` shows.
@@ -181,7 +184,7 @@ impl Engine {
         Statistics {
             rpcs: handlers.iter().map(|handler| handler.statistics()).collect(),
             pools: self.shared.pools.lock().iter().map(ThreadPool::statistics).collect(),
-            cache: self.cache_stats(),
+            cache: self.cache_statistics(),
             traffic,
             usage,
         }

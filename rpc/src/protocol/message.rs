@@ -10,6 +10,8 @@ use crate::{Error, ErrorKind, Provider};
 
 /// A longer value travels as bulk, and the message holds its descriptor.
 pub(crate) const MAX_INLINE: usize = 64 << 10;
+const _: () =
+    assert!(caloris_bulk::__private::LONGEST_COPIED >= MAX_INLINE, "a message is one piece");
 /// Roughly what a server spends on a waiting request besides its payload.
 const REQUEST_OVERHEAD: usize = 512;
 const MAX_ERROR_TEXT: usize = 4096;
@@ -64,7 +66,8 @@ pub(crate) enum Message<'a> {
 }
 
 /// The failures that travel. Each one's code is its position, and an unknown code is the first.
-const FAILURES: [ErrorKind; 11] = [
+const FAILURES: [ErrorKind; 12] = [
+    ErrorKind::Other,
     ErrorKind::Handler,
     ErrorKind::UnknownRpc,
     ErrorKind::UnknownProvider,

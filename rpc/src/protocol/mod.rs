@@ -20,9 +20,9 @@ use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 use std::time::Duration;
 
+use caloris_fabric::__private::{ByLink, Deadlines};
 use caloris_fabric::{
-    self as fabric, Address, ByLink, Deadlines, Endpoint, Event, Events, LinkId, Time, TransferId,
-    Wait,
+    self as fabric, Address, Endpoint, Event, Events, LinkId, Time, TransferId, Wait,
 };
 use slab::Slab;
 
@@ -314,7 +314,7 @@ impl Core {
         self.fail_all(&Error::shut_down());
         let mut events = Events::new();
         let why = fabric::Error::new(fabric::ErrorKind::PeerLost, Error::shut_down());
-        self.endpoint.shut_down(&why, &mut events);
+        self.endpoint.shutdown(&why, &mut events);
         self.absorb(&events, Time::ZERO, &mut Vec::new());
         let unserved = (std::mem::take(&mut self.ready), std::mem::take(&mut self.awaiting_budget));
         self.later.discard((events, unserved, std::mem::take(&mut self.registry)));

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
+use caloris_bulk::__private::without_address;
 use caloris_bulk::RemoteBulk;
 use caloris_fabric::{LinkId, PeerInfo, Time};
 
@@ -118,8 +119,11 @@ impl Core {
         now: Time,
         work: &mut Vec<Work>,
     ) -> Option<()> {
-        let handler = match self.phase {
-            Phase::Running => self.registry.route(&header).cloned(),
+        let handler = match (self.phase, self.registry.route(&header)) {
+            (Phase::Running, found) => found.cloned(),
+            (Phase::Draining, Ok(handler)) if handler.serves_during_shutdown() => {
+                Ok(Arc::clone(handler))
+            }
             _ => Err(Error::new(ErrorKind::ShutDown, "the peer is shutting down")),
         };
         let handler = match handler {
@@ -303,7 +307,7 @@ impl Core {
 /// The descriptor that stands in for a large value.
 pub(super) fn large_value(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
     // Without an address, a peer cannot make this side connect to a third party.
-    let remote = codec::decode::<RemoteBulk>(descriptor, Depth(4))?.without_address();
+    let remote = without_address(codec::decode(descriptor, Depth(4))?);
     match remote.len() {
         size if size > limit as u64 => {
             let message = format!(

@@ -16,10 +16,10 @@ pub(crate) use self::owner::Streams;
 pub(crate) use self::pipe::Pipe;
 pub use self::pull::PullChunks;
 pub use self::push::PushChunks;
-use crate::{RemoteBulk, Rpc};
+use crate::{Bytes, RemoteBulk, Rpc};
 
 /// The reply is the next buffer, which is empty at the end of an upload.
-const TURN: Rpc<Turn, RemoteBulk> = Rpc::new("caloris.stream.turn");
+const TURN: Rpc<Turn, RemoteBulk> = Rpc::new(crate::builtin::STREAM_TURN);
 
 #[derive(Serialize, Deserialize)]
 struct Turn {
@@ -37,6 +37,10 @@ pub struct RemoteStream {
     address: String,
     stream: u64,
     buffers: u8,
+    /// How many nanoseconds the holder waits for a turn.
+    patience: u64,
+    /// For later versions.
+    extra: Bytes,
 }
 
 /// A descriptor that can be moved in chunks: a [`RemoteBulk`] or a [`RemoteStream`].

@@ -67,13 +67,16 @@ impl Engine {
 impl<'a> Opened<'a> {
     fn new(engine: &'a Engine) -> Self {
         // Only an engine's first stream finds the name free.
-        let _ = engine.handle_deferred(TURN, |request, Turn { stream, returned }, responder| {
-            let owner = request.engine().shared.streams.0.lock().get(&stream).cloned();
-            match owner {
-                Some(owner) => drop(owner.unbounded_send((returned, responder))),
-                None => responder.fail("the stream has ended"),
-            }
-        });
+        let _ = engine.handle_deferred(
+            TURN.built_in(),
+            |request, Turn { stream, returned }, responder| {
+                let owner = request.engine().shared.streams.0.lock().get(&stream).cloned();
+                match owner {
+                    Some(owner) => drop(owner.unbounded_send((returned, responder))),
+                    None => responder.fail("the stream has ended"),
+                }
+            },
+        );
         // Whoever knows the id can use the stream, so it cannot be guessed.
         let (id, (sender, turns)) = (RandomState::new().hash_one(()), mpsc::unbounded());
         engine.shared.streams.0.lock().insert(id, sender);
@@ -142,6 +145,11 @@ impl<'a> Streaming<'a> {
             address,
             stream: opened.id,
             buffers: self.buffers,
+            patience: self
+                .timeout
+                .and_then(|span| span.as_nanos().try_into().ok())
+                .unwrap_or(u64::MAX),
+            extra: Default::default(),
         };
         let mut call = with(remote).timeout(None).into_future();
         loop {

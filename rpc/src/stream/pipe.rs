@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use caloris_fabric::PeerId;
 
@@ -33,6 +34,7 @@ pub(crate) struct Pipe {
 /// The owner of a stream, and the calls that ask it for pieces.
 struct Lender {
     peer: Peer,
+    patience: Duration,
     stream: u64,
     turns: VecDeque<PendingCall<RemoteBulk>>,
 }
@@ -75,9 +77,14 @@ impl Pipe {
             Kind::Stream(remote) => {
                 let peer = Peer::new(
                     pipe.engine.clone(),
-                    Target::owner(PeerId::from_bits(remote.owner), remote.address.parse().ok()),
+                    Target::owner(
+                        PeerId::from_bits(remote.owner),
+                        caloris_fabric::Address::of_peer(&remote.address).ok(),
+                    ),
                 );
-                pipe.lender = Some(Lender { peer, stream: remote.stream, turns: VecDeque::new() });
+                let patience = Duration::from_nanos(remote.patience);
+                pipe.lender =
+                    Some(Lender { peer, patience, stream: remote.stream, turns: VecDeque::new() });
                 (0..remote.buffers.max(1)).for_each(|_| pipe.turn(None));
             }
         }
@@ -86,10 +93,10 @@ impl Pipe {
 
     /// Asks the owner of a stream for another piece.
     pub(super) fn turn(&mut self, returned: Option<u64>) {
-        let Some(Lender { peer, stream, turns }) = &mut self.lender else { return };
+        let Some(Lender { peer, patience, stream, turns }) = &mut self.lender else { return };
         let call = peer.call(TURN, &Turn { stream: *stream, returned });
         let call = if let Some(parent) = &self.parent { call.on_behalf_of(parent) } else { call };
-        turns.push_back(call.timeout(self.engine.shared.config.call_timeout).into_future());
+        turns.push_back(call.timeout(*patience).into_future());
     }
 
     pub(super) fn check(&self) -> Result<()> {

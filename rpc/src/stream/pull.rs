@@ -16,7 +16,7 @@ pub struct PullChunks {
 }
 
 impl Engine {
-    /// Prepares to pull all of `from` through the buffers of `pool`.
+    /// Pulls all of `from` through the buffers of `pool`, as the chunks are asked for. Does not block.
     pub fn pull_chunks(&self, from: &impl Remote, pool: &BufferPool) -> PullChunks {
         PullChunks::new(Pipe::new(self, None, from, pool))
     }

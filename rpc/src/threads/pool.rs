@@ -11,7 +11,7 @@ use super::Spawner;
 use super::fair_queue::{FairQueue, Lane};
 use crate::engine::never_drive_on_this_thread;
 use crate::protocol::Phase;
-use crate::{Engine, Error, ErrorKind, PoolConfig, Result, ThreadPoolStatistics};
+use crate::{Engine, Error, ErrorKind, Result, ThreadPoolConfig, ThreadPoolStatistics};
 
 /// It is told whether it may run, or why not.
 type Job = Box<dyn FnOnce(Result<()>) + Send>;
@@ -32,7 +32,7 @@ struct Inner {
 struct State {
     /// `None` once closed.
     queue: Option<FairQueue<Job>>,
-    config: PoolConfig,
+    config: ThreadPoolConfig,
     threads: usize,
     busy: usize,
     done: u64,
@@ -42,7 +42,11 @@ struct State {
 impl Engine {
     /// The pool of that name. If the configuration or an earlier call has not made it, it is made
     /// as `config` says, which may be just a number of threads, and those are started.
-    pub fn thread_pool(&self, name: &str, config: impl Into<PoolConfig>) -> Result<ThreadPool> {
+    pub fn thread_pool(
+        &self,
+        name: &str,
+        config: impl Into<ThreadPoolConfig>,
+    ) -> Result<ThreadPool> {
         let config = config.into();
         config.check(name)?;
         let mut pools = self.shared.pools.lock();
@@ -50,7 +54,7 @@ impl Engine {
         if let Some(pool) = pools.iter().find(|pool| pool.name() == name) {
             return Ok(pool.clone());
         }
-        let (threads, config) = (config.threads, PoolConfig { threads: 0, ..config });
+        let (threads, config) = (config.threads, ThreadPoolConfig { threads: 0, ..config });
         let state = Mutex::new(State {
             queue: Some(FairQueue::default()),
             config,
@@ -83,7 +87,7 @@ impl ThreadPool {
     /// Starts more threads, through the engine's spawner.
     pub fn add_threads(&self, count: usize) -> Result<()> {
         for _ in 0..count {
-            let (pool, PoolConfig { threads, cpus, .. }) =
+            let (pool, ThreadPoolConfig { threads, cpus, .. }) =
                 (self.clone(), self.0.state.lock().config.clone());
             self.0
                 .spawner
@@ -164,7 +168,7 @@ impl ThreadPool {
     }
 
     /// Its name and settings, unless it has closed.
-    pub(crate) fn config(&self) -> Option<(String, PoolConfig)> {
+    pub(crate) fn config(&self) -> Option<(String, ThreadPoolConfig)> {
         let state = self.0.state.lock();
         state.queue.is_some().then(|| (self.0.name.clone(), state.config.clone()))
     }

@@ -165,7 +165,11 @@ impl Node {
         let mut expected = caloris::Usage::default();
         expected.connections = usage.connections;
         assert_eq!(usage, expected, "in flight: {:?}", self.engine.in_flight());
-        assert!(self.pool.stats().iter().all(|class| class.free == class.count), "{:?}", self.pool);
+        assert!(
+            self.pool.statistics().iter().all(|class| class.free == class.count),
+            "{:?}",
+            self.pool
+        );
         assert!(self.busy.is_empty(), "B4: a device never lets go");
     }
 }

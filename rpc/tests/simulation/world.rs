@@ -68,7 +68,7 @@ impl World {
         let (now, choice, other) =
             (self.network.now(), self.random.u8(..100), self.random.usize(..3));
         let other_id =
-            self.nodes[other].as_ref().map_or(PeerId::default(), |node| node.engine.id());
+            self.nodes[other].as_ref().map_or(PeerId::from_bits(0), |node| node.engine.id());
         let Some(node) = self.nodes[at].as_mut().filter(|node| !node.engine.is_closed()) else {
             if choice < 40 {
                 self.nodes[at] = Some(Node::start(ADDRESSES[at], &self.network, &self.ledger));

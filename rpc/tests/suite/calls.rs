@@ -195,7 +195,7 @@ fn each_provider_has_its_own_handlers() {
         ErrorKind::UnknownRpc,
         &["`gated` of provider 7"],
     );
-    assert!(sim.server.remove(ECHO.at(Provider(7))));
+    assert!(sim.server.remove_handler(ECHO.at(Provider(7))));
     fails(
         sim.finish(sim.peer.call(ECHO.at(Provider(7)), &1)),
         ErrorKind::UnknownProvider,
@@ -221,4 +221,15 @@ fn a_call_leaves_at_once_unless_it_is_in_a_batch() {
         calls
     });
     assert_eq!(arrived(), 3);
+}
+
+#[test]
+fn the_names_of_built_in_rpcs_can_be_neither_taken_nor_removed() {
+    let engine = Engine::new("sm").unwrap();
+    fails(
+        engine.handle(Rpc::<(), ()>::new("caloris.later"), drop),
+        ErrorKind::AlreadyRegistered,
+        &["reserved"],
+    );
+    assert!(!engine.remove_handler(caloris::builtin::PING));
 }

@@ -1,6 +1,6 @@
 //! Settings as JSON, and Margo's converted.
 
-use caloris::{Config, Engine, ErrorKind, PoolConfig, Waiting};
+use caloris::{Config, Engine, ErrorKind, ThreadPoolConfig, WaitStrategy};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -14,11 +14,11 @@ fn the_effective_configuration_loads_again() {
     let config = Config::default()
         .call_timeout(None)
         .stall_timeout(ms(1500))
-        .waiting(Waiting::Sleep)
-        .pool("disk", 0);
-    let engine = Engine::listen_with("tcp", config.ip_subnet(Some("127".into()))).unwrap();
+        .waiting(WaitStrategy::Sleep)
+        .thread_pool("disk", 0);
+    let engine = Engine::listen_with("tcp", config.ip_subnet("127")).unwrap();
     assert!(engine.address().unwrap().starts_with("tcp://127.0.0.1:"));
-    engine.thread_pool("meta", PoolConfig::new(1).max_queued(9)).unwrap();
+    engine.thread_pool("meta", ThreadPoolConfig::new(1).max_queued(9)).unwrap();
     engine.start_progress_thread().unwrap();
     let effective = value(&engine.config());
     assert_eq!(effective["pools"]["meta"], json!({ "threads": 1, "cpus": [], "max_queued": 9 }));

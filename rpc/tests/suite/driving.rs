@@ -6,7 +6,7 @@ use std::task::{Context, Wake};
 use std::thread;
 use std::time::Duration;
 
-use caloris::{Config, Engine, ErrorKind, Rpc, Waiting};
+use caloris::{Config, Engine, ErrorKind, Rpc, WaitStrategy};
 use futures::FutureExt;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
@@ -31,7 +31,7 @@ fn nothing_happens_until_somebody_drives(backend: Backend) {
 }
 
 fn waiters_hand_the_engine_over(backend: Backend) {
-    for waiting in [Waiting::Adaptive, Waiting::Sleep] {
+    for waiting in [WaitStrategy::Adaptive, WaitStrategy::Sleep] {
         let server = Server::with(&backend, Config::default().waiting(waiting));
         let (_engine, peer) = server.client_with(Config::default().waiting(waiting));
         thread::scope(|scope| {
@@ -139,7 +139,7 @@ fn a_blocking_wait_on_a_driving_thread_is_an_error_that_names_the_remedy() {
         errors
             .into_iter()
             .flatten()
-            .filter(|error| error.kind() == ErrorKind::WouldBlock)
+            .filter(|error| error.kind() == ErrorKind::WouldDeadlock)
             .map(|error| error.to_string())
             .collect()
     };

@@ -213,7 +213,7 @@ fn a_request_that_comes_before_its_handler_waits_for_it() {
     assert!(!early.has_ended() && !unknown.has_ended());
     server.handle(ECHO, |value| value).unwrap();
     assert_eq!(early.wait().unwrap(), 1);
-    server.ready();
+    server.mark_ready();
     fails(unknown.wait(), ErrorKind::UnknownRpc, &[]);
 }
 

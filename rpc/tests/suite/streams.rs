@@ -106,7 +106,7 @@ fn many_streams_share_a_pool_of_any_size(backend: Backend) {
             );
         };
         std::thread::scope(|scope| (0..6).for_each(|_| drop(scope.spawn(client))));
-        assert_eq!(pool.stats()[0].free, buffers);
+        assert_eq!(pool.statistics()[0].free, buffers);
     }
 }
 
@@ -139,7 +139,7 @@ fn either_side_of_a_stream_can_fail(backend: Backend) {
         ErrorKind::TimedOut,
         &["no progress for 20ms"],
     );
-    drive_until(&engine, || pool.stats()[0].free == 2);
+    drive_until(&engine, || pool.statistics()[0].free == 2);
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn chunks_are_pulled_ahead_within_the_window_while_one_is_in_use() {
     assert!(chunks.next().now_or_never().is_none());
     let in_use = sim.finish(chunks.next()).unwrap().unwrap();
     sim.settle();
-    assert!(*in_use == exposed[..10_000] && pool.stats()[0].free == 4);
+    assert!(*in_use == exposed[..10_000] && pool.statistics()[0].free == 4);
     let source = exposed.take_back();
     for chunk in source.chunks(10_000).skip(1).take(3) {
         assert!(
@@ -170,8 +170,27 @@ fn a_cancelled_call_gives_its_buffers_and_its_place_in_line_back() {
         (serve_chunks(&sim.server, 1), sim.client.expose(noise(200_000)).unwrap());
     let calls = [(); 2].map(|()| sim.peer.call(PULL, &exposed.remote()).start().unwrap());
     settle(&[&sim.server]);
-    assert_eq!((pool.stats()[0].free, pool.stats()[0].waiting), (0, 1));
+    assert_eq!((pool.statistics()[0].free, pool.statistics()[0].waiting), (0, 1));
     drop(calls);
     settle(&[&sim.server]);
-    assert_eq!((pool.stats()[0].free, pool.stats()[0].waiting), (1, 0));
+    assert_eq!((pool.statistics()[0].free, pool.statistics()[0].waiting), (1, 0));
+}
+
+#[test]
+fn an_upload_that_is_under_way_outlasts_the_start_of_a_shutdown() {
+    const MEASURE: Rpc<RemoteStream, usize> = Rpc::new("measure");
+    let server = Server::new(&Backend::real("sm").unwrap());
+    let buffers = server.buffer_pool(2, 256 << 10).unwrap();
+    let measure = async move |request: caloris::Request, stream| {
+        let (mut chunks, mut total) = (request.pull_chunks(&stream, &buffers), 0);
+        while let Some(chunk) = chunks.next().await? {
+            total += chunk.len();
+        }
+        Ok(total)
+    };
+    server.handle_async(MEASURE, measure).unwrap();
+    let (engine, peer) = server.client();
+    let upload = engine.upload(std::io::Read::take(std::io::repeat(7), 20 << 20));
+    let upload = upload.on_progress(|_| drop(engine.shutdown()));
+    assert_eq!(upload.call(|stream| peer.call(MEASURE, &stream)).unwrap(), 20 << 20);
 }

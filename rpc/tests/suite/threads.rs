@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::thread;
 
-use caloris::{Config, Engine, ErrorKind, Group, PoolConfig, Rpc};
+use caloris::{Config, Engine, EngineGroup, ErrorKind, Rpc, ThreadPoolConfig};
 
 use crate::backends::Backend;
 use crate::support::*;
@@ -20,7 +20,7 @@ fn here() -> String {
 #[test]
 fn a_foreign_spawner_that_starts_later_hosts_every_thread() {
     let (sender, bodies) = mpsc::channel();
-    let config = Config::default().progress_thread(true).pool("disk", 2);
+    let config = Config::default().progress_thread(true).thread_pool("disk", 2);
     let config = config.spawner(move |name, body| {
         sender.send((name.to_owned(), body)).map_err(|_| std::io::ErrorKind::BrokenPipe.into())
     });
@@ -52,7 +52,7 @@ fn a_foreign_spawner_that_starts_later_hosts_every_thread() {
 fn a_busy_pool_holds_up_no_other_and_refuses_beyond_its_queue() {
     let server = Server::new(&Backend::real("sm").unwrap());
     let (disk, meta) = (
-        server.thread_pool("disk", PoolConfig::new(1).max_queued(2)).unwrap(),
+        server.thread_pool("disk", ThreadPoolConfig::new(1).max_queued(2)).unwrap(),
         server.thread_pool("meta", 1).unwrap(),
     );
     server.handle_on(&disk, ON_POOL, |_, ()| Ok(here())).unwrap();
@@ -80,10 +80,10 @@ fn a_pools_threads_stay_on_its_cpus() {
         (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).collect::<Vec<_>>()
     };
     let (engine, last) = (Engine::new("sm").unwrap(), allowed().pop().unwrap());
-    let pool = engine.thread_pool("bound", PoolConfig::new(1).cpus([last])).unwrap();
+    let pool = engine.thread_pool("bound", ThreadPoolConfig::new(1).cpus([last])).unwrap();
     assert_eq!(engine.block_on(pool.run(allowed)).unwrap().unwrap(), [last]);
     fails(
-        engine.thread_pool("nowhere", PoolConfig::new(1).cpus([1 << 20])),
+        engine.thread_pool("nowhere", ThreadPoolConfig::new(1).cpus([1 << 20])),
         ErrorKind::InvalidConfig,
         &["`pools.nowhere.cpus`"],
     );
@@ -96,7 +96,7 @@ fn one_thread_drives_many_engines(backend: Backend) {
             .handle_async(WHERE, async |request, ()| request.sleep(ms(2)).await.map(|()| here()))
             .unwrap();
     }
-    let mut group = Group::new(engines.clone()).unwrap();
+    let mut group = EngineGroup::new(engines.clone()).unwrap();
     let driver = thread::Builder::new().name("group".into()).spawn(move || group.serve()).unwrap();
     let client = Engine::new(&backend.address).unwrap();
     let mut calls = client.call_set(3);

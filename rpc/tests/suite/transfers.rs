@@ -197,12 +197,12 @@ fn calls_keep_flowing_while_memory_is_pinned() {
         }
     };
     assert_eq!(echoes, 2);
-    let hit = sim.server.register(exposed.take_back().unwrap()).on(&pool).now_or_never();
+    let hit = sim.server.register_memory(exposed.take_back().unwrap()).on(&pool).now_or_never();
     assert!(hit.expect("a hit needs no pool").is_ok());
     std::thread::spawn(move || pool.work());
     assert_eq!(futures::executor::block_on(on_pool).unwrap().len(), 384 << 10);
     assert_eq!(
-        (sim.server.cache_stats().misses, sim.server.cache_stats().pinned_bytes),
+        (sim.server.cache_statistics().misses, sim.server.cache_statistics().pinned_bytes),
         (2, 768 << 10)
     );
 }

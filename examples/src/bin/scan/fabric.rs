@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use caloris::{Engine, Group, Rpc};
+use caloris::{Engine, EngineGroup, Rpc};
 
 /// A node answers with the addresses of its neighbours.
 pub const NEIGHBOURS: Rpc<(), Vec<String>> = Rpc::new("neighbours");
@@ -58,7 +58,7 @@ impl Topology {
                 request.sleep(delay).await.map(|()| answer)
             })?;
         }
-        let mut group = Group::new(engines)?;
+        let mut group = EngineGroup::new(engines)?;
         println!("{}", addresses.join(" "));
         Ok(group.serve()?)
     }

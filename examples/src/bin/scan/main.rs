@@ -68,7 +68,7 @@ fn scan(options: &Options, topology: &Topology, addresses: &[&str]) -> Result<()
     ] {
         // A new engine, so that each mode has to connect; and a pause, so that the last has closed.
         let engine =
-            Engine::new_with(addresses[0], Config::default().call_timeout(Some(options.timeout)))?;
+            Engine::new_with(addresses[0], Config::default().call_timeout(options.timeout))?;
         std::thread::sleep(Duration::from_millis(100));
         let started = Instant::now();
         let (map, seconds) = (walk(&engine, addresses[0])?, started.elapsed().as_secs_f64());

@@ -29,7 +29,7 @@ fn progress_bar(len: u64) -> Result<ProgressBar> {
 impl Client {
     pub fn new(address: &str, timeout: Duration) -> Result<Self> {
         // For a stream, the call's timeout limits the time without progress.
-        let engine = Engine::new_with(address, Config::default().call_timeout(Some(timeout)))?;
+        let engine = Engine::new_with(address, Config::default().call_timeout(timeout))?;
         let server = engine.peer(address)?;
         Ok(Self { store: StoreClient::new(server.clone()), engine, server, timeout })
     }

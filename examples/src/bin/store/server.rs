@@ -49,7 +49,7 @@ pub fn serve(options: &Options) -> anyhow::Result<()> {
         disk: engine.thread_pool("disk", 4)?,
     };
     let (copies, metadata) = (engine.thread_pool("copies", 4)?, engine.thread_pool("metadata", 2)?);
-    Arc::new(server).register(&engine, Provider(0), &copies, &metadata)?;
+    Arc::new(server).register(&engine, Provider(0), &metadata, &copies)?;
     options.address_file.iter().try_for_each(|file| engine.publish_address(file))?;
     println!("{}", engine.address().unwrap_or_default());
     Ok(engine.serve()?)

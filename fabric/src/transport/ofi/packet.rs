@@ -88,3 +88,26 @@ pub(super) fn decode(packet: &[u8]) -> Option<(Header, Body<'_>)> {
     };
     Some((header, body))
 }
+
+#[test]
+fn packets_stay_as_recorded() {
+    let header = Header { to: ConnectionId(0x0807_0605_0403_0201), offset: 9, consumed: 10 };
+    for (body, kind, rest) in [
+        (Body::Data(b"ab"), 1, &b"ab"[..]),
+        (Body::Connect(b"name"), 2, b"name"),
+        (Body::Probe(b"name"), 3, b"name"),
+        (Body::Ack, 4, b""),
+        (
+            Body::Page(3, DeviceKey { key: 4, address: 5 }),
+            5,
+            &[3, 4, 0, 0, 0, 0, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0],
+        ),
+        (Body::Close, 6, b""),
+        (Body::Unknown, 7, b""),
+    ] {
+        let (recorded, mut bytes) =
+            ([&[kind, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 0, 0, 10, 0, 0, 0], rest].concat(), Vec::new());
+        encode(header, body, &mut bytes);
+        assert_eq!((&bytes, decode(&recorded)), (&recorded, Some((header, body))));
+    }
+}

@@ -17,7 +17,8 @@ use slab::Slab;
 
 use self::node::Node;
 use self::wire::{End, Wire};
-use crate::{Bell, Domain, PeerId, Time};
+pub use crate::Time;
+use crate::{Bell, Domain, PeerId};
 
 /// A simulated network. Clones refer to the same one.
 #[derive(Clone)]

@@ -43,14 +43,14 @@ impl Note {
         bytes
     }
 
-    fn from_bytes([tag, low, high, address @ ..]: [u8; 11]) -> Option<Self> {
+    fn from_bytes([tag, low, high, address @ ..]: [u8; 11]) -> Self {
         let (number, address) = (u16::from_le_bytes([low, high]), u64::from_le_bytes(address));
         match tag {
-            0 => Some(Self::Doorbell),
-            1 => Some(Self::Rings),
-            2 => Some(Self::Share { kind: ShareKind::TablePage, number, address }),
-            3 => Some(Self::Share { kind: ShareKind::Arena, number, address }),
-            _ => None,
+            1 => Self::Rings,
+            2 => Self::Share { kind: ShareKind::TablePage, number, address },
+            3 => Self::Share { kind: ShareKind::Arena, number, address },
+            // A packet of a later version only wakes this side.
+            _ => Self::Doorbell,
         }
     }
 }
@@ -120,7 +120,5 @@ pub(super) fn receive(socket: &OwnedFd) -> Result<Option<(Note, Option<OwnedFd>)
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    let note =
-        Note::from_bytes(bytes).ok_or_else(|| Error::protocol("it does not speak caloris"))?;
-    Ok(Some((note, file)))
+    Ok(Some((Note::from_bytes(bytes), file)))
 }

@@ -1,6 +1,6 @@
-//! The byte string that the codec knows, and so need not copy when it is long.
+//! A byte string that a codec need not copy when it is long.
 //!
-//! serde shows a serializer only a slice. So the string and the codec meet in this thread's
+//! serde shows a serializer only a slice. So the string and a codec meet in this thread's
 //! `NEIGHBOUR`, and recognise each other by the slice's address.
 
 use std::borrow::Borrow;
@@ -11,9 +11,10 @@ use std::ops::{Deref, RangeBounds};
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::Buffer;
-use crate::protocol::MAX_INLINE;
+use super::{Buffer, Memory, Piece, sealed};
 
+/// A string up to this length is simply copied.
+pub const LONGEST_COPIED: usize = 64 << 10;
 /// A part keeps all of its message alive, so it has to be at least this fraction of it.
 const SMALLEST_SHARE: usize = 8;
 
@@ -28,7 +29,7 @@ thread_local! {
 /// receiver pulls it from where it lies, into a library buffer that it then refers to.
 ///
 /// ```
-/// let bytes = caloris::Bytes::from(vec![1, 2, 3]);
+/// let bytes = caloris_bulk::Bytes::from(vec![1, 2, 3]);
 /// assert_eq!(bytes.slice(1..), [2, 3][..]);
 /// ```
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -56,7 +57,7 @@ impl Bytes {
 }
 
 /// Runs `work`, during which parts of `bytes` are shared rather than copied.
-pub(super) fn sharing<T>(bytes: bytes::Bytes, work: impl FnOnce() -> T) -> T {
+pub fn sharing<T>(Bytes(bytes): Bytes, work: impl FnOnce() -> T) -> T {
     struct Restore(Option<bytes::Bytes>);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -70,8 +71,8 @@ pub(super) fn sharing<T>(bytes: bytes::Bytes, work: impl FnOnce() -> T) -> T {
 
 /// `part` without a copy, if it is a good part of what is being shared.
 #[inline(always)]
-pub(super) fn shared(part: &[u8]) -> Option<bytes::Bytes> {
-    if part.len() <= MAX_INLINE { None } else { find(part) }
+pub fn shared(part: &[u8]) -> Option<Bytes> {
+    if part.len() <= LONGEST_COPIED { None } else { find(part).map(Bytes) }
 }
 
 #[cold]
@@ -89,8 +90,8 @@ impl Serialize for Bytes {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.len() {
-            ..=MAX_INLINE => serializer.serialize_bytes(self),
-            _ => sharing(self.0.clone(), || serializer.serialize_bytes(self)),
+            ..=LONGEST_COPIED => serializer.serialize_bytes(self),
+            _ => sharing(self.clone(), || serializer.serialize_bytes(self)),
         }
     }
 }
@@ -113,7 +114,7 @@ impl<'de> Visitor<'de> for BytesVisitor {
 
     #[inline]
     fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Bytes, E> {
-        Ok(shared(bytes).map_or_else(|| Bytes::copy_from_slice(bytes), Bytes))
+        Ok(shared(bytes).unwrap_or_else(|| Bytes::copy_from_slice(bytes)))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut bytes: A) -> Result<Bytes, A::Error> {
@@ -176,10 +177,10 @@ impl From<Bytes> for Vec<u8> {
     }
 }
 
-/// The way to expose it.
-impl From<Bytes> for crate::SharedBuffer {
-    fn from(bytes: Bytes) -> Self {
-        Self::adopt(bytes)
+impl Memory for Bytes {}
+impl sealed::Read for Bytes {
+    fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
+        visit(Piece::anonymous(&**self));
     }
 }
 

@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use caloris_fabric::{Deadlines, Time};
+use caloris_fabric::__private::Deadlines;
+use caloris_fabric::Time;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use slab::Slab;
@@ -14,7 +15,7 @@ use crate::engine::check_may_block;
 use crate::{Engine, Result};
 
 /// Engines that one thread drives, sleeping on all at once. Those without work cost nothing.
-pub struct Group {
+pub struct EngineGroup {
     epoll: OwnedFd,
     /// Each is between `prepare_wait` and `finish_wait`, except while it has its turn.
     engines: Slab<Engine>,
@@ -22,7 +23,7 @@ pub struct Group {
     due: Vec<usize>,
 }
 
-impl Group {
+impl EngineGroup {
     /// A group of these engines. Each stays in it until it has closed.
     pub fn new(engines: impl IntoIterator<Item = Engine>) -> Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(std::io::Error::from)?;
@@ -91,14 +92,14 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for EngineGroup {
     fn drop(&mut self) {
         self.engines.iter().for_each(|(_, engine)| engine.finish_wait());
     }
 }
 
-impl fmt::Debug for Group {
+impl fmt::Debug for EngineGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group").field("engines", &self.engines.len()).finish()
+        f.debug_struct("EngineGroup").field("engines", &self.engines.len()).finish()
     }
 }
