@@ -29,7 +29,7 @@ fn threads_start_only_when_they_are_asked_for() {
         let (buffers, _lent_pool) =
             (engine.buffer_pool(1, 1 << 20).unwrap(), engine.thread_pool("lent", 0).unwrap());
         let pull = async move |request: caloris::Request, remote| {
-            Ok(Bytes::from_owner(request.pull(&remote, buffers.get(1 << 20).await?).await?))
+            Ok(Bytes::from(request.pull(&remote, buffers.get(1 << 20).await?).await?))
         };
         engine.handle_async(PULL, pull).unwrap();
         let exposed = engine.expose(vec![7u8; 1 << 20]).unwrap();

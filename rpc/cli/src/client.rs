@@ -45,7 +45,7 @@ impl Server {
         Ok(Info::from_json(&self.peer()?.call(INFO, &()).wait()?)?)
     }
 
-    pub fn shut_down(&self) -> Result<String> {
+    pub fn shutdown(&self) -> Result<String> {
         let peer = self.peer()?;
         peer.call(SHUTDOWN, &()).wait()?;
         Ok(format!("{peer} is shutting down\n"))

@@ -115,7 +115,7 @@ proptest! {
     #[test]
     fn whatever_decodes_survives_a_round_trip(bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => 0..3u8], 0..24)) {
         if let Ok(tree) = decode::<Tree>(&bytes, DEPTH) {
-            prop_assert_eq!(decode::<Tree>(&encode::<Tree>(&tree).unwrap().tail().to_vec(), DEPTH).unwrap(), tree);
+            prop_assert_eq!(decode::<Tree>(encode::<Tree>(&tree).unwrap().tail(), DEPTH).unwrap(), tree);
         }
     }
 }

@@ -181,7 +181,7 @@ fn two_names_with_one_hash_are_an_error() {
         ErrorKind::AlreadyRegistered,
         &["same hash", first.name(), second.name()],
     );
-    assert!(!sim.server.remove(second));
+    assert!(!sim.server.remove_handler(second));
     assert_eq!(sim.finish(sim.peer.call(first, &())).unwrap(), 1);
 }
 
