@@ -83,11 +83,7 @@ fn bulk_create_reports_every_mode_and_gives_advice() {
 #[test]
 fn an_idle_server_does_not_run() {
     for transport in ["sm", "tcp://127.0.0.1"] {
-        let mut server = bench()
-            .args(["serve", transport, "--die-with-parent"])
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut server = bench().args(["serve", transport]).stdout(Stdio::piped()).spawn().unwrap();
         let address =
             BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let peer = caloris::Engine::new(transport).unwrap().peer(&address).unwrap();

@@ -43,11 +43,12 @@ impl Extent {
         let local = ("local", self.local_offset, local_len);
         let remote = ("remote", self.remote_offset, remote.len());
         let (_, offset, size) = if direction == Direction::Pull { remote } else { local };
+        let hint = if self.len.is_none() { "; set `len` to move less than all" } else { "" };
         let len = self.len.unwrap_or(size.saturating_sub(offset));
         for (side, offset, size) in [remote, local] {
             if offset.checked_add(len).is_none_or(|end| end > size) {
                 let message = format!(
-                    "{len} bytes at offset {offset} reach past the end of the {side} memory, which has {size}"
+                    "{len} bytes at offset {offset} reach past the end of the {side} memory, which has {size}{hint}"
                 );
                 return Err(Error::new(ErrorKind::OutOfRange, message));
             }

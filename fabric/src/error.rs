@@ -140,7 +140,7 @@ impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         let (kind, message) = match fault {
             Fault::Revoked => {
-                (ErrorKind::Revoked, "the memory was revoked: its owner took it back")
+                (ErrorKind::Revoked, "the memory was revoked: its owner dropped it or took it back")
             }
             Fault::OutOfRange => {
                 (ErrorKind::OutOfRange, "the range reaches past the end of the exposed memory")

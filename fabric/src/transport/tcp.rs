@@ -77,7 +77,7 @@ fn moved(result: rustix::io::Result<usize>) -> Result<usize, Error> {
     match result {
         Ok(bytes) => Ok(bytes),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        Err(cause) => Err(Error::os(ErrorKind::PeerLost, "the connection failed", cause)),
+        Err(cause) => Err(Error::os(ErrorKind::PeerLost, "TCP", cause)),
     }
 }
 

@@ -207,3 +207,13 @@ fn shut_down_under_load(backend: &Backend) {
         );
     }
 }
+
+#[test]
+fn a_server_does_not_spin_while_it_drains() {
+    let config = Config::default().allow_shutdown(true).shutdown_timeout(ms(60_000));
+    let server = Puppet::server("sm", config);
+    let (_engine, peer) = server.connect();
+    let _held = peer.call(GATED, &1).start().unwrap();
+    peer.call(SHUTDOWN, &()).wait().unwrap();
+    eventually("it rests", || server.mostly_sleeps());
+}

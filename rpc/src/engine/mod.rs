@@ -63,7 +63,7 @@ mod sync {
 pub struct Engine {
     pub(crate) shared: Arc<Shared>,
     /// Absent from the handles that the engine itself holds, or it could never be dropped.
-    _owner: Option<Arc<Owner>>,
+    owner: Option<Arc<Owner>>,
 }
 
 struct Owner(Arc<Shared>);
@@ -107,7 +107,7 @@ impl Engine {
 
     fn around(endpoint: Endpoint, config: Config) -> Result<Self> {
         let shared = Arc::new(Shared::new(endpoint, config));
-        let engine = Self { _owner: Some(Arc::new(Owner(Arc::clone(&shared)))), shared };
+        let engine = Self { owner: Some(Arc::new(Owner(Arc::clone(&shared)))), shared };
         crate::builtin::register(&engine)?;
         for (name, pool) in &engine.shared.config.pools {
             engine.thread_pool(name, pool.clone())?;
@@ -121,7 +121,7 @@ impl Engine {
     /// A handle that does not keep the engine open.
     #[inline]
     pub(crate) fn unowned(shared: &Arc<Shared>) -> Self {
-        Self { shared: Arc::clone(shared), _owner: None }
+        Self { shared: Arc::clone(shared), owner: None }
     }
 
     /// The address that peers can use, if it listens.
@@ -135,6 +135,8 @@ impl Engine {
     }
 
     /// Writes the address to a file, so that a reader finds all of it or no file. Blocks.
+    ///
+    /// [`Engine::peer`] takes the file's text as it is. The file stays when the engine ends.
     pub fn publish_address(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, address) = (path.as_ref(), self.address());
         let address = address

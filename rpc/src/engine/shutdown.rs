@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::{Engine, Shared, Sleep};
-use crate::Result;
 use crate::protocol::Phase;
+use crate::{Error, ErrorKind, Result};
 
 /// The kernel does not tell when a socket has drained, so shutdown has to look.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
@@ -30,6 +30,8 @@ impl Default for Ending {
 pub struct Shutdown {
     engine: Engine,
     key: Option<usize>,
+    /// It was asked for through a request or a hook, which the shutdown itself waits for.
+    is_from_within: bool,
 }
 
 impl Engine {
@@ -57,7 +59,7 @@ impl Engine {
                 shared.close();
             });
         }
-        Shutdown { engine: self.clone(), key: None }
+        Shutdown { engine: self.clone(), key: None, is_from_within: self.owner.is_none() }
     }
 
     /// Whether the engine has finished shutting down.
@@ -100,14 +102,15 @@ impl Shared {
     }
 
     pub(super) fn closed(self: &Arc<Self>) -> Shutdown {
-        Shutdown { engine: Engine::unowned(self), key: None }
+        Shutdown { engine: Engine::unowned(self), key: None, is_from_within: false }
     }
 }
 
 impl Shutdown {
     /// Blocks until the engine has closed, driving it unless another thread does.
     ///
-    /// A handler must not wait: shutdown waits for the handler.
+    /// A handler must neither wait nor await, since shutdown waits for the handler. Through
+    /// [`Request::engine`](crate::Request::engine), that fails as [`ErrorKind::WouldDeadlock`].
     pub fn wait(self) -> Result<()> {
         Arc::clone(&self.engine.shared).wait(pin!(self))?
     }
@@ -117,7 +120,11 @@ impl Future for Shutdown {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { engine, key } = self.get_mut();
+        let Self { engine, key, is_from_within } = self.get_mut();
+        if *is_from_within {
+            let why = "shutdown waits for this handler: call `shutdown()` without waiting for it, and return";
+            return Poll::Ready(Err(Error::new(ErrorKind::WouldDeadlock, why)));
+        }
         engine.shared.check_process()?;
         let mut waker = cx.waker().clone();
         let Some(waiters) = &mut *engine.shared.ending.0.lock() else { return Poll::Ready(Ok(())) };

@@ -50,6 +50,9 @@ impl Request {
     }
 
     /// The time until the caller's deadline, or `None` if it has none.
+    ///
+    /// Give calls to others a little less, and there is time left to report which of them failed.
+    #[doc(alias = "deadline")]
     pub fn time_left(&self) -> Option<Duration> {
         self.ticket.envelope.deadline.left(self.engine.shared.now())
     }

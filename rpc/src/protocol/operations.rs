@@ -225,9 +225,9 @@ impl Core {
         }
     }
 
-    /// Whether a call, a transfer or a timer is under way.
+    /// Whether a call or a transfer is under way.
     pub fn expects_answer(&self) -> bool {
-        !self.ops.is_empty()
+        self.sent_calls > 0 || !self.transfers.is_empty()
     }
 
     pub fn next_deadline(&mut self) -> Time {

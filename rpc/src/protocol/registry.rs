@@ -65,7 +65,10 @@ impl Registry {
     #[cold]
     fn unknown(&self, provider: Provider) -> Error {
         match provider == Provider(0) || self.providers.contains_key(&provider) {
-            true => Error::new(ErrorKind::UnknownRpc, "the peer has no handler for this RPC"),
+            true => Error::new(
+                ErrorKind::UnknownRpc,
+                format_args!("the peer has no handler for this RPC in provider {provider}"),
+            ),
             false => Error::new(
                 ErrorKind::UnknownProvider,
                 format_args!("the peer has no provider {provider}"),

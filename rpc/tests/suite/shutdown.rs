@@ -122,3 +122,11 @@ fn a_hook_that_hangs_does_not_stop_the_shutdown() {
     sim.server.shutdown().wait().unwrap();
     assert!(sim.server.is_closed());
 }
+
+#[test]
+fn a_handler_that_awaits_the_shutdown_is_told_not_to() {
+    const STOP: Rpc<(), ()> = Rpc::new("stop");
+    let sim = Sim::new();
+    sim.server.handle_async(STOP, async |request, ()| request.engine().shutdown().await).unwrap();
+    fails(sim.finish(sim.peer.call(STOP, &())), ErrorKind::Handler, &["without waiting for it"]);
+}
