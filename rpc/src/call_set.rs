@@ -47,7 +47,8 @@ impl Engine {
     /// while let Some((number, reply)) = calls.wait_next()? {
     ///     assert_eq!(reply?, number);
     /// }
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     pub fn call_set<K, R>(&self, window: usize) -> CallSet<K, R> {
         CallSet {

@@ -30,7 +30,8 @@ impl Peer {
     /// let later = peer.call(PING, &1).timeout(std::time::Duration::from_secs(5)).start()?;
     /// assert_eq!(peer.call(PING, &2).wait()?, 2);
     /// assert_eq!(engine.block_on(async { later.await })??, 1);
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     #[inline]
     pub fn call<A: Value, R: Value>(

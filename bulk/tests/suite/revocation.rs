@@ -200,7 +200,8 @@ fn a_descriptor_dies_with_its_owner(backend: Backend) {
         // The successor cannot take the address, so the descriptor is made to name its own.
         wire.truncate(37);
         wire.extend(
-            bincode::serialize(&(world.owner.endpoint.address().unwrap().to_string(), "")).unwrap(),
+            bincode::serialize(&(world.owner.endpoint.address().unwrap().to_string(), "", ""))
+                .unwrap(),
         );
     }
     let _successor = world.owner.bulk.expose(noise(10_000, 2)).unwrap();

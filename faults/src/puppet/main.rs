@@ -9,6 +9,9 @@ use caloris::Engine;
 use caloris_faults::{Role, Script, service};
 
 fn main() {
+    // libfabric's sockets are not closed on `exec`, and other tests in the parent have some.
+    // SAFETY: nothing in this process owns a descriptor yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     let script =
         std::env::args().nth(1).expect("the fault tests start this program, with a script");
     let Script { role, address, config, handicaps } = serde_json::from_str(&script).unwrap();

@@ -41,7 +41,8 @@ impl Engine {
     /// let exposed = engine.expose_mut(vec![0u8; 3])?;
     /// engine.push(&exposed.remote(), vec![1u8, 2, 3]).wait()?; // It is usually a peer that does.
     /// assert_eq!(exposed.take_back()?, [1, 2, 3]);
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     #[inline]
     pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {

@@ -43,7 +43,8 @@ impl Engine {
     /// assert!(pool.try_get(4096)?.is_none());
     /// drop(buffer);
     /// assert!(pool.try_get(4096)?.is_some());
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     pub fn buffer_pool(&self, count: usize, size: usize) -> Result<BufferPool> {
         self.buffer_pool_set(&[(count, size)])

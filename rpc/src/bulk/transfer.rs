@@ -51,7 +51,8 @@ impl Engine {
     /// let remote = exposed.remote(); // It usually travels in a call.
     /// let copy = engine.pull(&remote, engine.buffer(100)?).remote_offset(50).len(100).wait()?;
     /// assert_eq!(copy[..], exposed.take_back()[50..150]);
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     pub fn pull<'a, M: MemoryMut>(&'a self, from: &'a RemoteBulk, into: M) -> Transfer<'a, M> {
         Transfer::new(&self.shared, "pull", Bulk::pull, from, into)

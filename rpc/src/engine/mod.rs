@@ -57,7 +57,8 @@ mod sync {
 /// engine.handle(SUM, |(a, b)| a + b)?;
 /// let myself = engine.peer(engine.address().unwrap())?;
 /// assert_eq!(myself.call(SUM, &(2, 3)).wait()?, 5);
-/// # engine.shutdown().wait()
+/// # engine.shutdown().wait()?;
+/// # Ok::<(), caloris::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Engine {

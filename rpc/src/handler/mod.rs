@@ -107,7 +107,8 @@ impl Engine {
     ///     request.call(&request.caller(), caloris::builtin::PING, &value).await
     /// })?;
     /// assert_eq!(peer.call(RELAY, &7).wait()?, 7);
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     pub fn handle_async<A: Value, R: Value, F>(
         &self,
@@ -141,7 +142,8 @@ impl Engine {
     /// let disk = engine.thread_pool("disk", 2)?;
     /// engine.handle_on(&disk, READ, |_request, path| Ok(std::fs::read_to_string(path)?))?;
     /// assert_eq!(peer.call(READ, "/dev/null").wait()?, "");
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     pub fn handle_on<A: Value, R: Value>(
         &self,
@@ -166,7 +168,8 @@ impl Engine {
     ///     std::thread::spawn(move || responder.reply(&(value + 1)));
     /// })?;
     /// assert_eq!(peer.call(LATER, &1).wait()?, 2);
-    /// # engine.shutdown().wait()
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
     /// ```
     pub fn handle_deferred<A: Value, R: Value>(
         &self,

@@ -129,8 +129,8 @@ impl Connection {
         self.inbox.shrink_to(1 << 10);
     }
 
-    /// Returns whether the packet shows that the connection is sound. After a loss none does, and a
-    /// probe never does: its sender may have given up since.
+    /// Returns whether the packet shows that the connection is sound. After a loss none does, and
+    /// what comes with a probe never does: its sender may have given up since.
     pub fn hear(&mut self, header: Header, body: Body<'_>) -> bool {
         if body == Body::Unknown {
             self.end(Error::new(
@@ -156,7 +156,7 @@ impl Connection {
             self.end(Error::hung_up());
         }
         self.is_established = true;
-        is_in_step && !matches!(body, Body::Probe(_))
+        is_in_step && !matches!(body, Body::Probe(_) | Body::Page(..))
     }
 
     fn take_data(&mut self, offset: u32, bytes: &[u8]) {
