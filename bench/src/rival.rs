@@ -33,6 +33,9 @@ pub struct Options {
     /// The client's CPU and the server's, as in 0,1
     #[arg(long)]
     cpus: Option<Cpus>,
+    /// Never sleep
+    #[arg(long)]
+    spin: bool,
     /// How long each workload runs
     #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
     time: Duration,
@@ -49,12 +52,20 @@ pub fn run(options: &Options) -> Result<()> {
         .map(|cpus| pin_to(if options.serve { cpus.server } else { cpus.client }))
         .transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    if options.spin {
+        // While a task keeps yielding, the runtime polls its sockets without waiting.
+        runtime.spawn(async {
+            loop {
+                tokio::task::yield_now().await
+            }
+        });
+    }
     if options.serve {
         return runtime.block_on(serve(options.framework));
     }
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let server = Helper::start(arguments.iter().map(String::as_str).chain(["--serve"]))?;
-    tokio::task::LocalSet::new().block_on(&runtime, call(options, server.address.parse()?))
+    runtime.block_on(call(options, server.address.parse()?))
 }
 
 async fn measure(options: &Options, echo: impl AsyncFn(u64) -> Result<u64>) -> Result<()> {
@@ -82,7 +93,7 @@ async fn call(options: &Options, server: SocketAddr) -> Result<()> {
             let workloads = measure(options, async |value| {
                 Ok(client.echo(tarpc::context::current(), value).await?)
             });
-            tokio::task::spawn_local(dispatch);
+            tokio::spawn(dispatch);
             workloads.await
         }
         Rival::Tonic => {
