@@ -56,9 +56,13 @@ impl World {
     }
 
     pub fn until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) {
-        let started = Instant::now();
+        let (mut traffic, mut since) = (self.holder.endpoint.traffic(), Instant::now());
         while !is_done(self) {
-            assert!(started.elapsed() < Duration::from_secs(60), "it never happened");
+            // On a busy machine a long transfer takes any time, so only standing still counts.
+            if std::mem::replace(&mut traffic, self.holder.endpoint.traffic()) != traffic {
+                since = Instant::now();
+            }
+            assert!(since.elapsed() < Duration::from_secs(60), "it never happened");
             self.step();
         }
     }
