@@ -37,16 +37,6 @@ pub(crate) fn sealed_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// Up to this length, `memcpy` uses vector instructions rather than `rep movsb`.
-const SHORT_COPY: usize = 2048;
-
-/// On AMD's processors `rep movsb` is several times slower if, within a page, the destination lies
-/// just ahead of the source. That is so for a page-aligned string behind its length.
-#[inline]
-fn is_awkward(from: usize, to: usize) -> bool {
-    (1..32).contains(&(to.wrapping_sub(from) % 4096))
-}
-
 impl Mapping {
     /// Fresh zeroed memory of this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
@@ -129,18 +119,10 @@ impl Mapping {
     #[inline]
     pub fn copy_out(&self, offset: usize, into: &mut [u8]) {
         assert!(self.contains(offset, into.len()));
-        let from = self.start.as_ptr().wrapping_add(offset);
         // SAFETY: the source is mapped, every byte value is valid, and no reference to it is
         // formed. `into` is an exclusive borrow, so it is not the source.
-        let copy = |at: usize, into: &mut [u8]| unsafe {
-            from.add(at).copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
-        };
-        if into.len() > SHORT_COPY && is_awkward(from.addr(), into.as_ptr().addr()) {
-            into.chunks_mut(SHORT_COPY)
-                .enumerate()
-                .for_each(|(index, part)| copy(index * SHORT_COPY, part));
-        } else {
-            copy(0, into);
+        unsafe {
+            self.start.add(offset).as_ptr().copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
         }
     }
 

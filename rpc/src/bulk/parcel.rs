@@ -9,6 +9,10 @@ use crate::engine::Shared;
 use crate::protocol::{MAX_INLINE, Ticket};
 use crate::{Bytes, Engine, Error, ErrorKind, RemoteBulk, Result};
 
+/// A value lands this far into its buffer. A copy is several times slower if, within a page, its
+/// destination lies just ahead of its source, as a page-aligned string behind its length would.
+const SKEW: usize = 2048;
+
 /// What stands in for a large value in its message.
 pub(crate) struct Parcel {
     pub descriptor: Encoded,
@@ -48,6 +52,7 @@ pub(crate) async fn fetch(
     parent: Option<&Ticket>,
 ) -> Result<Bytes> {
     let engine = Engine::unowned(shared);
-    let buffer = shared.bulk.uncleared_buffer(remote.len() as usize)?;
-    Ok(engine.pull(remote, buffer).on_behalf_of(parent).await?.into())
+    let buffer = shared.bulk.uncleared_buffer(SKEW + remote.len() as usize)?;
+    let buffer = engine.pull(remote, buffer).local_offset(SKEW).on_behalf_of(parent).await?;
+    Ok(Bytes::from(buffer).slice(SKEW..))
 }
