@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use futures::{StreamExt, future};
@@ -17,9 +17,9 @@ use tonic::codegen::{BoxFuture, Service, http};
 use tonic_prost::ProstCodec;
 
 use crate::measure::Samples;
-use crate::process::{Cpus, Helper, pin_to};
+use crate::process::{Helper, pin_to};
 use crate::report::{Report, Row};
-use crate::run::{IN_FLIGHT, check_echo, rate};
+use crate::run::{IN_FLIGHT, Method, check_echo, rate};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Rival {
@@ -30,29 +30,20 @@ enum Rival {
 #[derive(clap::Args)]
 pub struct Options {
     framework: Rival,
-    /// The client's CPU and the server's, as in 0,1
-    #[arg(long)]
-    cpus: Option<Cpus>,
-    /// Never sleep
-    #[arg(long)]
-    spin: bool,
-    /// How long each workload runs
-    #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
-    time: Duration,
-    /// Print one JSON object a line
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    method: Method,
     #[arg(long, hide = true)]
     serve: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     options
+        .method
         .cpus
         .map(|cpus| pin_to(if options.serve { cpus.server } else { cpus.client }))
         .transpose()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    if options.spin {
+    if options.method.spin {
         // While a task keeps yielding, the runtime polls its sockets without waiting.
         runtime.spawn(async {
             loop {
@@ -69,16 +60,18 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 async fn measure(options: &Options, echo: impl AsyncFn(u64) -> Result<u64>) -> Result<()> {
-    let (report, system) =
-        (Report::new("tcp", options.json, 2), format!("{:?}", options.framework).to_lowercase());
+    let (report, system) = (
+        Report::new("tcp", options.method.json, 2),
+        format!("{:?}", options.framework).to_lowercase(),
+    );
     let (mut samples, started) = (Samples::new(), Instant::now());
-    for value in (0..).take_while(|value| *value == 0 || started.elapsed() < options.time) {
+    for value in (0..).take_while(|value| *value == 0 || started.elapsed() < options.method.time) {
         let began = Instant::now();
         check_echo(value, echo(value).await?)?;
         samples.add(began.elapsed());
     }
     report.add(Row::new("latency", 8).with("system", &*system).times(&samples))?;
-    let calls = rate(options.time, IN_FLIGHT, echo).await?;
+    let calls = rate(options.method.time, IN_FLIGHT, echo).await?;
     report.add(Row::new("rate", 8).with("system", system).figure("calls_per_s", calls))
 }
 

@@ -25,21 +25,28 @@ pub struct Options {
     /// Measure against a server that `caloris-bench serve` runs there, instead of starting one
     #[arg(long, value_name = "ADDRESS", conflicts_with = "transport")]
     server: Option<String>,
-    /// The client's CPU and the server's, as in 0,1
-    #[arg(long)]
-    cpus: Option<Cpus>,
-    /// Never sleep
-    #[arg(long)]
-    spin: bool,
-    /// How long each workload runs
-    #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
-    time: Duration,
+    #[command(flatten)]
+    method: Method,
     /// Run only the workloads of this name; may be repeated
     #[arg(long, value_name = "WORKLOAD", value_parser = WORKLOADS)]
     only: Vec<String>,
+}
+
+/// How to measure, whichever framework it is.
+#[derive(clap::Args)]
+pub struct Method {
+    /// The client's CPU and the server's, as in 0,1
+    #[arg(long)]
+    pub cpus: Option<Cpus>,
+    /// Never sleep
+    #[arg(long)]
+    pub spin: bool,
+    /// How long each workload runs
+    #[arg(long, default_value = "800ms", value_parser = humantime::parse_duration)]
+    pub time: Duration,
     /// Print one JSON object a line
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 pub struct Client {
@@ -53,14 +60,18 @@ pub fn run(options: &Options) -> Result<()> {
     let address = match &options.server {
         Some(address) => address,
         None => {
-            let flags: &[&str] = if options.spin { &["--spin"] } else { &[] };
-            own_server =
-                Helper::server(&options.transport, options.cpus.map(|cpus| cpus.server), flags)?;
+            let flags: &[&str] = if options.method.spin { &["--spin"] } else { &[] };
+            own_server = Helper::server(
+                &options.transport,
+                options.method.cpus.map(|cpus| cpus.server),
+                flags,
+            )?;
             &own_server.address
         }
     };
-    options.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
-    let client = Client::connect(address, service::config(options.spin), options.time)?;
+    options.method.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
+    let client =
+        Client::connect(address, service::config(options.method.spin), options.method.time)?;
 
     let is_wanted =
         |name: &&str| options.only.is_empty() || options.only.iter().any(|only| only == name);
@@ -76,7 +87,7 @@ pub fn run(options: &Options) -> Result<()> {
         .collect();
     let report = Report::new(
         options.server.as_ref().unwrap_or(&options.transport),
-        options.json,
+        options.method.json,
         rows.len(),
     );
     report.heading(&format!("caloris at {address}"))?;
