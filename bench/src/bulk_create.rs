@@ -150,7 +150,7 @@ fn measure(options: &Options, server: &Helper, mode: Mode, size: usize) -> Resul
     }
     let engine = engine(options, mode)?;
     let pool = (mode == Mode::Pool)
-        .then(|| engine.buffer_pool(options.threads.into(), size))
+        .then(|| engine.buffer_pool(&[(options.threads.into(), size)]))
         .transpose()?;
     let cycle = |buffer: Buffer| {
         anyhow::Ok(engine.expose(buffer).map_err(caloris::Error::from)?.take_back())

@@ -103,7 +103,7 @@ impl Options {
         let flags: &[&str] = if waiting == WaitStrategy::Sleep { &["--sleep"] } else { &[] };
         let server = Helper::server(&self.transport, cpus.map(|cpus| cpus.server), flags)?;
         let client =
-            Client::connect(&server.address, Config::default().waiting(waiting), self.time)?;
+            Client::connect(&server.address, Config::default().wait_strategy(waiting), self.time)?;
         Ok((server, client))
     }
 }
@@ -131,8 +131,9 @@ fn on_threads<T: Sync>(
 fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result<()> {
     let total = |rates: Vec<f64>| rates.into_iter().sum::<f64>();
     let clients = |server: &Helper, count: usize, waiting| {
-        let connect =
-            |_| Client::connect(&server.address, Config::default().waiting(waiting), options.time);
+        let connect = |_| {
+            Client::connect(&server.address, Config::default().wait_strategy(waiting), options.time)
+        };
         (0..count.min(most_peers)).map(connect).collect::<Result<Vec<_>>>()
     };
     let (server, client) = options.pair(None, WaitStrategy::Adaptive)?;

@@ -151,13 +151,13 @@ fn serve_cold(engine: &Engine) -> caloris::Result<()> {
 }
 
 pub fn config(spin: bool) -> Config {
-    if spin { Config::default().waiting(WaitStrategy::Spin) } else { Config::default() }
+    if spin { Config::default().wait_strategy(WaitStrategy::Spin) } else { Config::default() }
 }
 
 pub fn serve(options: &Options) -> Result<()> {
     options.cpu.map(crate::process::pin_to).transpose()?;
     let config = if options.sleep {
-        Config::default().waiting(WaitStrategy::Sleep)
+        Config::default().wait_strategy(WaitStrategy::Sleep)
     } else {
         config(options.spin)
     };

@@ -5,7 +5,8 @@
 //! back. Memory moves into an exposure or a transfer and comes back out of it, so safe code cannot
 //! touch it meanwhile.
 //!
-//! This layer does not drive anything: its user polls a [`caloris_fabric::Endpoint`].
+//! This layer does not drive anything: its user polls a [`caloris_fabric::Endpoint`]. Unless its page
+//! says otherwise, a function can be called on any thread, runs on that thread, and does not block.
 
 mod cache;
 mod descriptor;

@@ -11,7 +11,10 @@ use crate::memory::{len_of, write_range};
 use crate::{Bulk, Memory, MemoryError, MemoryMut, RemoteBulk};
 
 /// Which bytes a transfer moves. The default is all of the source, to the start of the destination.
+///
+/// Start from `default()` and change fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Extent {
     /// Where they start in this side's memory.
     pub local_offset: u64,
@@ -124,13 +127,8 @@ impl<M: Memory> Transfer<M> {
     ) -> Self {
         let key = lent.exposure().expect("the memory was just exposed").key();
         let local = Place { key, offset: extent.local_offset };
-        let plan = fabric::Transfer {
-            direction,
-            local,
-            remote: remote.place(extent.remote_offset),
-            owner: remote.owner(),
-            len,
-        };
+        let there = remote.place(extent.remote_offset);
+        let plan = fabric::Transfer::new(direction, local, there, remote.owner(), len);
         Self { lent, plan: Some((plan, remote.clone())) }
     }
 

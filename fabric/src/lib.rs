@@ -2,7 +2,8 @@
 //!
 //! An [`Endpoint`] keeps *links* to its peers. A link carries messages, in order, and transfers
 //! between memory that the two sides have exposed in their [`Domain`]s. Nothing moves outside
-//! [`Endpoint::poll`] and [`Endpoint::flush`], and neither of them blocks.
+//! [`Endpoint::poll`] and [`Endpoint::flush`], and neither of them blocks. Unless its page says
+//! otherwise, a function runs on its caller's thread and does not block.
 //!
 //! ```
 //! use caloris_fabric::{Endpoint, Event, Events, Settings, Time};

@@ -128,7 +128,7 @@ impl Side {
         remote: Place,
         len: u64,
     ) {
-        let transfer = Transfer { direction, local, remote, owner: owner.owner, len };
+        let transfer = Transfer::new(direction, local, remote, owner.owner, len);
         self.endpoint.transfer(self.link.unwrap(), transfer).unwrap();
     }
 }

@@ -124,7 +124,7 @@ async fn mirror(request: Request, mut parcel: Parcel) -> Result<Parcel> {
 }
 
 pub fn register(engine: &Engine) -> Result<()> {
-    let (shared, pool) = (Shared::default(), engine.buffer_pool(POOL, CHUNK)?);
+    let (shared, pool) = (Shared::default(), engine.buffer_pool(&[(POOL, CHUNK)])?);
     engine.handle(ECHO, |value| value)?;
     engine.handle(DEPTH, |nest| {
         std::iter::successors(Some(&nest), |it| it.0.as_deref()).count() as u32

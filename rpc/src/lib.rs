@@ -1,4 +1,11 @@
 #![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+//!
+//! ## Reading these pages
+//!
+//! Unless its page says otherwise, a function can be called on any thread, runs on that thread,
+//! does not block, and does not panic. Handlers, hooks and wakers run on the thread that *drives*
+//! the engine; see [`Engine`]. Whatever fails returns an [`Error`], whose [`kind`](Error::kind) is
+//! for matching and whose text names the cause.
 #![forbid(unsafe_code)]
 
 pub mod builtin;

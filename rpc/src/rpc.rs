@@ -5,7 +5,6 @@ use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Bytes;
 use crate::codec::stable_hash;
 
 /// A remote procedure that takes an `A` and returns an `R`. Declare it as a constant that both
@@ -14,6 +13,10 @@ use crate::codec::stable_hash;
 /// ```
 /// const SUM: caloris::Rpc<(i32, i32), i32> = caloris::Rpc::new("sum");
 /// ```
+///
+/// For an encoding of your own, declare an `Rpc<Bytes, Bytes>`: [`Bytes`](crate::Bytes) travel as
+/// they are, behind their length.
+#[doc(alias = "raw")]
 pub struct Rpc<A, R> {
     pub(crate) name: Name,
     pub(crate) is_checked: bool,
@@ -76,13 +79,6 @@ impl<A, R> Rpc<A, R> {
     /// The name that it was declared with.
     pub const fn name(self) -> &'static str {
         self.name.text
-    }
-}
-
-impl Rpc<Bytes, Bytes> {
-    /// A procedure whose arguments and reply are plain bytes, for an encoding of your own.
-    pub const fn raw(name: &'static str) -> Self {
-        Self::new(name)
     }
 }
 

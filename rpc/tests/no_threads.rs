@@ -27,7 +27,7 @@ fn threads_start_only_when_they_are_asked_for() {
     {
         let engine = Engine::listen(&address).unwrap();
         let (buffers, _lent_pool) =
-            (engine.buffer_pool(1, 1 << 20).unwrap(), engine.thread_pool("lent", 0).unwrap());
+            (engine.buffer_pool(&[(1, 1 << 20)]).unwrap(), engine.thread_pool("lent", 0).unwrap());
         let pull = async move |request: caloris::Request, remote| {
             Ok(Bytes::from(request.pull(&remote, buffers.get(1 << 20).await?).await?))
         };

@@ -6,7 +6,7 @@ use caloris_bulk::Bytes;
 use caloris_bulk::{Buffer, Extent, Memory, RemoteBulk, SharedBuffer};
 
 use crate::backends::Backend;
-use crate::world::{World, noise};
+use crate::world::{World, extent, noise};
 
 on_every_backend!(
     each_kind_can_be_pulled_from_and_pushed_from,
@@ -19,14 +19,15 @@ on_every_backend!(
     a_small_pull_needs_no_owner,
 );
 
-const ALL: Extent = Extent { local_offset: 0, remote_offset: 0, len: None };
-
 fn each_kind_can_be_pulled_from_and_pushed_from(backend: Backend) {
     fn check<M: Memory>(world: &mut World, memory: M, bytes: &[u8]) {
         let exposed = world.owner.bulk.expose(memory).unwrap();
-        assert!(world.pull(&exposed.remote(), vec![0u8; bytes.len()], ALL).unwrap() == bytes);
+        assert!(
+            world.pull(&exposed.remote(), vec![0u8; bytes.len()], Extent::default()).unwrap()
+                == bytes
+        );
         let target = world.owner.bulk.expose_mut(vec![0u8; bytes.len()]).unwrap();
-        world.push(&target.remote(), exposed.take_back(), ALL).unwrap();
+        world.push(&target.remote(), exposed.take_back(), Extent::default()).unwrap();
         assert!(target.take_back().unwrap() == bytes);
     }
     let world = &mut World::new(backend);
@@ -53,8 +54,10 @@ fn numbers_travel_without_a_copy(backend: Backend) {
     let exposed = world.owner.bulk.expose(numbers.clone()).unwrap();
     let into = vec![0.0; numbers.len()];
     let address = into.as_ptr();
-    let buffer = world.pull(&exposed.remote(), Buffer::adopt_numbers(into), ALL).unwrap();
+    let mut buffer =
+        world.pull(&exposed.remote(), Buffer::adopt_numbers(into), Extent::default()).unwrap();
     assert_eq!(buffer.as_numbers(), Some(&numbers[..]));
+    assert_eq!(buffer.as_numbers_mut().as_deref(), Some(&numbers[..]));
     let pulled = buffer.into_inner::<Vec<u8>>().unwrap_err().into_inner::<Vec<f64>>().unwrap();
     assert_eq!((pulled.as_ptr(), &pulled), (address, &*exposed));
 }
@@ -76,10 +79,10 @@ fn segments_need_not_match(backend: Backend) {
         [(&[0, 7, 100_000][..], &[4096, 0][..]), (&[100], &[300_000]), (&[300_000], &[99, 1])]
     {
         let exposed = world.owner.bulk.expose_mut(cut(theirs, &bytes)).unwrap();
-        let extent = Extent { local_offset: 11, remote_offset: 200_001, len: Some(90_000) };
-        let pulled = world.pull(&exposed.remote(), cut(ours, &[0; 100_000]), extent).unwrap();
+        let middle = extent(11, 200_001, Some(90_000));
+        let pulled = world.pull(&exposed.remote(), cut(ours, &[0; 100_000]), middle).unwrap();
         assert!(pulled.concat() == [&[0; 11], &bytes[200_001..290_001], &[0; 9989]].concat());
-        world.push(&exposed.remote(), pulled, Extent { remote_offset: 5, ..extent }).unwrap();
+        world.push(&exposed.remote(), pulled, extent(11, 5, Some(90_000))).unwrap();
         assert!(
             exposed.take_back().unwrap().concat()
                 == [&bytes[..5], &bytes[200_001..290_001], &bytes[90_005..]].concat()
@@ -93,8 +96,8 @@ fn empty_things_succeed(backend: Backend) {
     let no_bytes = world.owner.bulk.expose(world.owner.bulk.buffer(0).unwrap()).unwrap();
     for remote in [no_segments.remote(), no_bytes.remote(), RemoteBulk::default()] {
         assert!(remote.is_empty());
-        assert_eq!(world.pull(&remote, vec![1u8], ALL).unwrap(), [1]);
-        assert!(world.push(&remote, Vec::<u8>::new(), ALL).unwrap().is_empty());
+        assert_eq!(world.pull(&remote, vec![1u8], Extent::default()).unwrap(), [1]);
+        assert!(world.push(&remote, Vec::<u8>::new(), Extent::default()).unwrap().is_empty());
     }
 }
 
@@ -103,9 +106,9 @@ fn a_narrowed_descriptor_reaches_only_its_part(backend: Backend) {
     for bytes in [noise(1000, 1), noise(100_000, 1)] {
         let exposed = world.owner.bulk.expose(bytes.clone()).unwrap();
         let part = exposed.remote().slice(100..).unwrap().slice(10..=19).unwrap();
-        assert_eq!(world.pull(&part, vec![0u8; 10], ALL).unwrap(), bytes[110..120]);
+        assert_eq!(world.pull(&part, vec![0u8; 10], Extent::default()).unwrap(), bytes[110..120]);
         assert!(part.slice(..11).is_none() && part.slice(11..).is_none());
-        assert!(world.pull(&part, vec![0u8; 11], Extent { len: Some(11), ..ALL }).is_err());
+        assert!(world.pull(&part, vec![0u8; 11], extent(0, 0, Some(11))).is_err());
     }
 }
 
@@ -128,13 +131,17 @@ fn borrowed_slices_are_exposed_only_within_their_scope(backend: Backend) {
     let (owner, source, mut target) =
         (world.owner.bulk.clone(), noise(100_000, 1), vec![0u8; 100_000]);
     let pulled = owner
-        .with_exposed(&source, |remote| world.pull(&remote, vec![0u8; 100_000], ALL).unwrap())
+        .with_exposed(&source, |remote| {
+            world.pull(&remote, vec![0u8; 100_000], Extent::default()).unwrap()
+        })
         .unwrap();
     let escaped = owner
-        .with_exposed_mut(&mut target, |remote| world.push(&remote, pulled, ALL).map(|_| remote))
+        .with_exposed_mut(&mut target, |remote| {
+            world.push(&remote, pulled, Extent::default()).map(|_| remote)
+        })
         .unwrap()
         .unwrap();
-    assert!(world.push(&escaped, vec![0u8; 100_000], ALL).is_err());
+    assert!(world.push(&escaped, vec![0u8; 100_000], Extent::default()).is_err());
     assert!(target == source);
 
     let mut escaped = RemoteBulk::default();
@@ -145,7 +152,7 @@ fn borrowed_slices_are_exposed_only_within_their_scope(backend: Backend) {
         })
     });
     assert!(std::panic::catch_unwind(scope).is_err());
-    assert!(world.push(&escaped, vec![0u8; 100_000], ALL).is_err());
+    assert!(world.push(&escaped, vec![0u8; 100_000], Extent::default()).is_err());
     assert!(target == source);
 }
 
@@ -155,7 +162,7 @@ fn a_small_pull_needs_no_owner(backend: Backend) {
     let [small, large] = exposed.each_ref().map(|exposed| {
         let received =
             bincode::deserialize(&bincode::serialize(&exposed.remote()).unwrap()).unwrap();
-        world.holder.bulk.pull(&received, vec![0u8; exposed.len()], ALL).unwrap()
+        world.holder.bulk.pull(&received, vec![0u8; exposed.len()], Extent::default()).unwrap()
     });
     assert!(small.is_done() && !large.is_done());
     assert!(small.finish::<caloris_bulk::Error>(Ok(())).unwrap() == noise(4096, 1));
@@ -174,7 +181,10 @@ fn a_mapped_file_is_registered_once_and_shared_by_many_exposures() {
     let exposed = [0, 1, 99_999]
         .map(|start| world.owner.bulk.expose(mapped.slice(start..start + 100_000)).unwrap());
     for exposed in &exposed {
-        assert!(world.pull(&exposed.remote(), vec![0u8; 100_000], ALL).unwrap() == ***exposed);
+        assert!(
+            world.pull(&exposed.remote(), vec![0u8; 100_000], Extent::default()).unwrap()
+                == ***exposed
+        );
     }
     assert_eq!(world.owner.bulk.cache_statistics().misses, 1);
 }
@@ -202,10 +212,10 @@ fn one_transfer_can_move_over_4_gib() {
             (World::new(Backend::real(address).unwrap()), vec![segment.clone(); 520]);
         let mut filled = if is_pull {
             let exposed = world.owner.bulk.expose(source).unwrap();
-            world.pull(&exposed.remote(), target.take().unwrap(), ALL).unwrap()
+            world.pull(&exposed.remote(), target.take().unwrap(), Extent::default()).unwrap()
         } else {
             let exposed = world.owner.bulk.expose_mut(target.take().unwrap()).unwrap();
-            world.push(&exposed.remote(), source, ALL).unwrap();
+            world.push(&exposed.remote(), source, Extent::default()).unwrap();
             exposed.take_back().unwrap()
         };
         assert!(

@@ -1,12 +1,12 @@
 //! Random sequences of operations, checked against a model made of plain vectors.
 
-use caloris_bulk::{Budgets, Buffer, ErrorKind, Exposed, ExposedMut, Extent, RemoteBulk};
+use caloris_bulk::{Budgets, Buffer, ErrorKind, Exposed, ExposedMut, RemoteBulk};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::backends::Backend;
-use crate::world::{World, noise};
+use crate::world::{World, extent, noise};
 
 on_every_backend!(any_sequence_of_operations_matches_the_model);
 
@@ -149,8 +149,7 @@ impl Model<'_> {
         let Descriptor { remote, rights, copy } = &self.descriptors[number];
         let start = start.index(Some(remote.len() as usize).filter(|len| *len > 0)?);
         let range = start..start + 1 + len.index(remote.len() as usize - start);
-        let extent =
-            Extent { local_offset: 0, remote_offset: start as u64, len: Some(range.len() as u64) };
+        let extent = extent(0, start as u64, Some(range.len() as u64));
         let live = self
             .objects
             .iter_mut()

@@ -3,7 +3,7 @@
 use caloris_bulk::{Budgets, Buffer, Error, ErrorKind, Extent, RemoteBulk};
 
 use crate::backends::Backend;
-use crate::world::{Node, World, noise};
+use crate::world::{Node, World, extent, noise};
 
 on_every_backend!(
     no_push_lands_after_the_memory_is_taken_back,
@@ -256,7 +256,7 @@ fn forgotten_and_dropped_transfers_do_no_harm(backend: Backend) {
 fn bad_ranges_name_their_side_and_return_the_memory(backend: Backend) {
     let mut world = World::new(backend);
     let exposed = world.owner.bulk.expose(vec![1u8; 100]).unwrap();
-    let extent = |local_offset, remote_offset, len| Extent { local_offset, remote_offset, len };
+
     for (extent, fault) in [
         (
             extent(0, 0, None),

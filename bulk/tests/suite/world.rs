@@ -10,6 +10,12 @@ use caloris_fabric::{Endpoint, Event, Events, Settings, TransferId};
 
 use crate::backends::Backend;
 
+pub fn extent(local_offset: u64, remote_offset: u64, len: Option<u64>) -> Extent {
+    let mut extent = Extent::default();
+    (extent.local_offset, extent.remote_offset, extent.len) = (local_offset, remote_offset, len);
+    extent
+}
+
 pub struct Node {
     pub endpoint: Endpoint,
     pub bulk: Bulk,

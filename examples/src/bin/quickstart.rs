@@ -24,7 +24,7 @@ struct Reverse {
 
 fn server(address: &str) -> Result<()> {
     let engine = Engine::listen(address)?;
-    let buffers = engine.buffer_pool(2, SIZE)?;
+    let buffers = engine.buffer_pool(&[(2, SIZE)])?;
     engine.handle(SUM, |(a, b)| a + b)?;
     engine.handle_async(REVERSE, async move |request, Reverse { from, to }| {
         let buffer = buffers.get(from.len() as usize).await?;

@@ -9,50 +9,12 @@ use super::frame::{Control, FlowId};
 use super::outbox::{Mark, Outbox};
 use crate::error::Fault;
 use crate::transport::Habits;
-use crate::{Error, ErrorKind, PeerId, Place, Time};
+use crate::{Direction, Error, ErrorKind, PeerId, Time, Transfer};
 
 /// How many transfers each side may have running on a link. It bounds what a peer can cost.
 const WINDOW: usize = 64;
 /// How often an owner that reads a long push says so.
 const REPORT_EVERY: Duration = Duration::from_millis(10);
-
-/// Which way the bytes go, seen from the side that starts the transfer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Direction {
-    /// From the peer's memory to this side's.
-    Pull,
-    /// From this side's memory to the peer's.
-    Push,
-}
-
-/// A copy between an exposure here and one in a peer.
-#[derive(Clone, Copy, Debug)]
-pub struct Transfer {
-    /// Which way the bytes go.
-    pub direction: Direction,
-    /// Where they start on this side.
-    pub local: Place,
-    /// Where they start in the peer.
-    pub remote: Place,
-    /// The endpoint that exposed `remote`. If the link leads elsewhere, the transfer fails.
-    pub owner: PeerId,
-    /// How many bytes there are.
-    pub len: u64,
-}
-
-/// The bytes that transfers have moved here, by the way that they took.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// Read straight from peers' memory.
-    pub read_bytes: u64,
-    /// Received through connections: always on `tcp`, and elsewhere for small pieces or where a
-    /// direct read is not possible.
-    pub received_bytes: u64,
-    /// Sent through connections, likewise.
-    pub sent_bytes: u64,
-}
 
 #[derive(Default)]
 pub(super) struct Flows {

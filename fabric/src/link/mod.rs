@@ -10,15 +10,16 @@ mod key;
 mod open;
 mod outbox;
 mod receive;
+mod transfer;
 
 use std::sync::Arc;
 
-pub use self::flows::{Direction, Traffic, Transfer};
 pub use self::frame::MAX_MESSAGE;
 pub use self::greeting::{Credentials, PeerInfo};
 pub(crate) use self::greeting::{Greeting, MAX_HELLO, Role};
 pub use self::key::SharedKey;
 pub(crate) use self::receive::ROOM_TO_READ;
+pub use self::transfer::{Direction, Traffic, Transfer};
 
 use self::flows::Flows;
 use self::open::Expected;

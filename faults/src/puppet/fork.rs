@@ -3,23 +3,46 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use caloris::{Config, Engine, ErrorKind, Result};
+use caloris::{Config, Engine, ErrorKind, Result, WaitStrategy};
 use caloris_faults::service::*;
-use caloris_faults::{connect, fails, pattern};
+use caloris_faults::{connect, eventually, fails, pattern};
 
 use crate::clients::check_transfers;
 
-/// Runs `child` in a forked child, which gets its own copy of `things`.
-fn in_child<T>(things: T, child: impl FnOnce(T)) -> T {
+/// Runs `child` in a forked child, which gets its own copy of `things`. Returns what it answers.
+fn forked<T>(things: T, child: impl FnOnce(T) -> bool) -> (T, bool) {
+    let mut status = 1;
     // SAFETY: the child has only this thread, and leaves by `_exit`.
     unsafe {
-        let (pid, mut status) = (libc::fork(), 1);
+        let pid = libc::fork();
         if pid == 0 {
-            libc::_exit(catch_unwind(AssertUnwindSafe(|| child(things))).is_err().into());
+            let answer = catch_unwind(AssertUnwindSafe(|| child(things))).unwrap_or(false);
+            libc::_exit((!answer).into());
         }
-        assert_eq!((libc::waitpid(pid, &mut status, 0), status), (pid, 0), "the child failed");
+        assert_eq!(libc::waitpid(pid, &mut status, 0), pid);
     }
+    (things, status == 0)
+}
+
+fn in_child<T>(things: T, child: impl FnOnce(T)) -> T {
+    let (things, has_passed) = forked(things, |things| {
+        child(things);
+        true
+    });
+    assert!(has_passed, "the child failed");
     things
+}
+
+/// A spinning driver nearly always holds its engine's lock, which a child would wait for for ever.
+fn check_a_held_lock() {
+    let config = Config::default().wait_strategy(WaitStrategy::Spin).progress_thread(true);
+    let engine = Engine::listen_with("tcp://127.0.0.1", config).unwrap();
+    let is_refused = || {
+        let panic = catch_unwind(AssertUnwindSafe(|| engine.in_flight())).err();
+        panic
+            .is_some_and(|panic| panic.downcast_ref::<&str>().is_some_and(|it| it.contains("fork")))
+    };
+    eventually("a child meets the lock", || forked((), |()| is_refused()).1);
 }
 
 pub fn run(address: &str, config: Config) {
@@ -63,4 +86,5 @@ pub fn run(address: &str, config: Config) {
     call.wait().unwrap();
     check_transfers(&engine, &server);
     connect(home.address().unwrap(), Config::default());
+    check_a_held_lock();
 }

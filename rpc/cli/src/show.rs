@@ -74,7 +74,7 @@ pub fn info(info: &Info) -> String {
         ],
     ];
     facts.extend(info.transports.iter().map(|transport| row![transport.name, describe(transport)]));
-    facts.extend(statistics.pools.iter().map(|pool| {
+    facts.extend(statistics.thread_pools.iter().map(|pool| {
         let load = format!(
             "{} threads, {} busy, {} queued, {} done, {} refused",
             pool.threads, pool.busy, pool.queued, pool.done, pool.refused

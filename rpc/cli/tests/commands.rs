@@ -75,8 +75,10 @@ fn a_server_is_pinged_inspected_and_shut_down() {
 
 #[test]
 fn a_server_has_one_thread_never_wakes_while_idle_and_stops_on_a_signal() {
-    let threaded =
-        scratch("threaded", br#"{"progress_thread": true, "pools": {"disk": {"threads": 2}}}"#);
+    let threaded = scratch(
+        "threaded",
+        br#"{"progress_thread": true, "thread_pools": {"disk": {"threads": 2}}}"#,
+    );
     for (signal, options, threads) in [
         (Signal::INT, &["sm"][..], 1),
         (Signal::TERM, &["tcp://127.0.0.1"], 1),

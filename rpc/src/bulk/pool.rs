@@ -33,12 +33,14 @@ pub struct GetBuffer {
 }
 
 impl Engine {
-    /// A pool of `count` library buffers of `size` bytes. Blocks to register them.
+    /// A pool with `count` library buffers of `size` bytes for each `(count, size)`.
+    ///
+    /// Blocks to register them. Fails if there are none, or if the process cannot map or pin them.
     ///
     /// ```
     /// # let engine = caloris::Engine::listen("sm")?;
     /// # let peer = engine.peer(engine.address().unwrap())?;
-    /// let pool = engine.buffer_pool(1, 1 << 20)?;
+    /// let pool = engine.buffer_pool(&[(1, 1 << 20)])?;
     /// let buffer = pool.get(4096).wait()?;
     /// assert!(pool.try_get(4096)?.is_none());
     /// drop(buffer);
@@ -46,12 +48,7 @@ impl Engine {
     /// # engine.shutdown().wait()?;
     /// # Ok::<(), caloris::Error>(())
     /// ```
-    pub fn buffer_pool(&self, count: usize, size: usize) -> Result<BufferPool> {
-        self.buffer_pool_set(&[(count, size)])
-    }
-
-    /// A pool with several sizes of buffers, given as `(count, size)`. Blocks to register them.
-    pub fn buffer_pool_set(&self, classes: &[(usize, usize)]) -> Result<BufferPool> {
+    pub fn buffer_pool(&self, classes: &[(usize, usize)]) -> Result<BufferPool> {
         Ok(BufferPool {
             shared: Arc::clone(&self.shared),
             pool: self.shared.bulk.buffer_pool(classes)?,

@@ -63,9 +63,11 @@ impl Config {
             )));
         }
         check_keys(&given, &Self::default(), "")?;
-        for (name, pool) in given.get("pools").and_then(Value::as_object).into_iter().flatten() {
+        for (name, pool) in
+            given.get("thread_pools").and_then(Value::as_object).into_iter().flatten()
+        {
             pool.as_object().map_or(Ok(()), |pool| {
-                check_keys(pool, &ThreadPoolConfig::default(), &format!("pools.{name}."))
+                check_keys(pool, &ThreadPoolConfig::default(), &format!("thread_pools.{name}."))
             })?;
         }
         // From the text, so that a key that is given twice is noticed.

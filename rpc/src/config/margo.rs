@@ -96,7 +96,7 @@ fn convert(margo: Map<String, Value>) -> Result<MargoConversion> {
         source.take::<String>("mercury.ip_subnet")?.filter(|subnet| !subnet.is_empty());
     let (never_blocks, longest_sleep) =
         (source.take("mercury.na_no_block")?, source.take::<u64>("progress_timeout_ub_msec")?);
-    config.waiting = match source.take::<u64>("progress_spindown_msec")? {
+    config.wait_strategy = match source.take::<u64>("progress_spindown_msec")? {
         _ if never_blocks == Some(true) || longest_sleep == Some(0) => WaitStrategy::Spin,
         Some(0) => WaitStrategy::Sleep,
         _ => WaitStrategy::Adaptive,
@@ -160,6 +160,6 @@ fn convert_pools(source: &mut Source, config: &mut Config) -> Result<Vec<String>
         _ => {}
     }
     pools.remove(PRIMARY);
-    config.pools = pools;
+    config.thread_pools = pools;
     Ok(left_out)
 }

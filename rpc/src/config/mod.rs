@@ -1,20 +1,21 @@
 //! What the user may choose about an engine.
 
 mod json;
+mod key;
 mod margo;
+mod thread_pool;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use caloris_bulk::Budgets;
-use caloris_fabric::{Settings, SharedKey, Subnet};
+use caloris_fabric::{Settings, Subnet};
 use serde::{Deserialize, Serialize};
 
 pub use self::margo::MargoConversion;
+pub use self::thread_pool::ThreadPoolConfig;
 use crate::protocol::Limits;
 use crate::sim::Network;
 use crate::threads::{Spawner, cpus_exist};
@@ -34,74 +35,8 @@ pub enum WaitStrategy {
     Sleep,
 }
 
-/// The settings of one pool of threads.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ThreadPoolConfig {
-    pub(crate) threads: usize,
-    pub(crate) cpus: Vec<usize>,
-    pub(crate) max_queued: Option<usize>,
-}
-
-impl Default for ThreadPoolConfig {
-    fn default() -> Self {
-        Self::new(1)
-    }
-}
-
-impl ThreadPoolConfig {
-    /// A pool that starts so many threads. With none, it works only with threads that are lent.
-    pub fn new(threads: usize) -> Self {
-        Self { threads, cpus: Vec::new(), max_queued: None }
-    }
-
-    /// Keeps the threads that it starts on these CPUs.
-    #[must_use]
-    pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
-        self.cpus = cpus.into_iter().collect();
-        self
-    }
-
-    /// Refuses jobs as [`ErrorKind::Overloaded`] while so many wait for a thread. Without it, the
-    /// callers' windows bound the queue, and callers are slowed down instead.
-    #[must_use]
-    pub fn max_queued(mut self, jobs: usize) -> Self {
-        self.max_queued = Some(jobs);
-        self
-    }
-
-    pub(crate) fn check(&self, name: &str) -> Result<()> {
-        match self {
-            _ if !cpus_exist(&self.cpus) => {
-                Err(invalid(format_args!("`pools.{name}.cpus` must name CPUs that this host has")))
-            }
-            Self { threads: 65537.., .. } => {
-                Err(invalid(format_args!("`pools.{name}.threads` must be at most 65536")))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-/// The size of a pool that needs no other setting.
-impl From<usize> for ThreadPoolConfig {
-    fn from(threads: usize) -> Self {
-        Self::new(threads)
-    }
-}
-
 fn invalid(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidConfig, why)
-}
-
-/// It is bounded, in case the path is that of a device.
-fn read_key(path: &Path) -> std::io::Result<Vec<u8>> {
-    const LONGEST: usize = 64 << 10;
-    let mut secret = Vec::new();
-    match File::open(path)?.take(LONGEST as u64 + 1).read_to_end(&mut secret)? {
-        ..=LONGEST => Ok(secret),
-        _ => Err(std::io::Error::other(format!("a key has at most {LONGEST} bytes"))),
-    }
 }
 
 /// Declares each setting once: its field, its default and its setter.
@@ -112,7 +47,7 @@ macro_rules! settings {
         #[serde(default, deny_unknown_fields)]
         pub struct Config {
             $($(#[serde(with = $format)])? pub(crate) $name: $kind,)*
-            pub(crate) pools: BTreeMap<String, ThreadPoolConfig>,
+            pub(crate) thread_pools: BTreeMap<String, ThreadPoolConfig>,
             #[serde(skip)]
             pub(crate) spawner: Spawner,
             #[serde(skip)]
@@ -121,7 +56,7 @@ macro_rules! settings {
 
         impl Default for Config {
             fn default() -> Self {
-                Self { $($name: $default,)* pools: BTreeMap::new(), spawner: Spawner::default(), network: None }
+                Self { $($name: $default,)* thread_pools: BTreeMap::new(), spawner: Spawner::default(), network: None }
             }
         }
 
@@ -158,7 +93,7 @@ settings! {
     /// How long shutdown waits for work that is under way. 10 s.
     shutdown_timeout: Duration = Duration::from_secs(10), with "humantime_serde";
     /// How the driving thread waits. Adaptive.
-    waiting: WaitStrategy = WaitStrategy::Adaptive;
+    wait_strategy: WaitStrategy = WaitStrategy::Adaptive;
     /// Whether a thread is started that drives the engine. Off.
     progress_thread: bool = false;
     /// The CPUs that the progress thread is kept on. Any.
@@ -217,7 +152,7 @@ impl Config {
     /// [`Engine::thread_pool`](crate::Engine::thread_pool) says for that name.
     #[must_use]
     pub fn thread_pool(mut self, name: &str, pool: impl Into<ThreadPoolConfig>) -> Self {
-        self.pools.insert(name.into(), pool.into());
+        self.thread_pools.insert(name.into(), pool.into());
         self
     }
 
@@ -237,7 +172,7 @@ impl Config {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        self.pools.iter().try_for_each(|(name, pool)| pool.check(name))?;
+        self.thread_pools.iter().try_for_each(|(name, pool)| pool.check(name))?;
         let rules = [
             (
                 "ip_subnet",
@@ -274,20 +209,6 @@ impl Config {
 
     pub(crate) fn limits(&self) -> Limits {
         Limits { window: self.window_bytes, max_message: self.max_message_bytes }
-    }
-
-    /// White space around the secret does not count, since editors and `echo` add it.
-    fn key(&self) -> Result<Option<SharedKey>> {
-        const VARIABLE: &str = "CALORIS_KEY";
-        let (source, secret) = match (&self.key_file, std::env::var_os(VARIABLE)) {
-            (Some(path), _) => (format!("`key_file` {}", path.display()), read_key(path)),
-            (None, Some(secret)) => (VARIABLE.into(), Ok(secret.into_encoded_bytes())),
-            (None, None) => return Ok(None),
-        };
-        let key = secret
-            .map_err(invalid)
-            .and_then(|secret| SharedKey::new(secret.trim_ascii()).map_err(invalid));
-        key.map(Some).map_err(|error| error.during(source))
     }
 
     pub(crate) fn for_fabric(&self) -> Result<Settings> {

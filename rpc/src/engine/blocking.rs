@@ -95,7 +95,7 @@ impl Engine {
     pub fn prepare_wait(&self) -> Option<Duration> {
         let now = self.shared.now();
         match self.shared.prepare_wait(now) {
-            _ if self.shared.config.waiting == WaitStrategy::Spin => Some(Duration::ZERO),
+            _ if self.shared.config.wait_strategy == WaitStrategy::Spin => Some(Duration::ZERO),
             Wait::Busy => Some(Duration::ZERO),
             Wait::Until(deadline) => deadline.left(now),
         }

@@ -66,12 +66,12 @@ impl<'a> Visit<'a> {
                 }
                 return worked;
             }
-            let is_simulated = self.shared.config.network.is_some();
-            match if is_simulated {
-                Pause::Sleep
-            } else {
-                kit.patience.pause(now, kit.expects_answer)
-            } {
+            // A virtual clock moves only during sleep.
+            let pause = match self.shared.config.network {
+                Some(_) => Pause::Sleep,
+                None => kit.patience.pause(now, kit.expects_answer),
+            };
+            match pause {
                 Pause::Spin => {
                     // Reading the clock would delay the message, so once it is left out.
                     has_tripped = !has_tripped && kit.lookout.watch();
@@ -155,14 +155,14 @@ impl Drop for Visit<'_> {
 }
 
 impl Kit {
-    pub fn new(waiting: WaitStrategy) -> Box<Self> {
+    pub fn new(strategy: WaitStrategy) -> Box<Self> {
         Box::new(Self {
             events: Events::new(),
             work: Vec::new(),
             later: Later::default(),
             lookout: Lookout::default(),
             expects_answer: false,
-            patience: Patience::new(waiting),
+            patience: Patience::new(strategy),
         })
     }
 
@@ -184,12 +184,8 @@ impl Kit {
             let events = ClearOnDrop(&mut self.events);
             for (position, work) in self.work.drain(..).enumerate() {
                 // The handlers before this one may have taken a while.
-                crate::handler::perform(
-                    shared,
-                    work,
-                    events.0,
-                    if position == 0 { now } else { shared.now() },
-                );
+                let now = if position == 0 { now } else { shared.now() };
+                crate::handler::perform(shared, work, events.0, now);
             }
             self.later.run();
         }

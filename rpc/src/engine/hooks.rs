@@ -22,8 +22,18 @@ enum Action {
     Close(Box<dyn FnOnce() + Send>),
 }
 
-/// In the order in which they were added; `None` once the engine has closed.
-pub(super) struct Hooks(Mutex<Option<(u64, BTreeMap<u64, Action>)>>);
+/// `None` once the engine has closed.
+pub(super) struct Hooks(Mutex<Option<List>>);
+
+#[derive(Default)]
+struct List {
+    last: Key,
+    actions: BTreeMap<Key, Action>,
+}
+
+/// A hook's place in the order in which they were added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Key(u64);
 
 impl Default for Hooks {
     fn default() -> Self {
@@ -34,7 +44,7 @@ impl Default for Hooks {
 /// A hook that has been added. It stays if this is dropped.
 pub struct Hook {
     shared: Weak<Shared>,
-    key: u64,
+    key: Key,
 }
 
 impl Hook {
@@ -43,7 +53,7 @@ impl Hook {
         let _action = self
             .shared
             .upgrade()
-            .and_then(|shared| shared.hooks.0.lock().as_mut()?.1.remove(&self.key));
+            .and_then(|shared| shared.hooks.0.lock().as_mut()?.actions.remove(&self.key));
     }
 }
 
@@ -73,15 +83,14 @@ impl Engine {
 
     fn add_hook(&self, action: Action) -> Hook {
         let mut hooks = self.shared.hooks.0.lock();
-        let key = hooks.as_ref().map_or(0, |(next, _)| *next);
-        if let Some((next, actions)) = &mut *hooks {
-            *next += 1;
-            actions.insert(key, action);
-        } else {
+        let Some(List { last, actions }) = &mut *hooks else {
             drop(hooks);
             action.run_at_close();
-        }
-        Hook { shared: Arc::downgrade(&self.shared), key }
+            return Hook { shared: Weak::new(), key: Key::default() };
+        };
+        last.0 += 1;
+        actions.insert(*last, action);
+        Hook { shared: Arc::downgrade(&self.shared), key: *last }
     }
 }
 
@@ -103,7 +112,7 @@ impl Shared {
             .0
             .lock()
             .iter()
-            .flat_map(|(_, all)| all.values())
+            .flat_map(|list| list.actions.values())
             .filter_map(watcher)
             .collect();
         for hook in watchers {
@@ -115,7 +124,7 @@ impl Shared {
     pub(super) async fn run_shutdown_hooks(self: &Arc<Self>, deadline: Time) -> bool {
         let newest = || {
             let mut hooks = self.hooks.0.lock();
-            let (_, actions) = hooks.as_mut()?;
+            let actions = &mut hooks.as_mut()?.actions;
             let key = *actions.iter().rfind(|(_, action)| matches!(action, Action::Shutdown(_)))?.0;
             actions.remove(&key)
         };
@@ -138,13 +147,13 @@ impl Shared {
         let hooks = self.hooks.0.lock().take();
         hooks
             .into_iter()
-            .flat_map(|(_, actions)| actions.into_values().rev())
+            .flat_map(|list| list.actions.into_values().rev())
             .for_each(Action::run_at_close);
     }
 }
 
 impl fmt::Debug for Hook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Hook").field(&self.key).finish()
+        f.debug_tuple("Hook").field(&self.key.0).finish()
     }
 }

@@ -110,7 +110,7 @@ impl Engine {
         let shared = Arc::new(Shared::new(endpoint, config));
         let engine = Self { owner: Some(Arc::new(Owner(Arc::clone(&shared)))), shared };
         crate::builtin::register(&engine)?;
-        for (name, pool) in &engine.shared.config.pools {
+        for (name, pool) in &engine.shared.config.thread_pools {
             engine.thread_pool(name, pool.clone())?;
         }
         if engine.shared.config.progress_thread {
@@ -155,7 +155,8 @@ impl Engine {
     pub fn config(&self) -> Config {
         let mut config =
             self.shared.config.clone().progress_thread(self.shared.has_progress_thread());
-        config.pools = self.shared.pools.lock().iter().filter_map(ThreadPool::config).collect();
+        config.thread_pools =
+            self.shared.pools.lock().iter().filter_map(ThreadPool::config).collect();
         config
     }
 

@@ -36,7 +36,7 @@ pub(super) enum Pause {
 /// Spins while that pays. It yields when the peer needs this very CPU, and sleeps when work is rare.
 #[derive(Debug, Default)]
 pub(super) struct Patience {
-    waiting: WaitStrategy,
+    strategy: WaitStrategy,
     spin: Option<Spin>,
     next_yield: Time,
     /// The last yield let another thread run.
@@ -61,8 +61,8 @@ struct Spin {
 }
 
 impl Patience {
-    pub fn new(waiting: WaitStrategy) -> Self {
-        Self { waiting, ..Self::default() }
+    pub fn new(strategy: WaitStrategy) -> Self {
+        Self { strategy, ..Self::default() }
     }
 
     #[inline]
@@ -86,7 +86,7 @@ impl Patience {
     /// Call after each poll that found nothing.
     #[inline]
     pub fn pause(&mut self, now: Time, expects_answer: bool) -> Pause {
-        let spin = match (self.waiting, self.spin) {
+        let spin = match (self.strategy, self.spin) {
             (WaitStrategy::Spin, _) => return Pause::Spin,
             (_, Some(spin)) => spin,
             (WaitStrategy::Adaptive, None) if !self.is_idle && now >= self.calm_until => {

@@ -69,7 +69,7 @@ impl Shared {
             is_ready: AtomicBool::new(false),
             has_progress_thread: AtomicBool::new(false),
             congested: Arc::clone(&core.congested),
-            state: Mutex::new(State { core, seat: Seat::new(Kit::new(config.waiting)) }),
+            state: Mutex::new(State { core, seat: Seat::new(Kit::new(config.wait_strategy)) }),
             config,
         }
     }
@@ -97,7 +97,16 @@ impl Shared {
 
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
-        Locked { shared: self, state: Some(self.state.lock()) }
+        let state = self.state.try_lock().unwrap_or_else(|| self.wait_for_lock());
+        Locked { shared: self, state: Some(state) }
+    }
+
+    /// In a forked child, the thread that holds the lock does not exist. Only methods that cannot
+    /// return an error get this far there.
+    #[cold]
+    fn wait_for_lock(&self) -> MutexGuard<'_, State> {
+        assert!(!self.domain.has_forked(), "an engine cannot be used after `fork`");
+        self.state.lock()
     }
 
     /// Fails in a forked child, where the lock may be held by a thread that the child lacks.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::{Engine, Shared, Sleep};
-use crate::protocol::Phase;
+use crate::protocol::{Phase, Serial};
 use crate::{Error, ErrorKind, Result};
 
 /// The kernel does not tell when a socket has drained, so shutdown has to look.
@@ -69,7 +69,7 @@ impl Engine {
 }
 
 impl Shared {
-    async fn drain(self: &Arc<Self>, mark: u64, deadline: Time) {
+    async fn drain(self: &Arc<Self>, mark: Serial, deadline: Time) {
         loop {
             // The first pause also lets the handler that asked for the shutdown send its reply.
             let pause = Sleep::until(self, self.now() + LOOK_EVERY, None).await;

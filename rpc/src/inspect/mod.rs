@@ -17,7 +17,7 @@ pub struct Statistics {
     /// Each registered RPC, by provider and name.
     pub rpcs: Vec<RpcStatistics>,
     /// Each pool of threads.
-    pub pools: Vec<ThreadPoolStatistics>,
+    pub thread_pools: Vec<ThreadPoolStatistics>,
     /// The registration cache.
     pub cache: CacheStatistics,
     /// The bytes that its transfers have moved.
@@ -183,7 +183,7 @@ impl Engine {
         handlers.sort_by_key(|handler| (handler.name.id.provider, handler.name.text));
         Statistics {
             rpcs: handlers.iter().map(|handler| handler.statistics()).collect(),
-            pools: self.shared.pools.lock().iter().map(ThreadPool::statistics).collect(),
+            thread_pools: self.shared.pools.lock().iter().map(ThreadPool::statistics).collect(),
             cache: self.cache_statistics(),
             traffic,
             usage,

@@ -50,7 +50,7 @@ impl Statistics {
         let mut per_pool = |name, figure: fn(&ThreadPoolStatistics) -> u64| {
             text.family(
                 name,
-                self.pools
+                self.thread_pools
                     .iter()
                     .map(|pool| (format!("pool={}", quoted(&pool.name)), figure(pool) as f64)),
             );

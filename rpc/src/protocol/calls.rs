@@ -6,10 +6,9 @@ use caloris_fabric::{LinkId, Time};
 
 use super::links::LinkState;
 use super::operations::Activity;
-use super::requests::large_value;
-use super::{CallId, Core, Message, OpId, ReplyFlags, RequestHeader, Target, Ticket, Work};
+use super::{CallId, Core, Message, OpId, ReplyFlags, RequestHeader, Serial, Target, Ticket};
 use crate::codec::Encoded;
-use crate::{Bytes, Error, ErrorKind, InFlightKind, Result};
+use crate::{Error, ErrorKind, InFlightKind, Result};
 
 pub(crate) struct NewCall<'a> {
     pub rpc: &'static str,
@@ -214,7 +213,7 @@ impl Core {
         true
     }
 
-    pub(super) fn requeue(&mut self, link: LinkId, mut calls: BTreeMap<u64, OpId>) {
+    pub(super) fn requeue(&mut self, link: LinkId, mut calls: BTreeMap<Serial, OpId>) {
         calls.retain(|_, id| self.is_pending(*id));
         for id in calls.values() {
             self.call_state(id.index).into_iter().for_each(|call| call.link = link);
@@ -327,49 +326,6 @@ impl Core {
             self.complete(call.0 as usize, Ok(Encoded::default()));
         }
         Some(())
-    }
-
-    #[cold]
-    fn queue_fetch(&mut self, id: OpId, descriptor: &[u8]) {
-        match large_value(descriptor, self.limits.max_message) {
-            Ok(remote) => self.unfetched.push_back((id, remote)),
-            Err(why) => self.end_fetch(id, 0, Err(why)),
-        }
-        self.begin_fetches();
-    }
-
-    /// A server only claims these lengths, so they get no more than the engine's budget at once.
-    fn begin_fetches(&mut self) {
-        let room = |core: &Self| core.max_buffered_bytes.saturating_sub(core.fetching) as u64;
-        while self
-            .unfetched
-            .front()
-            .is_some_and(|(id, remote)| remote.len() <= room(self) || !self.is_pending(*id))
-        {
-            if let Some((id, remote)) =
-                self.unfetched.pop_front().filter(|(id, _)| self.is_pending(*id))
-            {
-                self.fetching += remote.len() as usize;
-                self.schedule(Work::FetchReply(id, Box::new(remote)));
-            }
-        }
-    }
-
-    /// Ends a call whose large reply of `size` bytes has been pulled, or could not be.
-    pub fn end_fetch(&mut self, id: OpId, size: usize, reply: Result<Bytes>) {
-        self.fetching -= size;
-        self.begin_fetches();
-        if !self.is_pending(id) {
-            return self.later.discard(reply);
-        }
-        if reply.is_err() || !self.is_lease(id) {
-            self.release_reply(id.index);
-        }
-        let answer = reply.map(Encoded::whole);
-        self.complete(
-            id.index,
-            answer.map_err(|error| error.during("fetching the reply").ran(true)),
-        );
     }
 
     /// Tells the server that it need keep nothing more for the call, if it does.

@@ -22,7 +22,7 @@ impl Core {
             exposures: self.endpoint.domain().exposed_spans(),
             credit_bytes: links().map(|state| state.spent).sum(),
             queued_bytes: self.queued_bytes,
-            buffered_bytes: self.buffered_bytes() + self.fetching,
+            buffered_bytes: self.budget.used(),
         }
     }
 

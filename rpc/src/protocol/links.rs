@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use caloris_fabric::{self as fabric, Address, LinkId, PeerInfo, Time};
 
 use super::requests::Served;
-use super::{Arrival, CallId, Core, Limits, OpId, Work};
+use super::{Arrival, CallId, Core, Limits, OpId, Serial, Work};
 use crate::{Error, ErrorKind, PeerId, Result};
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub(super) struct LinkState {
     /// The cost of this side's calls that the peer is not done with.
     pub spent: usize,
     /// Calls that wait for the link to open, or for room, oldest first.
-    pub queue: BTreeMap<u64, OpId>,
+    pub queue: BTreeMap<Serial, OpId>,
 
     pub served: BTreeMap<CallId, Served>,
     pub served_cost: usize,
@@ -172,12 +172,10 @@ impl Core {
                     self.requeue(link, calls);
                 }
                 Err(why) => {
-                    for call in calls
-                        .into_values()
-                        .filter(|call| self.is_pending(*call))
-                        .collect::<Vec<_>>()
-                    {
-                        self.abort(call.index, why.clone().into());
+                    for call in calls.into_values() {
+                        if self.is_pending(call) {
+                            self.abort(call.index, why.clone().into());
+                        }
                     }
                 }
             }

@@ -3,9 +3,11 @@
 //! It takes the time as an argument and never runs user code. Whatever might (a waker, a handler,
 //! a `Drop`) is handed to the caller, who deals with it after unlocking.
 
+mod budget;
 mod calls;
 mod dump;
 mod early;
+mod large;
 mod links;
 mod message;
 mod operations;
@@ -29,10 +31,11 @@ use slab::Slab;
 pub(crate) use self::calls::{Admission, NewCall};
 pub(crate) use self::links::Target;
 pub(crate) use self::message::{CallId, Limits, MAX_INLINE, Message, ReplyFlags, RequestHeader};
-pub(crate) use self::operations::OpId;
+pub(crate) use self::operations::{OpId, Serial};
 pub(crate) use self::replies::Response;
 pub(crate) use self::requests::{Arguments, Arrival, Envelope, Ticket};
 
+use self::budget::Budget;
 use self::early::Early;
 use self::links::LinkState;
 use self::operations::Op;
@@ -48,7 +51,7 @@ pub(crate) struct Core {
     pub later: Later,
     limits: Limits,
     max_queued_bytes: usize,
-    max_buffered_bytes: usize,
+    budget: Budget,
     links: ByLink<LinkState>,
     links_per_peer: BTreeMap<PeerId, usize>,
     early: Early,
@@ -61,7 +64,7 @@ pub(crate) struct Core {
     sent_calls: usize,
 
     ops: Slab<Op>,
-    next_serial: u64,
+    last_serial: Serial,
     deadlines: Deadlines,
     transfers: BTreeMap<TransferId, OpId>,
     spares: Spares,
@@ -69,20 +72,15 @@ pub(crate) struct Core {
     /// Links whose queued calls may fit now.
     refilled: Vec<LinkId>,
     /// Calls that waited on a link whose peer turned out to have restarted, and its address.
-    stranded: Vec<(Address, BTreeMap<u64, OpId>)>,
+    stranded: Vec<(Address, BTreeMap<Serial, OpId>)>,
 
     /// Requests that have a ticket and no response yet.
     serving: usize,
     /// Work for the next step that did not arise in a poll.
     ready: Vec<Work>,
-    awaiting_budget: VecDeque<Arrival>,
-    large_arguments: usize,
-    large_replies: usize,
-    /// The sum of what each link's `backlog` says.
-    backlogs: usize,
-    /// Large replies that wait for room before they are pulled, and the bytes of those under way.
-    unfetched: VecDeque<(OpId, RemoteBulk)>,
-    fetching: usize,
+    /// Large values that wait for the budget before they are pulled.
+    unfetched_arguments: VecDeque<Arrival>,
+    unfetched_replies: VecDeque<(OpId, RemoteBulk)>,
     /// How many links are congested. It is read without the lock.
     pub congested: Arc<AtomicUsize>,
 }
@@ -141,7 +139,7 @@ impl Core {
             later: Later::default(),
             limits: config.limits(),
             max_queued_bytes: config.max_queued_bytes,
-            max_buffered_bytes: config.max_buffered_bytes,
+            budget: Budget::new(config.max_buffered_bytes),
             links: ByLink::default(),
             sleepers: 0,
             sleep_until: Time::ZERO,
@@ -154,7 +152,7 @@ impl Core {
                 config.silence_timeout / 4
             },
             ops: Slab::new(),
-            next_serial: 0,
+            last_serial: Serial::default(),
             deadlines: Deadlines::default(),
             transfers: BTreeMap::new(),
             spares: Spares::default(),
@@ -163,12 +161,8 @@ impl Core {
             stranded: Vec::new(),
             serving: 0,
             ready: Vec::new(),
-            awaiting_budget: VecDeque::new(),
-            large_arguments: 0,
-            large_replies: 0,
-            backlogs: 0,
-            unfetched: VecDeque::new(),
-            fetching: 0,
+            unfetched_arguments: VecDeque::new(),
+            unfetched_replies: VecDeque::new(),
             congested: Arc::default(),
         }
     }
@@ -274,7 +268,7 @@ impl Core {
 
     pub fn prepare_wait(&mut self, now: Time) -> Wait {
         let own = if self.ready.is_empty() && self.refilled.is_empty() {
-            let checkup = if self.sent_calls + self.large_replies > 0 {
+            let checkup = if self.sent_calls + self.budget.replies > 0 {
                 self.next_checkup
             } else {
                 Time::NEVER
@@ -296,16 +290,16 @@ impl Core {
     }
 
     /// Whether closing now would cut nothing short, leaving aside calls made after `mark`.
-    pub fn is_drained(&mut self, mark: u64) -> bool {
+    pub fn is_drained(&mut self, mark: Serial) -> bool {
         self.serving == 0
-            && self.large_replies == 0
+            && self.budget.replies == 0
             && !self.ops.iter().any(|(_, op)| op.holds_up_shutdown(mark))
             && self.endpoint.is_flushed()
     }
 
     /// The mark that sets the operations begun so far apart from later ones.
-    pub fn mark(&self) -> u64 {
-        self.next_serial
+    pub fn mark(&self) -> Serial {
+        self.last_serial
     }
 
     /// Frees the address, fails whatever remains, and lets go of the handlers.
@@ -316,7 +310,8 @@ impl Core {
         let why = fabric::Error::new(fabric::ErrorKind::PeerLost, Error::shut_down());
         self.endpoint.shutdown(&why, &mut events);
         self.absorb(&events, Time::ZERO, &mut Vec::new());
-        let unserved = (std::mem::take(&mut self.ready), std::mem::take(&mut self.awaiting_budget));
+        let unserved =
+            (std::mem::take(&mut self.ready), std::mem::take(&mut self.unfetched_arguments));
         self.later.discard((events, unserved, std::mem::take(&mut self.registry)));
         self.wake_sleepers();
     }

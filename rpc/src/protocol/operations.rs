@@ -13,14 +13,18 @@ use super::{Core, Phase, Ticket};
 use crate::codec::Encoded;
 use crate::{Error, Result};
 
+/// An operation's place in the order in which they began. It is never used again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Serial(u64);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OpId {
     pub(super) index: usize,
-    pub(super) serial: u64,
+    pub(super) serial: Serial,
 }
 
 pub(super) struct Op {
-    pub serial: u64,
+    pub serial: Serial,
     pub began: Time,
     pub activity: Activity,
     pub outcome: Outcome,
@@ -49,7 +53,7 @@ impl Op {
         matches!(self.outcome, Outcome::Pending)
     }
 
-    pub fn holds_up_shutdown(&self, mark: u64) -> bool {
+    pub fn holds_up_shutdown(&self, mark: Serial) -> bool {
         match &self.activity {
             Activity::Call(call) if call.is_one_way => true,
             Activity::Call(_) | Activity::Transfer(_) => self.is_pending() && self.serial <= mark,
@@ -86,8 +90,8 @@ impl Core {
         parent: Option<&Ticket>,
         now: Time,
     ) -> OpId {
-        self.next_serial += 1;
-        let serial = self.next_serial;
+        self.last_serial.0 += 1;
+        let serial = self.last_serial;
         let index = self.ops.insert(Op {
             serial,
             began: now,

@@ -50,7 +50,7 @@ impl Core {
     fn redeem(&mut self, ticket: &Ticket) -> Vec<Box<dyn Send>> {
         self.serving -= 1;
         if let charge @ 1.. = ticket.charge.load(Relaxed) {
-            self.large_arguments -= charge;
+            self.budget.arguments -= charge;
             self.grant_budget();
         }
         self.leave(ticket.envelope.link, ticket.envelope.call).unwrap_or_default()
@@ -61,7 +61,7 @@ impl Core {
         let served = state.served.remove(&call)?;
         state.served_cost -= served.cost;
         state.large_replies -= served.large_reply;
-        self.large_replies -= served.large_reply;
+        self.budget.replies -= served.large_reply;
         Some(served.kept)
     }
 
@@ -86,7 +86,7 @@ impl Core {
         };
         // Holding requests cannot stop the handlers that were running already.
         let (unsent, size) = (self.unsent(link), bytes.len() + large_reply);
-        if unsent > ALLOWANCE && self.buffered_bytes() + size > self.max_buffered_bytes {
+        if unsent > ALLOWANCE && !self.budget.admits_reply(size) {
             self.later.garbage.append(&mut kept);
             let why = "the replies that wait for this caller fill the peer's `max_buffered_bytes`";
             return self.send_failure(envelope, &Error::new(ErrorKind::Overloaded, why).ran(true));
@@ -96,7 +96,7 @@ impl Core {
             (served.kept, served.large_reply) = (std::mem::take(&mut kept), large_reply);
             self.links.get_mut(link).expect("the request was just entered").large_replies +=
                 large_reply;
-            self.large_replies += large_reply;
+            self.budget.replies += large_reply;
             self.review_congestion(link);
         }
         self.later.garbage.append(&mut kept);
@@ -120,10 +120,6 @@ impl Core {
         Some(())
     }
 
-    pub(super) fn buffered_bytes(&self) -> usize {
-        self.large_arguments + self.large_replies + self.backlogs
-    }
-
     fn unsent(&self, link: LinkId) -> usize {
         self.endpoint.backlog(link) + self.links.get(link).map_or(0, |state| state.large_replies)
     }
@@ -132,10 +128,12 @@ impl Core {
     pub(super) fn review_congestion(&mut self, link: LinkId) {
         let unsent = self.unsent(link);
         let Some(state) = self.links.get_mut(link) else { return };
-        let is_over_budget = self.large_arguments + self.large_replies > self.max_buffered_bytes;
-        let is_congested = unsent > CONGESTED_ABOVE || is_over_budget && state.large_replies > 0;
+
+        let is_congested =
+            unsent > CONGESTED_ABOVE || self.budget.is_overdrawn() && state.large_replies > 0;
         let backlog = if is_congested { unsent - state.large_replies } else { 0 };
-        self.backlogs = self.backlogs - std::mem::replace(&mut state.backlog, backlog) + backlog;
+        self.budget.backlogs =
+            self.budget.backlogs - std::mem::replace(&mut state.backlog, backlog) + backlog;
         if backlog > 0 {
             self.endpoint.watch_drain(link);
         }

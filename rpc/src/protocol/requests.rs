@@ -1,20 +1,18 @@
-//! The server's side, up to the handler: admission, cancellation and the budget for large arguments.
+//! The server's side, up to the handler: admission and cancellation.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use caloris_bulk::__private::without_address;
 use caloris_bulk::RemoteBulk;
 use caloris_fabric::{LinkId, PeerInfo, Time};
 
 use super::links::LinkState;
-use super::{CallId, Core, Message, OpId, Phase, RequestHeader, Response, Work};
-use crate::codec::{self, Depth};
+use super::{CallId, Core, OpId, Phase, RequestHeader, Response, Work};
 use crate::handler::Handler;
 use crate::inspect::Meter;
-use crate::{Bytes, Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind};
 
 /// What it takes to answer a request.
 #[derive(Clone, Copy, Debug)]
@@ -146,9 +144,8 @@ impl Core {
     pub(super) fn refuse(&mut self, envelope: Envelope, why: &Error) -> Option<()> {
         tracing::debug!(%why, "a request is refused");
         self.respond(envelope, None, Response::Failure(why));
-        (self.endpoint.backlog(envelope.link)
-            <= self.max_buffered_bytes.saturating_add(self.limits.credit(true)))
-        .then_some(())
+        let most = self.budget.limit().saturating_add(self.limits.credit(true));
+        (self.endpoint.backlog(envelope.link) <= most).then_some(())
     }
 
     /// `None` if the link has gone, or the request is beyond the caller's credit.
@@ -186,60 +183,6 @@ impl Core {
         let served =
             self.links.get_mut(ticket.envelope.link)?.served.get_mut(&ticket.envelope.call)?;
         served.ticket.as_deref().is_some_and(|known| std::ptr::eq(known, ticket)).then_some(served)
-    }
-
-    #[cold]
-    fn admit_large(
-        &mut self,
-        mut arrival: Arrival,
-        is_nested: bool,
-        descriptor: &[u8],
-    ) -> Option<()> {
-        let remote = match large_value(descriptor, self.limits.max_message) {
-            Ok(remote) => remote,
-            Err(why) => return self.refuse(arrival.envelope, &why),
-        };
-        arrival.envelope.size = remote.len() as usize;
-        arrival.arguments = Arguments::Remote(Box::new(remote));
-        if is_nested && !self.has_budget_for(arrival.envelope.size) {
-            let why =
-                Error::new(ErrorKind::Overloaded, "the peer's `max_buffered_bytes` is used up");
-            return self.refuse(arrival.envelope, &why);
-        }
-        arrival.ticket = Some(self.issue_ticket(&arrival)?);
-        if is_nested {
-            self.awaiting_budget.push_front(arrival);
-        } else {
-            self.awaiting_budget.push_back(arrival);
-        }
-        self.grant_budget();
-        Some(())
-    }
-
-    /// One request always gets through, however many replies lie unfetched.
-    fn has_budget_for(&self, size: usize) -> bool {
-        self.large_arguments == 0
-            || self.large_arguments + self.large_replies + size <= self.max_buffered_bytes
-    }
-
-    pub(super) fn grant_budget(&mut self) {
-        while self
-            .awaiting_budget
-            .front()
-            .is_some_and(|next| self.has_budget_for(next.envelope.size))
-        {
-            let Some(arrival) = self.awaiting_budget.pop_front() else { break };
-            self.large_arguments += arrival.envelope.size;
-            arrival
-                .ticket
-                .iter()
-                .for_each(|ticket| ticket.charge.store(arrival.envelope.size, Relaxed));
-            self.schedule(Work::Serve(arrival));
-        }
-    }
-
-    pub fn report_fetched(&mut self, envelope: Envelope) {
-        self.send(envelope.link, Message::Fetched(envelope.call));
     }
 
     pub(super) fn adopt(&mut self, parent: &Ticket, child: OpId) {
@@ -294,27 +237,12 @@ impl Core {
             }
             self.later.garbage.extend(served.kept);
         }
-        self.large_replies -= state.large_replies;
-        self.backlogs -= state.backlog;
+        self.budget.replies -= state.large_replies;
+        self.budget.backlogs -= state.backlog;
         if state.is_congested {
             self.congested.fetch_sub(1, Relaxed);
         }
         self.ready.extend(state.held.drain(..).map(Work::Serve));
         self.grant_budget();
-    }
-}
-
-/// The descriptor that stands in for a large value.
-pub(super) fn large_value(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
-    // Without an address, a peer cannot make this side connect to a third party.
-    let remote = without_address(codec::decode(descriptor, Depth(4))?);
-    match remote.len() {
-        size if size > limit as u64 => {
-            let message = format!(
-                "a value of {size} bytes is over the receiver's `max_message_bytes`, {limit}"
-            );
-            Err(Error::new(ErrorKind::TooLarge, message))
-        }
-        _ => Ok(remote),
     }
 }

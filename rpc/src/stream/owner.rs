@@ -34,6 +34,8 @@ struct Opened<'a> {
 }
 
 /// A reader or a writer that a handler will pull from or push to. End it with [`call`](Self::call).
+///
+/// It is not `Send`: `call` reads or writes on its caller's thread, so any reader or writer will do.
 #[must_use = "nothing moves before `call`"]
 pub struct Streaming<'a> {
     engine: &'a Engine,

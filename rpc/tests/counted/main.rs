@@ -51,7 +51,7 @@ fn a_cached_exposure_is_free() {
 #[test]
 fn getting_a_pooled_buffer_and_exposing_it_is_free() {
     let engine = pinning();
-    let pool = engine.buffer_pool(1, LEN).unwrap();
+    let pool = engine.buffer_pool(&[(1, LEN)]).unwrap();
     assert_eq!(
         costs_of(1000, || drop(engine.expose(pool.get(LEN).wait().unwrap()).unwrap())),
         FREE

@@ -54,6 +54,16 @@ fn fields(owner: &str, fields: &Fields) -> Vec<String> {
         .collect()
 }
 
+fn member(item: &ImplItem) -> Option<String> {
+    match item {
+        ImplItem::Fn(it) if is_public(&it.vis, &it.attrs) => Some(text(&it.sig)),
+        ImplItem::Const(it) if is_public(&it.vis, &it.attrs) => {
+            Some(format!("const {}: {}", it.ident, text(&it.ty)))
+        }
+        _ => None,
+    }
+}
+
 /// Each line starts with the name that it belongs to.
 fn lines(item: &Item) -> Vec<String> {
     match item {
@@ -103,10 +113,11 @@ fn lines(item: &Item) -> Vec<String> {
                     );
                     owners.map(|owner| format!("{owner}: {line}")).into()
                 }
-                None => (it.items.iter())
-                    .filter_map(|item| if let ImplItem::Fn(it) = item { Some(it) } else { None })
-                    .filter(|it| is_public(&it.vis, &it.attrs))
-                    .map(|it| format!("{name}: {}", text(&it.sig)))
+                None => it
+                    .items
+                    .iter()
+                    .filter_map(member)
+                    .map(|line| format!("{name}: {line}"))
                     .collect(),
             }
         }
@@ -114,40 +125,42 @@ fn lines(item: &Item) -> Vec<String> {
     }
 }
 
+fn owner(line: &str) -> String {
+    line.split(':').next().unwrap().to_owned()
+}
+
+/// The names that a layer exports from its root and its public modules.
+fn public_names(folder: &Path) -> BTreeSet<String> {
+    let modules = ["lib.rs", "builtin.rs", "transport/sim/mod.rs"].map(|name| folder.join(name));
+    let names = |item: Item| match item {
+        Item::Use(it) if is_public(&it.vis, &it.attrs) => exports(&it.tree),
+        Item::Impl(_) => Vec::new(),
+        other => lines(&other).iter().map(|line| owner(line)).collect(),
+    };
+    modules
+        .iter()
+        .filter(|path| path.exists())
+        .flat_map(|path| parse(path))
+        .flat_map(names)
+        .collect()
+}
+
 fn listing(layer: &str) -> BTreeSet<String> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(layer).join("src");
-    let (mut names, mut listing) = (BTreeSet::new(), BTreeSet::new());
-    for item in parse(&folder.join("lib.rs")) {
-        if let Item::Use(it) = item
-            && is_public(&it.vis, &it.attrs)
-        {
-            names.extend(exports(&it.tree));
-        }
-    }
+    let names = public_names(&folder);
+    let mut listing = names.clone();
     for path in sources(&folder) {
-        let is_public_module =
-            ["lib.rs", "builtin.rs", "sim/mod.rs"].iter().any(|name| path.ends_with(name));
         let items = parse(&path);
-        let hidden = |item: &Item| match item {
+        let namesake = |item: &Item| match item {
             Item::Struct(it) if !is_public(&it.vis, &it.attrs) => Some(it.ident.to_string()),
             _ => None,
         };
-        let hidden: Vec<_> = items.iter().filter_map(hidden).collect();
-        let owner = |line: &String| line.split(':').next().unwrap().to_owned();
-        if is_public_module {
-            names.extend(
-                items
-                    .iter()
-                    .filter(|item| !matches!(item, Item::Impl(_)))
-                    .flat_map(lines)
-                    .map(|line| owner(&line)),
-            );
-        }
+        let private: Vec<_> = items.iter().filter_map(namesake).collect();
         let is_listed =
-            |line: &String| names.contains(&owner(line)) && !hidden.contains(&owner(line));
+            |line: &String| names.contains(&owner(line)) && !private.contains(&owner(line));
         listing.extend(items.iter().flat_map(lines).filter(is_listed));
     }
-    listing.into_iter().chain(names).map(|line| format!("{layer}::{line}\n")).collect()
+    listing.into_iter().map(|line| format!("{layer}::{line}\n")).collect()
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! a test pass; the listing of the API may only grow.
 
 mod api;
+mod auto_traits;
 mod shared_memory;
 mod stream;
 

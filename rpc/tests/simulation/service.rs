@@ -185,7 +185,7 @@ async fn work(request: Request, order: Order, ledger: Ledger, pool: BufferPool) 
 
 /// Returns the pool that the handlers pull into.
 pub fn register(engine: &Engine, ledger: &Ledger) -> Result<BufferPool> {
-    let pool = engine.buffer_pool(2, LEN)?;
+    let pool = engine.buffer_pool(&[(2, LEN)])?;
     let ([for_inline, for_note, for_work], buffers) =
         ([(); 3].map(|()| ledger.clone()), pool.clone());
     engine.handle(INLINE, move |order| for_inline.begin(&order))?;

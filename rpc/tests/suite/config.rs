@@ -14,14 +14,17 @@ fn the_effective_configuration_loads_again() {
     let config = Config::default()
         .call_timeout(None)
         .stall_timeout(ms(1500))
-        .waiting(WaitStrategy::Sleep)
+        .wait_strategy(WaitStrategy::Sleep)
         .thread_pool("disk", 0);
     let engine = Engine::listen_with("tcp", config.ip_subnet("127")).unwrap();
     assert!(engine.address().unwrap().starts_with("tcp://127.0.0.1:"));
     engine.thread_pool("meta", ThreadPoolConfig::new(1).max_queued(9)).unwrap();
     engine.start_progress_thread().unwrap();
     let effective = value(&engine.config());
-    assert_eq!(effective["pools"]["meta"], json!({ "threads": 1, "cpus": [], "max_queued": 9 }));
+    assert_eq!(
+        effective["thread_pools"]["meta"],
+        json!({ "threads": 1, "cpus": [], "max_queued": 9 })
+    );
     assert_eq!(
         [&effective["stall_timeout"], &effective["call_timeout"], &effective["progress_thread"]],
         [&json!("1s 500ms"), &json!(null), &json!(true)]
@@ -35,10 +38,19 @@ fn the_effective_configuration_loads_again() {
 fn a_mistake_is_named_with_its_remedy() {
     for (text, says) in [
         (r#"{"call_timout": "1s"}"#, "did you mean `call_timeout`?"),
-        (r#"{"pools": {"disk": {"thread": 2}}}"#, "`pools.disk.thread`; did you mean `threads`?"),
-        (r#"{"pools": {"disk": {"threads": -2}}}"#, "`pools.disk.threads`: invalid value"),
+        (
+            r#"{"thread_pools": {"disk": {"thread": 2}}}"#,
+            "`thread_pools.disk.thread`; did you mean `threads`?",
+        ),
+        (
+            r#"{"thread_pools": {"disk": {"threads": -2}}}"#,
+            "`thread_pools.disk.threads`: invalid value",
+        ),
         (r#"{"stall_timeout": 5}"#, "`stall_timeout`: invalid type"),
-        (r#"{"waiting": "busy"}"#, "`waiting`: unknown variant `busy`, expected one of"),
+        (
+            r#"{"wait_strategy": "busy"}"#,
+            "`wait_strategy`: unknown variant `busy`, expected one of",
+        ),
         (r#"{"window_bytes": 5}"#, "`window_bytes` must be at least"),
         (r#"{"ip_subnet": "10.300"}"#, "`ip_subnet` must be"),
         (r#"{"pin": true, "pin": false}"#, "duplicate field `pin`"),
@@ -66,11 +78,11 @@ fn margos_keys_carry_over_or_are_listed() {
     let pool =
         |threads, cpus: &[usize]| json!({ "threads": threads, "cpus": cpus, "max_queued": null });
     let daemon = json!({ "use_progress_thread": true, "rpc_thread_count": 8, "mercury": { "auto_sm": true, "ip_subnet": "10.1", "stats": true } });
-    let expected = json!({ "progress_thread": true, "auto_sm": true, "ip_subnet": "10.1", "pools": { "rpc": pool(8, &[]) } });
+    let expected = json!({ "progress_thread": true, "auto_sm": true, "ip_subnet": "10.1", "thread_pools": { "rpc": pool(8, &[]) } });
     assert_eq!(converted(daemon), (expected, vec!["mercury.stats".into()]));
     assert_eq!(
         converted(json!({ "rpc_thread_count": -1, "mercury": { "na_no_block": true } })),
-        (json!({ "waiting": "spin" }), vec![])
+        (json!({ "wait_strategy": "spin" }), vec![])
     );
 
     let xstream = |pool: Value| json!({ "scheduler": { "pools": [pool] } });
@@ -78,7 +90,7 @@ fn margos_keys_carry_over_or_are_listed() {
     let pools =
         json!([{ "name": "meta" }, { "name": "disk", "kind": "prio_wait" }, { "name": "net" }]);
     let apart = json!({ "progress_pool": "net", "rpc_pool": "meta", "argobots": { "pools": pools, "xstreams": xstreams } });
-    let expected = json!({ "progress_thread": true, "pools": { "meta": pool(1, &[0]), "disk": pool(2, &[]) } });
+    let expected = json!({ "progress_thread": true, "thread_pools": { "meta": pool(1, &[0]), "disk": pool(2, &[]) } });
     assert_eq!(
         converted(apart),
         (expected, vec!["rpc_pool".into(), "argobots.pools.1.kind".into()])

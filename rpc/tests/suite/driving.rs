@@ -32,8 +32,8 @@ fn nothing_happens_until_somebody_drives(backend: Backend) {
 
 fn waiters_hand_the_engine_over(backend: Backend) {
     for waiting in [WaitStrategy::Adaptive, WaitStrategy::Sleep] {
-        let server = Server::with(&backend, Config::default().waiting(waiting));
-        let (_engine, peer) = server.client_with(Config::default().waiting(waiting));
+        let server = Server::with(&backend, Config::default().wait_strategy(waiting));
+        let (_engine, peer) = server.client_with(Config::default().wait_strategy(waiting));
         thread::scope(|scope| {
             for thread in 0..6 {
                 let peer = &peer;

@@ -136,7 +136,7 @@ fn an_old_client_calls_a_new_server_that_has_opted_out_of_the_check() {
 
 #[test]
 fn a_handler_on_sm_knows_its_callers_process_and_user() {
-    const WHO: Rpc<Bytes, Bytes> = Rpc::raw("who");
+    const WHO: Rpc<Bytes, Bytes> = Rpc::new("who");
     let engine = Engine::listen("sm").unwrap();
     let myself = engine.peer(engine.address().unwrap()).unwrap();
     let expected = myself.clone();

@@ -43,7 +43,7 @@ async fn scatter(request: Request, to: impl Remote, len: usize, pool: BufferPool
 }
 
 fn serve_chunks(engine: &Engine, buffers: usize) -> BufferPool {
-    let pool = engine.buffer_pool(buffers, 10_000).unwrap();
+    let pool = engine.buffer_pool(&[(buffers, 10_000)]).unwrap();
     let [a, b, c, d] = [(); 4].map(|()| pool.clone());
     engine.handle_async(PULL, move |request, from| gather(request, from, a)).unwrap();
     engine.handle_async(UPLOAD, move |request, from| gather(request, from, b)).unwrap();
@@ -145,8 +145,10 @@ fn either_side_of_a_stream_can_fail(backend: Backend) {
 #[test]
 fn chunks_are_pulled_ahead_within_the_window_while_one_is_in_use() {
     let sim = Sim::new();
-    let (pool, exposed) =
-        (sim.server.buffer_pool(8, 10_000).unwrap(), sim.client.expose(noise(200_000)).unwrap());
+    let (pool, exposed) = (
+        sim.server.buffer_pool(&[(8, 10_000)]).unwrap(),
+        sim.client.expose(noise(200_000)).unwrap(),
+    );
     let mut chunks = sim.server.pull_chunks(&exposed.remote(), &pool).window(3);
     assert!(chunks.next().now_or_never().is_none());
     let in_use = sim.finish(chunks.next()).unwrap().unwrap();
@@ -180,7 +182,7 @@ fn a_cancelled_call_gives_its_buffers_and_its_place_in_line_back() {
 fn an_upload_that_is_under_way_outlasts_the_start_of_a_shutdown() {
     const MEASURE: Rpc<RemoteStream, usize> = Rpc::new("measure");
     let server = Server::new(&Backend::real("sm").unwrap());
-    let buffers = server.buffer_pool(2, 256 << 10).unwrap();
+    let buffers = server.buffer_pool(&[(2, 256 << 10)]).unwrap();
     let measure = async move |request: caloris::Request, stream| {
         let (mut chunks, mut total) = (request.pull_chunks(&stream, &buffers), 0);
         while let Some(chunk) = chunks.next().await? {

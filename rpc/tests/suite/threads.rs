@@ -59,7 +59,7 @@ fn a_busy_pool_holds_up_no_other_and_refuses_beyond_its_queue() {
     server.handle_on(&meta, WHERE, |_, ()| Ok(here())).unwrap();
     let (release, held) = mpsc::channel::<()>();
     let _blocker = disk.run(move || held.recv());
-    eventually(|| server.statistics().pools[0].busy == 1);
+    eventually(|| server.statistics().thread_pools[0].busy == 1);
     let (_engine, peer) = server.client();
     let queued = [(); 2].map(|()| peer.call(ON_POOL, &()).start().unwrap());
     assert!(
@@ -85,7 +85,7 @@ fn a_pools_threads_stay_on_its_cpus() {
     fails(
         engine.thread_pool("nowhere", ThreadPoolConfig::new(1).cpus([1 << 20])),
         ErrorKind::InvalidConfig,
-        &["`pools.nowhere.cpus`"],
+        &["`thread_pools.nowhere.cpus`"],
     );
 }
 

@@ -21,7 +21,7 @@ const LEN: usize = 300_000;
 fn handlers_pull_and_push_at_offsets(backend: Backend) {
     let [polled, pooled] = ["polled", "pooled"].map(Rpc::<(RemoteBulk, RemoteBulk), ()>::new);
     let server = Server::new(&backend);
-    let buffers = server.buffer_pool(1, LEN).unwrap();
+    let buffers = server.buffer_pool(&[(1, LEN)]).unwrap();
     let copy = async move |request: caloris::Request, (from, to)| {
         let buffer =
             request.pull(&from, buffers.get(LEN).await?).remote_offset(10).local_offset(3).await?;
@@ -49,7 +49,7 @@ fn handlers_pull_and_push_at_offsets(backend: Backend) {
 fn a_bad_transfer_names_its_cause_and_everyone_keeps_their_memory(backend: Backend) {
     const PUSH: Rpc<(RemoteBulk, u64), ()> = Rpc::new("push");
     let server = Server::new(&backend);
-    let buffers = server.buffer_pool(1, LEN).unwrap();
+    let buffers = server.buffer_pool(&[(1, LEN)]).unwrap();
     let push = async move |request: caloris::Request, (to, offset)| {
         request.push(&to, buffers.get(LEN).await?).remote_offset(offset).await?;
         Ok(())
@@ -132,7 +132,7 @@ fn a_reply_lends_memory_until_the_caller_lets_go(backend: Backend) {
 
 fn a_peer_that_stops_keeps_a_pooled_buffer_only_until_the_stall_timeout(backend: Backend) {
     let server = Server::with(&backend, Config::default().stall_timeout(ms(100)));
-    let (buffers, (stopped, peer)) = (server.buffer_pool(1, LEN).unwrap(), server.client());
+    let (buffers, (stopped, peer)) = (server.buffer_pool(&[(1, LEN)]).unwrap(), server.client());
     peer.call(ECHO, &0).wait().unwrap();
     let exposed = stopped.expose_mut(vec![0u8; LEN]).unwrap();
     let push = server.push(&exposed.remote(), buffers.get(LEN).wait().unwrap()).start().unwrap();

@@ -45,7 +45,7 @@ pub fn serve(options: &Options) -> anyhow::Result<()> {
     let server = Server {
         directory: Arc::new(directory),
         buffers: engine
-            .buffer_pool_set(&[(options.buffers, 32 << 10), (options.buffers, 512 << 10)])?,
+            .buffer_pool(&[(options.buffers, 32 << 10), (options.buffers, 512 << 10)])?,
         disk: engine.thread_pool("disk", 4)?,
     };
     let (copies, metadata) = (engine.thread_pool("copies", 4)?, engine.thread_pool("metadata", 2)?);

@@ -1,0 +1,63 @@
+//! What the user may choose about a pool of threads.
+
+use serde::{Deserialize, Serialize};
+
+use super::invalid;
+use crate::Result;
+use crate::threads::cpus_exist;
+
+/// The settings of one pool of threads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ThreadPoolConfig {
+    pub(crate) threads: usize,
+    pub(crate) cpus: Vec<usize>,
+    pub(crate) max_queued: Option<usize>,
+}
+
+impl Default for ThreadPoolConfig {
+    fn default() -> Self {
+        Self::new(1)
+    }
+}
+
+impl ThreadPoolConfig {
+    /// A pool that starts so many threads. With none, it works only with threads that are lent.
+    pub fn new(threads: usize) -> Self {
+        Self { threads, cpus: Vec::new(), max_queued: None }
+    }
+
+    /// Keeps the threads that it starts on these CPUs.
+    #[must_use]
+    pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// Refuses jobs as [`Overloaded`](crate::ErrorKind::Overloaded) while so many wait for a thread. Without it, the
+    /// callers' windows bound the queue, and callers are slowed down instead.
+    #[must_use]
+    pub fn max_queued(mut self, jobs: usize) -> Self {
+        self.max_queued = Some(jobs);
+        self
+    }
+
+    pub(crate) fn check(&self, name: &str) -> Result<()> {
+        match self {
+            _ if !cpus_exist(&self.cpus) => Err(invalid(format_args!(
+                "`thread_pools.{name}.cpus` must name CPUs that this host has"
+            ))),
+            Self { threads: 65537.., .. } => {
+                Err(invalid(format_args!("`thread_pools.{name}.threads` must be at most 65536")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The size of a pool that needs no other setting.
+impl From<usize> for ThreadPoolConfig {
+    fn from(threads: usize) -> Self {
+        Self::new(threads)
+    }
+}
