@@ -31,7 +31,8 @@ pub struct RemoteBulk {
     _lease: Option<Lease>,
 }
 
-/// The names of the fields are part of the wire format. Any values are safe: the owner's slot decides what a transfer may touch.
+/// The names of the fields are part of the wire format. Any values are safe: the
+/// owner's slot decides what a transfer may touch.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Wire {
     owner: u64,
@@ -51,7 +52,7 @@ impl RemoteBulk {
     #[inline]
     pub(crate) fn new(owner: PeerId, address: Bytes, exposure: &Exposure, access: Access) -> Self {
         let (key, len, writable) =
-            (exposure.key().to_bytes(), exposure.size(), access == Access::ReadWrite);
+            (exposure.key().to_bytes(), exposure.len(), access == Access::ReadWrite);
         let wire = Wire {
             owner: owner.to_bits(),
             key,

@@ -87,7 +87,7 @@ impl Bulk {
 
     /// A zeroed, page-aligned library buffer: the kind that peers on `sm` read fastest.
     ///
-    /// Fails if the process is out of address space or descriptors.
+    /// Blocks only to zero a recycled one. Fails if the process is out of address space or descriptors.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
         self.0.domain.check_process()?;
         self.0.allocator.buffer(len, memory::Pages::Ordinary, |old| old.fill(0))
@@ -112,6 +112,7 @@ impl Bulk {
     }
 
     /// Drops every cached registration that is not in use. Blocks while it unpins.
+    #[doc(hidden)]
     pub fn evict_idle(&self) {
         while self.0.cache.evict_one() {}
     }

@@ -131,7 +131,8 @@ impl<'a, R: Value> Call<'a, R> {
         pending.wait_on(shared)
     }
 
-    /// Sends the call without blocking, to be waited for or awaited later.
+    /// Sends the call, to be waited for or awaited later. Like `.await`, it blocks only to register
+    /// arguments over 64 KiB, with `pin` or on an RDMA card.
     ///
     /// Fails as [`Overloaded`](crate::ErrorKind::Overloaded) if the peer has no room for it and the
     /// engine's queue is full.

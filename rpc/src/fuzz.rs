@@ -55,7 +55,7 @@ pub fn codec(data: &[u8]) {
 
 fn on_sim(network: &Network, address: &str) -> Engine {
     let config =
-        Config::default().network(network).max_message_bytes(1 << 20).max_buffered_bytes(4 << 20);
+        Config::default().network(network).max_value_bytes(1 << 20).max_buffered_bytes(4 << 20);
     Engine::listen_with(address, config).unwrap()
 }
 

@@ -24,6 +24,8 @@ mod inspect;
 mod peer;
 mod protocol;
 mod rpc;
+#[doc(hidden)]
+mod service;
 mod stream;
 mod threads;
 
@@ -39,8 +41,6 @@ pub use self::bulk::{
 };
 pub use self::call::{Call, PendingCall};
 pub use self::call_set::CallSet;
-#[doc(hidden)]
-pub use self::codec::twin as __private;
 pub use self::codec::{EncodesAs, Value};
 pub use self::config::{Config, MargoConversion, ThreadPoolConfig, WaitStrategy};
 pub use self::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep};
@@ -54,6 +54,12 @@ pub use self::peer::Peer;
 pub use self::rpc::{Provider, Rpc};
 pub use self::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
 pub use self::threads::{ThreadBody, ThreadPool};
+
+/// For `#[service]`, whose version is tied to this one. It is not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::service::{Rollback, Twin, encoded_as};
+}
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../docs/guide.md"), include_str!("../../docs/bulk.md"), include_str!("../../docs/services.md"), include_str!("../../docs/threads.md"))]

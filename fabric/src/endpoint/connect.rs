@@ -14,9 +14,10 @@ const ACCEPTS_PER_POLL: usize = 64;
 const LISTENER_PAUSE: Duration = Duration::from_millis(100);
 
 impl Endpoint {
-    /// An endpoint that also accepts peers at `address`. Blocks only to resolve a host name.
+    /// An endpoint that also accepts peers at `address`.
     ///
-    /// A name or port that is taken is an error.
+    /// Blocks only to resolve a host name and to open libfabric. A name or port that is taken is an
+    /// error.
     pub fn listen(address: &Address, settings: Settings) -> Result<Self, Error> {
         let address = &address.within(settings.subnet)?;
         let mut endpoint = Self::open(address, Purpose::Listen, settings)?;

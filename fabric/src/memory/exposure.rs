@@ -157,8 +157,13 @@ impl Exposure {
 
     /// The length of all spans together.
     #[inline]
-    pub fn size(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         self.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     /// Refuses every further access, and tells what was written.

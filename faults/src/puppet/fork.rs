@@ -38,6 +38,7 @@ fn check_a_held_lock() {
     let config = Config::default().wait_strategy(WaitStrategy::Spin).progress_thread(true);
     let engine = Engine::listen_with("tcp://127.0.0.1", config).unwrap();
     let is_refused = || {
+        std::panic::set_hook(Box::new(|_| {}));
         let panic = catch_unwind(AssertUnwindSafe(|| engine.in_flight())).err();
         panic
             .is_some_and(|panic| panic.downcast_ref::<&str>().is_some_and(|it| it.contains("fork")))

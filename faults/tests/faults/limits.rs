@@ -16,7 +16,7 @@ on_three_backends!(each_limit_is_refused_by_name, claimed_lengths_take_no_more_t
 const MIB: usize = 1 << 20;
 
 fn capped(address: &str, config: Config) -> Puppet {
-    let config = config.max_message_bytes(16 * MIB).max_buffered_bytes(64 * MIB);
+    let config = config.max_value_bytes(16 * MIB).max_buffered_bytes(64 * MIB);
     Puppet::start(Role::Serve, address, config, &[Handicap::SpareAddressSpace(256 << 20)])
 }
 
@@ -28,7 +28,7 @@ fn each_limit_is_refused_by_name(backend: Backend) {
     fails(
         peer.call(GATED_BYTES, &bytes(17 * MIB)).wait(),
         ErrorKind::TooLarge,
-        "`max_message_bytes`",
+        "`max_value_bytes`",
     );
 
     let nest = |depth| (1..depth).fold(Nest(None), |inner, _| Nest(Some(inner.into())));

@@ -97,7 +97,7 @@ pub fn info(info: &Info) -> String {
         let [queue, run] = [rpc.queue_time, rpc.run_time]
             .map(|times| format!("{:.1}/{:.1}", times.p50_us, times.p99_us));
         let (pool, types) = (
-            rpc.pool.as_deref().unwrap_or("-"),
+            rpc.thread_pool.as_deref().unwrap_or("-"),
             if rpc.is_checked { "checked" } else { "unchecked" },
         );
         row![
@@ -115,7 +115,7 @@ pub fn info(info: &Info) -> String {
     });
     let in_flight = info.in_flight.iter().map(|entry| {
         row![
-            format!("{:?}", entry.kind),
+            serde_json::json!(entry.kind).as_str().unwrap_or_default(),
             entry.rpc.as_deref().unwrap_or("-"),
             entry.peer,
             format!("{:.1?}", entry.age)

@@ -32,9 +32,11 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     }
     let (pools, registrations) =
         (pools.into_iter(), methods.iter().map(|method| registration(method, &client)));
-    let [engine, provider] = ["engine", "provider"].map(hidden);
+    let [engine, provider, rollback] = ["engine", "provider", "rollback"].map(hidden);
     service.items.push(parse_quote! {
         /// Serves this instance in `provider`. The pools come in the order in which the trait first names them.
+        ///
+        /// If it fails, as for a name that has a handler already, none of its handlers stays.
         fn register(
             self: ::std::sync::Arc<Self>,
             #engine: &::caloris::Engine,
@@ -44,7 +46,9 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
         where
             Self: ::core::marker::Sized + ::core::marker::Send + ::core::marker::Sync + 'static,
         {
+            let mut #rollback = ::caloris::__private::Rollback::new(#engine);
             #(#registrations)*
+            #rollback.dismiss();
             ::core::result::Result::Ok(())
         }
     });
@@ -122,8 +126,8 @@ fn call(method: &Method, service: &Ident) -> TokenStream {
 
 fn registration(method: &Method, client: &Ident) -> TokenStream {
     let (name, constant) = (&method.name, constant(method));
-    let [engine, provider, service, request] =
-        ["engine", "provider", "service", "request"].map(hidden);
+    let [engine, provider, rollback, service, request] =
+        ["engine", "provider", "rollback", "service", "request"].map(hidden);
     let names: Vec<_> = method.parameters.iter().map(|(name, _)| quote!(#name)).collect();
     let pattern = tuple(names.clone());
     let (bound, passed) = if method.takes_request {
@@ -150,6 +154,7 @@ fn registration(method: &Method, client: &Ident) -> TokenStream {
         {
             let #service = ::std::sync::Arc::clone(&self);
             #handle?;
+            #rollback.note(#rpc);
         }
     }
 }

@@ -21,7 +21,8 @@ use proc_macro::TokenStream;
 /// called `Request` as `self::Request`.
 ///
 /// `register` takes the engine, the provider, and the pools in the order in which the trait first
-/// names them.
+/// names them. The method names `new`, `at`, `register`, `unregister`, `peer` and `provider` are
+/// reserved.
 #[proc_macro_attribute]
 pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
     expand::service(options.into(), item.into())

@@ -64,7 +64,7 @@ impl Method {
         if TAKEN.iter().any(|taken| signature.ident == taken) {
             return fault(
                 &signature.ident,
-                "the generated code has a method of this name; choose another",
+                "this name is reserved for the generated code; choose another",
             );
         }
         if !signature.generics.params.is_empty() {

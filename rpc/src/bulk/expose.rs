@@ -15,7 +15,8 @@ pub struct ExposedMut<M: MemoryMut>(pub(super) caloris_bulk::ExposedMut<M>);
 impl Engine {
     /// A zeroed, page-aligned library buffer: the kind that peers on `sm` read fastest.
     ///
-    /// A freed one is used again, still registered. Fails if the process is out of address space.
+    /// A freed one is used again, still registered; it blocks only to zero that. Fails if the process
+    /// is out of address space or descriptors.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         Ok(self.shared.bulk.buffer(len)?)
     }

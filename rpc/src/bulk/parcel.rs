@@ -24,7 +24,7 @@ impl Parcel {
     /// Takes the value, if it is too long for a message.
     #[inline(always)]
     pub fn if_large(shared: &Shared, value: &mut Encoded) -> Result<Option<Box<Self>>> {
-        match value.len() <= MAX_INLINE.min(shared.config.max_message_bytes) {
+        match value.len() <= MAX_INLINE.min(shared.config.max_value_bytes) {
             true => Ok(None),
             false => Self::expose(shared, std::mem::take(value)).map(Some),
         }
@@ -32,11 +32,10 @@ impl Parcel {
 
     #[cold]
     fn expose(shared: &Shared, value: Encoded) -> Result<Box<Self>> {
-        let (size, limit) = (value.len(), shared.config.max_message_bytes);
+        let (size, limit) = (value.len(), shared.config.max_value_bytes);
         if size > limit {
-            let message = format!(
-                "a value of {size} bytes is over the sender's `max_message_bytes`, {limit}"
-            );
+            let message =
+                format!("a value of {size} bytes is over the sender's `max_value_bytes`, {limit}");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         let exposed = shared.bulk.expose(value.into_pieces()).map_err(super::lift)?;

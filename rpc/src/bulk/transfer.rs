@@ -20,6 +20,9 @@ type Prepare<M> =
 ///
 /// It owns this side's memory and hands it back at the end, inside the error if it fails. By
 /// default it moves all of the source to the start of the destination.
+///
+/// All three endings block to register memory that the cache lacks, with `pin` or on libfabric.
+/// A pool's buffers and [`Engine::register_memory`] avoid that.
 #[must_use = "nothing moves before `wait`, `.await` or `start`"]
 pub struct Transfer<'a, M: Memory> {
     shared: &'a Arc<Shared>,
@@ -127,7 +130,7 @@ impl<'a, M: Memory> Transfer<'a, M> {
         }
     }
 
-    /// Starts the transfer, to be waited for or awaited later. Blocks only to pin the memory.
+    /// Starts the transfer, to be waited for or awaited later.
     pub fn start(self) -> Result<PendingTransfer<M>, MemoryError<M>> {
         let mut pending = self.into_future();
         match pending.operation.refusal() {

@@ -4,8 +4,6 @@ mod encoded;
 mod fingerprint;
 mod guard;
 mod tracer;
-#[doc(hidden)]
-pub mod twin;
 
 use bincode::Options;
 use serde::de::DeserializeOwned;

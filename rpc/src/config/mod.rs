@@ -117,7 +117,7 @@ settings! {
     /// Whether requests are counted and timed. On.
     statistics: bool = true;
     /// The largest encoded arguments or reply. 256 MiB.
-    max_message_bytes: usize = 256 << 20;
+    max_value_bytes: usize = 256 << 20;
     /// How deeply a value may nest. 128.
     max_depth: u32 = 128;
     /// How many connections may be open before further peers are turned away. 2^20.
@@ -193,8 +193,8 @@ impl Config {
             ),
             (
                 "max_buffered_bytes",
-                self.max_buffered_bytes >= self.max_message_bytes,
-                "at least `max_message_bytes`".into(),
+                self.max_buffered_bytes >= self.max_value_bytes,
+                "at least `max_value_bytes`".into(),
             ),
             ("max_depth", self.max_depth >= 4, "at least 4".into()),
             ("stall_timeout", !self.stall_timeout.is_zero(), "more than zero".into()),
@@ -208,7 +208,7 @@ impl Config {
     }
 
     pub(crate) fn limits(&self) -> Limits {
-        Limits { window: self.window_bytes, max_message: self.max_message_bytes }
+        Limits { window: self.window_bytes, max_value: self.max_value_bytes }
     }
 
     pub(crate) fn for_fabric(&self) -> Result<Settings> {

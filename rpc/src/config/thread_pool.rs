@@ -8,9 +8,10 @@ use crate::threads::cpus_exist;
 
 /// The settings of one pool of threads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(deny_unknown_fields)]
 pub struct ThreadPoolConfig {
     pub(crate) threads: usize,
+    #[serde(default)]
     pub(crate) cpus: Vec<usize>,
     pub(crate) max_queued: Option<usize>,
 }

@@ -79,7 +79,7 @@ impl Engine {
     /// An engine that does not listen, for a transport such as `"sm"` or `"tcp"`.
     ///
     /// A peer's whole address will do too. Its peers can call it back over the connections that it
-    /// opens. Does not block.
+    /// opens. Blocks only to read `key_file` and to open libfabric, and fails if that does.
     pub fn new(transport: &str) -> Result<Self> {
         Self::new_with(transport, Config::default())
     }
@@ -87,7 +87,8 @@ impl Engine {
     /// An engine that listens at `address`: `sm`, `sm://NAME`, `tcp://HOST[:PORT]`,
     /// `ofi+PROVIDER://…`, or several of them joined by `#`.
     ///
-    /// Fails if the address is malformed or taken. Blocks only to resolve a host name.
+    /// Fails if the address is malformed or taken. Blocks as [`Engine::new`] does, and to resolve a
+    /// host name.
     pub fn listen(address: &str) -> Result<Self> {
         Self::listen_with(address, Config::default())
     }

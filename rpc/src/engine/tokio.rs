@@ -21,7 +21,8 @@ impl Drop for Asleep<'_> {
 impl Engine {
     /// Like [`Engine::serve`], as a future for a tokio runtime that has I/O and time enabled.
     ///
-    /// Inline and async handlers run inside its polls. It never spins or blocks.
+    /// Inline and async handlers run inside its polls. It never blocks, and spins only with
+    /// [`WaitStrategy::Spin`](crate::WaitStrategy::Spin).
     pub async fn serve_on_tokio(&self) -> Result<()> {
         #[allow(
             deprecated,

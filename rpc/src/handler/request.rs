@@ -14,7 +14,7 @@ use crate::{
 /// The call that a handler is serving.
 ///
 /// Calls, transfers and timers that are made through it inherit its deadline, and fail when it is
-/// cancelled. The handler itself is never stopped half-way.
+/// cancelled; only a one-way call that has begun goes on. The handler is never stopped half-way.
 #[derive(Clone)]
 pub struct Request {
     engine: Engine,
@@ -69,7 +69,7 @@ impl Request {
                 .await;
     }
 
-    /// Like [`Engine::sleep`], but it fails as soon as the caller gives up.
+    /// Like [`Engine::sleep`], but it fails at the deadline, or as soon as the caller gives up.
     pub fn sleep(&self, span: Duration) -> Sleep {
         Sleep::until(&self.engine.shared, self.engine.shared.now() + span, Some(&self.ticket))
     }

@@ -12,7 +12,7 @@ use crate::codec::{self, Encoded};
 use crate::engine::Shared;
 use crate::inspect::Meter;
 use crate::protocol::{Envelope, Response, Ticket};
-use crate::{EncodesAs, Engine, Error, Result, Value};
+use crate::{EncodesAs, Engine, Error, ErrorKind, Result, Value};
 
 /// Answers one request, from any thread. If it is dropped instead, the caller gets an error.
 #[must_use = "dropping it fails the call"]
@@ -35,16 +35,23 @@ impl<R: Value> Responder<R> {
         Self { duty, reply: PhantomData }
     }
 
-    /// Sends the reply. Does not block. If the caller has gone, the reply is dropped.
+    /// Sends the reply. If the caller has gone, the reply is dropped.
+    ///
+    /// Blocks only to register a reply over 64 KiB, with `pin` or on an RDMA card.
     pub fn reply(self, reply: &(impl EncodesAs<R> + ?Sized)) {
         let encoded = catching(|| codec::encode(reply)).flatten();
         self.duty.discharge(encoded.map_err(|error| error.ran(true)));
     }
 
-    /// Fails the call. The caller gets the text, as [`ErrorKind::Handler`](crate::ErrorKind::Handler).
+    /// Fails the call. The caller gets the text, as [`ErrorKind::Handler`].
+    ///
+    /// Past the deadline it is [`ErrorKind::TimedOut`], so that the caller sees the same whether this
+    /// or its own timer comes first.
     pub fn fail(self, error: impl fmt::Display) {
-        self.duty
-            .discharge(Err(Error::handler(format_args!("the handler failed: {error}")).ran(true)));
+        let kind = if self.duty.has_expired() { ErrorKind::TimedOut } else { ErrorKind::Handler };
+        self.duty.discharge(Err(
+            Error::new(kind, format_args!("the handler failed: {error}")).ran(true)
+        ));
     }
 
     pub(crate) fn refuse(self, why: Error) {
@@ -68,6 +75,10 @@ impl Duty {
 
     pub fn shared(&self) -> &Shared {
         &self.shared
+    }
+
+    fn has_expired(&self) -> bool {
+        self.ticket.as_ref().is_some_and(|ticket| ticket.envelope.deadline <= self.shared.now())
     }
 
     pub fn request(&self) -> Request {

@@ -81,7 +81,7 @@ impl Handler {
             provider: self.name.id.provider,
             signature: self.signature.clone(),
             is_checked: self.fingerprints.arguments != 0 && self.fingerprints.reply != 0,
-            pool: self.pool.as_ref().map(|pool| pool.name().into()),
+            thread_pool: self.pool.as_ref().map(|pool| pool.name().into()),
             count: meter.count.load(Relaxed),
             errors: meter.errors.load(Relaxed),
             bytes_in: meter.bytes_in.load(Relaxed),

@@ -59,7 +59,7 @@ pub struct RpcStatistics {
     /// False if it has opted out of the check of types, or one of them has no fingerprint.
     pub is_checked: bool,
     /// The pool that runs it, if any.
-    pub pool: Option<String>,
+    pub thread_pool: Option<String>,
     /// The requests that have been answered.
     pub count: u64,
     /// Those of them that failed, or were cancelled or expired before they ran.
@@ -100,7 +100,7 @@ pub struct ThreadPoolStatistics {
     pub queued: usize,
     /// The jobs that have ended.
     pub done: u64,
-    /// The jobs that were refused because the queue was full.
+    /// The jobs that were refused because the queue was full or the pool had closed.
     pub refused: u64,
 }
 
@@ -114,9 +114,23 @@ pub struct InFlight {
     pub rpc: Option<String>,
     /// The other side.
     pub peer: String,
-    /// How long ago it began.
-    #[serde(with = "humantime_serde")]
+    /// How long ago it began. In JSON it is `age_us`, a number like the other times.
+    #[serde(rename = "age_us", with = "microseconds")]
     pub age: Duration,
+}
+
+mod microseconds {
+    use std::time::Duration;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(span: &Duration, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_u64(span.as_micros().try_into().unwrap_or(u64::MAX))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+        u64::deserialize(from).map(Duration::from_micros)
+    }
 }
 
 /// The kinds of things that can be in flight.

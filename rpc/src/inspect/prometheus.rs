@@ -12,10 +12,12 @@ struct Text(String);
 impl Text {
     /// One metric, with a sample for each set of labels.
     fn family(&mut self, name: &str, samples: impl IntoIterator<Item = (String, f64)>) {
-        self.0 += &format!(
-            "# TYPE caloris_{name} {}\n",
-            if name.ends_with("_total") { "counter" } else { "gauge" }
-        );
+        let kind = match name.rsplit('_').next() {
+            Some("total") => "counter",
+            Some("seconds") => "summary",
+            _ => "gauge",
+        };
+        self.0 += &format!("# TYPE caloris_{name} {kind}\n");
         for (labels, value) in samples {
             let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
             self.0 += &format!("caloris_{name}{labels} {value}\n");
@@ -45,8 +47,8 @@ impl Statistics {
             });
             text.family(name, samples);
         };
-        times("queue_seconds", |rpc| rpc.queue_time);
-        times("run_seconds", |rpc| rpc.run_time);
+        times("request_queue_seconds", |rpc| rpc.queue_time);
+        times("request_run_seconds", |rpc| rpc.run_time);
         let mut per_pool = |name, figure: fn(&ThreadPoolStatistics) -> u64| {
             text.family(
                 name,
@@ -55,11 +57,11 @@ impl Statistics {
                     .map(|pool| (format!("pool={}", quoted(&pool.name)), figure(pool) as f64)),
             );
         };
-        per_pool("pool_threads", |pool| pool.threads as u64);
-        per_pool("pool_busy_threads", |pool| pool.busy as u64);
-        per_pool("pool_queued_jobs", |pool| pool.queued as u64);
-        per_pool("pool_jobs_total", |pool| pool.done);
-        per_pool("pool_refused_jobs_total", |pool| pool.refused);
+        per_pool("thread_pool_threads", |pool| pool.threads as u64);
+        per_pool("thread_pool_busy_threads", |pool| pool.busy as u64);
+        per_pool("thread_pool_queued_jobs", |pool| pool.queued as u64);
+        per_pool("thread_pool_jobs_total", |pool| pool.done);
+        per_pool("thread_pool_refused_jobs_total", |pool| pool.refused);
         for (name, figure) in [
             ("cache_hits_total", self.cache.hits),
             ("cache_misses_total", self.cache.misses),

@@ -87,11 +87,10 @@ impl LinkState {
         let Some((_, limits)) = self.peer.as_ref().filter(|_| !self.is_suspect) else {
             return Ok(false);
         };
-        if size > limits.max_message {
-            let limit = limits.max_message;
-            let message = format!(
-                "arguments of {size} bytes are over the peer's `max_message_bytes`, {limit}"
-            );
+        if size > limits.max_value {
+            let limit = limits.max_value;
+            let message =
+                format!("arguments of {size} bytes are over the peer's `max_value_bytes`, {limit}");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         match self.spent + cost <= limits.credit(header.is_nested) {

@@ -16,7 +16,7 @@ impl Core {
         is_nested: bool,
         descriptor: &[u8],
     ) -> Option<()> {
-        let remote = match large_value(descriptor, self.limits.max_message) {
+        let remote = match large_value(descriptor, self.limits.max_value) {
             Ok(remote) => remote,
             Err(why) => return self.refuse(arrival.envelope, &why),
         };
@@ -56,7 +56,7 @@ impl Core {
 
     #[cold]
     pub(super) fn queue_fetch(&mut self, id: OpId, descriptor: &[u8]) {
-        match large_value(descriptor, self.limits.max_message) {
+        match large_value(descriptor, self.limits.max_value) {
             Ok(remote) => self.unfetched_replies.push_back((id, remote)),
             Err(why) => self.end_fetch(id, 0, Err(why)),
         }
@@ -99,7 +99,7 @@ fn large_value(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
     match remote.len() {
         size if size > limit as u64 => {
             let message = format!(
-                "a value of {size} bytes is over the receiver's `max_message_bytes`, {limit}"
+                "a value of {size} bytes is over the receiver's `max_value_bytes`, {limit}"
             );
             Err(Error::new(ErrorKind::TooLarge, message))
         }

@@ -25,7 +25,7 @@ pub(crate) struct CallId(pub u32);
 pub(crate) struct Limits {
     /// The cost that a peer's unanswered requests may add up to. Nested ones get as much again.
     pub window: usize,
-    pub max_message: usize,
+    pub max_value: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,13 +95,13 @@ impl Limits {
     pub const MIN_WINDOW: usize = 128 << 10;
 
     pub fn encode(self) -> Vec<u8> {
-        [self.window as u64, self.max_message as u64].map(u64::to_le_bytes).concat()
+        [self.window as u64, self.max_value as u64].map(u64::to_le_bytes).concat()
     }
 
     pub fn decode(mut hello: &[u8]) -> Option<Self> {
-        let (window, max_message) =
+        let (window, max_value) =
             (hello.try_get_u64_le().ok()? as usize, hello.try_get_u64_le().ok()? as usize);
-        (window >= Self::MIN_WINDOW).then_some(Self { window, max_message })
+        (window >= Self::MIN_WINDOW).then_some(Self { window, max_value })
     }
 
     /// What may be in use after a request is admitted.

@@ -120,7 +120,7 @@ impl ThreadPool {
     /// Runs `work` on the pool, and gives a future of its result. It is queued at once.
     ///
     /// If the future is dropped before a thread is free, `work` does not run. Fails if `work`
-    /// panics or the engine closes first.
+    /// panics or the pool closes first, and as [`ErrorKind::Overloaded`] beyond `max_queued`.
     pub fn run<T, F>(&self, work: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
     where
         T: Send + 'static,

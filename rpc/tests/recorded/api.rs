@@ -169,8 +169,12 @@ fn the_public_api_is_as_listed() {
     let settings = caloris::Config::default().to_json();
     let keys =
         settings.lines().filter_map(|line| Some(format!("setting {}\n", line.split('"').nth(1)?)));
-    let found: String =
-        ["fabric", "bulk", "rpc"].into_iter().flat_map(listing).chain(keys).collect();
+    let metrics = caloris::Engine::new("sm").unwrap().statistics().to_prometheus();
+    let metrics = metrics
+        .lines()
+        .filter_map(|line| Some(format!("metric {}\n", line.strip_prefix("# TYPE ")?)));
+    let layers = ["fabric", "bulk", "rpc"].into_iter().flat_map(listing);
+    let found: String = layers.chain(keys).chain(metrics).collect();
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/recorded/api.txt");
     if std::env::var_os("CALORIS_RECORD_API").is_some() {
         std::fs::write(&path, &found).unwrap();

@@ -2,9 +2,9 @@
 //! a test pass; the listing of the API may only grow.
 
 mod api;
-mod auto_traits;
 mod shared_memory;
 mod stream;
+mod unlisted;
 
 /// Pairs of hexadecimal digits; white space is ignored.
 fn bytes(hex: &str) -> Vec<u8> {

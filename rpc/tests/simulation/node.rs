@@ -50,7 +50,7 @@ impl Node {
             .statistics(false)
             .window_bytes(WINDOW)
             .max_queued_bytes(100_000)
-            .max_message_bytes(BUDGET / 2)
+            .max_value_bytes(BUDGET / 2)
             .max_buffered_bytes(BUDGET)
             .stall_timeout(Duration::from_millis(500))
             .shutdown_timeout(SHUTDOWN_TIME);

@@ -90,7 +90,7 @@ fn a_handler_that_fails_in_any_way_fails_only_its_call(backend: Backend) {
 
 fn a_value_over_either_sides_limit_is_refused(backend: Backend) {
     const RESIZE: Rpc<(Bytes, usize), Bytes> = Rpc::new("resize");
-    let limited = |bytes| Config::default().max_message_bytes(bytes);
+    let limited = |bytes| Config::default().max_value_bytes(bytes);
     let server = Server::with(&backend, limited(200_000));
     server.handle(RESIZE, |(_, len)| vec![0; len].into()).unwrap();
     for (limit, sent, returned, whose) in [
@@ -102,7 +102,7 @@ fn a_value_over_either_sides_limit_is_refused(backend: Backend) {
         let (_engine, peer) = server.client_with(limited(limit));
         let result = peer.call(RESIZE, &(vec![0; sent].into(), returned)).wait();
         assert_eq!(
-            fails(result, ErrorKind::TooLarge, &[whose, "max_message_bytes"]).may_have_run(),
+            fails(result, ErrorKind::TooLarge, &[whose, "max_value_bytes"]).may_have_run(),
             returned > 0
         );
         assert_eq!(peer.call(ECHO, &1).wait().unwrap(), 1);

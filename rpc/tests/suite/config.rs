@@ -46,6 +46,10 @@ fn a_mistake_is_named_with_its_remedy() {
             r#"{"thread_pools": {"disk": {"threads": -2}}}"#,
             "`thread_pools.disk.threads`: invalid value",
         ),
+        (
+            r#"{"thread_pools": {"disk": {"max_queued": 9}}}"#,
+            "`thread_pools.disk`: missing field `threads`",
+        ),
         (r#"{"stall_timeout": 5}"#, "`stall_timeout`: invalid type"),
         (
             r#"{"wait_strategy": "busy"}"#,

@@ -162,3 +162,28 @@ fn a_call_that_times_out_while_connecting_surely_did_not_run() {
     let result = sim.client.peer("sim://silent").unwrap().call(ECHO, &1).timeout(ms(5)).wait();
     assert!(!fails(result, ErrorKind::TimedOut, &["did not run"]).may_have_run());
 }
+
+#[test]
+fn a_requests_timer_ends_at_the_deadline_though_the_caller_says_nothing() {
+    let sim = Sim::new();
+    let gate = Gate::on(&sim.server);
+    let _call = sim.peer.call(GATED, &1).timeout(ms(50)).start().unwrap();
+    sim.settle();
+    let (request, _, _responder) = gate.take().remove(0);
+    let (short, long) = (request.sleep(ms(50)), request.sleep(ms(51)));
+    sim.network.advance(ms(50));
+    settle(&[&sim.server]);
+    short.now_or_never().unwrap().unwrap();
+    fails(long.now_or_never().unwrap(), ErrorKind::TimedOut, &[]);
+}
+
+#[test]
+fn a_failure_past_the_deadline_is_a_timeout_even_if_it_comes_before_the_callers_timer() {
+    let sim = Sim::new();
+    let gate = Gate::on(&sim.server);
+    let call = sim.peer.call(GATED, &1).timeout(ms(50)).start().unwrap();
+    sim.settle();
+    sim.network.advance(ms(50));
+    gate.take().remove(0).2.fail("too late");
+    assert!(fails(sim.finish(call), ErrorKind::TimedOut, &["too late"]).may_have_run());
+}

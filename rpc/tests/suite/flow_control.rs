@@ -82,7 +82,7 @@ fn nested_calls_never_deadlock_on_a_full_window() {
 #[test]
 fn large_arguments_are_pulled_only_as_the_budget_allows() {
     const STORE: Rpc<Bytes, ()> = Rpc::new("store");
-    let sim = Sim::with(Config::default().max_message_bytes(1 << 20).max_buffered_bytes(1 << 20));
+    let sim = Sim::with(Config::default().max_value_bytes(1 << 20).max_buffered_bytes(1 << 20));
     let (sender, held) = std::sync::mpsc::channel();
     sim.server
         .handle_deferred(STORE, move |_, _, responder| sender.send(responder).unwrap())
@@ -134,7 +134,7 @@ fn a_flood_at_a_pool_does_not_starve_a_quiet_caller(backend: Backend) {
 fn large_replies_are_fetched_only_as_the_callers_budget_allows() {
     const LARGE: Rpc<(), Bytes> = Rpc::new("large");
     let sim = Sim::new();
-    let config = Config::default().max_message_bytes(200_000).max_buffered_bytes(250_000);
+    let config = Config::default().max_value_bytes(200_000).max_buffered_bytes(250_000);
     let client = caloris::Engine::new_with("sim", config.network(&sim.network)).unwrap();
     sim.server.handle(LARGE, |()| noise(100_000).into()).unwrap();
     let peer = client.peer("sim://server").unwrap();
@@ -151,7 +151,7 @@ fn large_replies_are_fetched_only_as_the_callers_budget_allows() {
 fn replies_that_nobody_reads_share_one_budget() {
     const LATE: Rpc<(), Bytes> = Rpc::new("late");
     const MIB: usize = 1 << 20;
-    let sim = Sim::with(Config::default().max_message_bytes(MIB + 8).max_buffered_bytes(30 * MIB));
+    let sim = Sim::with(Config::default().max_value_bytes(MIB + 8).max_buffered_bytes(30 * MIB));
     sim.server
         .handle_async(LATE, async |request, ()| {
             request.sleep(ms(1)).await.map(|()| vec![0; MIB].into())

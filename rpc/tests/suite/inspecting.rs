@@ -52,6 +52,7 @@ fn the_dump_names_what_is_stuck_with_its_peer_and_age() {
         (InFlightKind::Transfer, None, "sim://client", ms(0)),
     ];
     assert_eq!(dump, expected);
+    assert!(sim.client.info().to_json().contains(r#""age_us": 500000"#));
 }
 
 #[test]

@@ -74,6 +74,18 @@ fn each_provider_has_its_own_state_and_pool_and_can_remove_itself() {
 }
 
 #[test]
+fn a_registration_that_fails_half_way_leaves_nothing_behind() {
+    let sim = Sim::new();
+    let pool = sim.server.thread_pool("disk", 0).unwrap();
+    sim.server.handle(NotesClient::THREAD, |()| "first".into()).unwrap();
+    let notebook = Arc::new(Notebook::default());
+    let result = Arc::clone(&notebook).register(&sim.server, Provider(0), &pool);
+    fails(result, ErrorKind::AlreadyRegistered, &["`Notes.thread`"]);
+    assert_eq!(Arc::strong_count(&notebook), 1);
+    assert_eq!(sim.finish(NotesClient::new(sim.peer.clone()).thread()).unwrap(), "first");
+}
+
+#[test]
 fn providers_come_and_go_while_calls_run() {
     let server = Server::new(&Backend::real("sm").unwrap());
     let (pool, notes) = (
