@@ -4,6 +4,8 @@
 #[path = "support/backends.rs"]
 mod backends;
 
+use std::net::{TcpListener, TcpStream};
+
 use backends::Backend;
 use caloris_fabric::{Endpoint, Error, ErrorKind, Settings, Time};
 
@@ -74,4 +76,18 @@ fn a_peer_on_another_provider_is_refused_by_name() {
     assert!(error.to_string().contains("this side uses the provider `shm`"), "{error}");
     let error = listen("sm", Settings::default()).unwrap().connect(&peer, Time::now()).unwrap_err();
     assert!(error.to_string().contains("created with an `ofi+` address too"), "{error}");
+}
+
+#[test]
+fn a_tcp_listener_of_the_users_with_a_providers_port_number_is_left_alone() {
+    let Some(backend) = Backend::libfabric("ofi+udp://127.0.0.1") else { return };
+    // A number that is free for TCP may be taken for UDP.
+    let pair = (0..20).find_map(|_| {
+        let users = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = format!("ofi+udp://{}", users.local_addr().unwrap());
+        Some((users, listen(&address, backend.settings()).ok()?))
+    });
+    let (users, endpoint) = pair.unwrap();
+    drop(endpoint);
+    TcpStream::connect(users.local_addr().unwrap()).unwrap();
 }

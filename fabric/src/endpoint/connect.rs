@@ -16,8 +16,8 @@ const LISTENER_PAUSE: Duration = Duration::from_millis(100);
 impl Endpoint {
     /// An endpoint that also accepts peers at `address`.
     ///
-    /// Blocks only to resolve a host name and to open libfabric. A name or port that is taken is an
-    /// error.
+    /// Blocks only to resolve a host name, to open libfabric, and for at most 5 s while a child
+    /// process holds the `sm` name of a closed endpoint. A name or port that is taken is an error.
     pub fn listen(address: &Address, settings: Settings) -> Result<Self, Error> {
         let address = &address.within(settings.subnet)?;
         let mut endpoint = Self::open(address, Purpose::Listen, settings)?;

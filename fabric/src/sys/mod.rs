@@ -1,5 +1,6 @@
 //! The calls to Linux that need `unsafe`, behind safe functions.
 
+mod foreign_listener;
 mod interfaces;
 mod mapping;
 mod poller;
@@ -9,6 +10,7 @@ mod tcp;
 // Code that shares memory with peers takes these from here, so that loom can stand in for them.
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 
+pub(crate) use foreign_listener::ForeignListener;
 pub(crate) use interfaces::interfaces;
 pub(crate) use mapping::{Mapping, Protection, sealed_memfd};
 pub use poller::Bell;

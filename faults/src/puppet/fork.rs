@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use caloris::{Config, Engine, ErrorKind, Result, WaitStrategy};
 use caloris_faults::service::*;
-use caloris_faults::{connect, eventually, fails, pattern};
+use caloris_faults::{connect, eventually, fails, ms, pattern};
+use rustix::process::{Pid, WaitOptions};
 
 use crate::clients::check_transfers;
 
@@ -46,7 +47,35 @@ fn check_a_held_lock() {
     eventually("a child meets the lock", || forked((), |()| is_refused()).1);
 }
 
+/// A child that another thread starts holds a copy of the listener until it reaches `exec`.
+fn check_a_restart_beside_a_slow_child(address: &str, config: &Config) {
+    let engine = Engine::listen_with(address, config.clone()).unwrap();
+    register(&engine).unwrap();
+    let address = engine.address().unwrap().to_owned();
+    let _client = connect(&address, config.clone());
+    // SAFETY: the child only sleeps and leaves.
+    let child = unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            std::thread::sleep(ms(300));
+            libc::_exit(0);
+        }
+        pid
+    };
+    engine.shutdown().wait().unwrap();
+    Engine::listen(&address).unwrap();
+    rustix::process::waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap();
+}
+
+/// The inodes of the TCP sockets that listen on this host.
+fn listening_sockets() -> Vec<String> {
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[3] == "0A").map(|row| format!("socket:[{}]", row[9])).collect()
+}
+
 pub fn run(address: &str, config: Config) {
+    check_a_restart_beside_a_slow_child(address, &config);
     let home = Engine::listen_with(address, config.clone()).unwrap();
     register(&home).unwrap();
     let (engine, server) = connect(home.address().unwrap(), config);
@@ -77,6 +106,7 @@ pub fn run(address: &str, config: Config) {
     let listing = String::from_utf8(listing.stdout).unwrap();
     let is_inherited = |kind| listing.contains(kind);
     assert!(!is_inherited("memfd"), "{listing}");
+    assert!(!listening_sockets().iter().any(|socket| listing.contains(socket)), "{listing}");
     assert!(
         address.starts_with("ofi+") || !["socket:", "anon_inode"].into_iter().any(is_inherited),
         "{listing}"

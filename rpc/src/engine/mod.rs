@@ -87,8 +87,8 @@ impl Engine {
     /// An engine that listens at `address`: `sm`, `sm://NAME`, `tcp://HOST[:PORT]`,
     /// `ofi+PROVIDER://…`, or several of them joined by `#`.
     ///
-    /// Fails if the address is malformed or taken. Blocks as [`Engine::new`] does, and to resolve a
-    /// host name.
+    /// Fails if the address is malformed or taken. Blocks as [`Engine::new`] does, to resolve a
+    /// host name, and for at most 5 s while a child process holds the `sm` name of a closed engine.
     pub fn listen(address: &str) -> Result<Self> {
         Self::listen_with(address, Config::default())
     }

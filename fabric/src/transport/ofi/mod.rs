@@ -36,7 +36,7 @@ use self::traffic::Deferred;
 use super::{Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
 use crate::memory::Locked;
-use crate::sys::Interest;
+use crate::sys::{ForeignListener, Interest};
 use crate::{Bell, ByLink, Deadlines, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
 
 /// After this much silence the peer may have restarted, and is probed before it is called.
@@ -49,6 +49,8 @@ const TIME_TO_LEAVE: Duration = Duration::from_millis(2);
 pub(super) struct Ofi {
     /// First, so that the provider is closed before anything that it may refer to is dropped.
     port: Port<Tag>,
+    /// The socket of a provider that listens on TCP.
+    provider_socket: Option<ForeignListener>,
     domain: Domain,
     bell: Bell,
     silence_timeout: Duration,
@@ -106,6 +108,7 @@ impl Ofi {
         }
         Ok(Self {
             port,
+            provider_socket: None,
             domain: domain.clone(),
             bell: bell.clone(),
             silence_timeout: settings.silence_timeout,
@@ -175,6 +178,10 @@ impl Transport for Ofi {
 
     fn listen(&mut self, _: &Route) -> Result<Route, Error> {
         self.is_listening = true;
+        if self.port.terms().quirks.leaks_listener {
+            // SAFETY: the socket with this name is the provider's, and lives as long as the port.
+            self.provider_socket = unsafe { ForeignListener::find(&self.name) };
+        }
         Ok(Route::Ofi(names::route_of(&self.name, self.port.terms())))
     }
 

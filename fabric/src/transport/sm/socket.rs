@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -15,6 +16,8 @@ use crate::Error;
 use crate::memory::ShareKind;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+/// How long a child process may take from `fork` to `exec`, on a busy host.
+const CHILD_START: Duration = Duration::from_secs(5);
 
 /// One packet. All but the doorbell come with a descriptor.
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +84,16 @@ pub(super) fn listen(name: &str, allow_other_users: bool) -> io::Result<OwnedFd>
         std::fs::remove_file(name)?;
     }
     let (socket, address) = open(name)?;
-    net::bind(&socket, &address)?;
+    // A child that is being started has a copy of every descriptor, and an abstract name stays taken
+    // until the last copy of its closed listener is gone.
+    let until = Instant::now() + CHILD_START;
+    while let Err(cause) = net::bind(&socket, &address) {
+        let is_leaving = cause == Errno::ADDRINUSE && !is_path(name) && refuses(name);
+        if !is_leaving || Instant::now() >= until {
+            return Err(cause.into());
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
     if is_path(name) && allow_other_users {
         std::fs::set_permissions(name, PermissionsExt::from_mode(0o666))?;
     }
@@ -91,8 +103,11 @@ pub(super) fn listen(name: &str, allow_other_users: bool) -> io::Result<OwnedFd>
 
 /// A killed server leaves its socket's file behind.
 fn is_abandoned(path: &str) -> bool {
-    std::fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-        && connect(path).is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
+    std::fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) && refuses(path)
+}
+
+fn refuses(name: &str) -> bool {
+    connect(name).is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 pub(super) fn send(socket: &OwnedFd, note: Note, file: Option<BorrowedFd<'_>>) -> io::Result<()> {

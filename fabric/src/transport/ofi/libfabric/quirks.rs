@@ -5,6 +5,8 @@
 pub struct Quirks {
     /// Its addresses are names of files, and its endpoints in one process depend on each other.
     pub is_shm: bool,
+    /// Its name is that of a listening TCP socket, which it lets child processes inherit.
+    pub leaks_listener: bool,
     /// It overruns its own socket unless little is in flight, and cannot be restarted on its port.
     pub is_fragile: bool,
     /// An adapter reads the pages themselves, under short keys of its own choice.
@@ -22,7 +24,11 @@ impl Quirks {
     pub fn of(provider: &str) -> Self {
         let plain = Self::default();
         match provider.split(';').next().unwrap_or_default() {
-            "tcp" => Self { signals_each_completion: provider.ends_with("rxm"), ..plain },
+            "tcp" => Self {
+                leaks_listener: true,
+                signals_each_completion: provider.ends_with("rxm"),
+                ..plain
+            },
             "shm" => Self { is_shm: true, ..plain },
             "udp" => Self { is_fragile: true, ..plain },
             "verbs" | "cxi" => Self { pins_pages: true, is_rdma: true, ..plain },
