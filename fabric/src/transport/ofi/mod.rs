@@ -49,8 +49,8 @@ const TIME_TO_LEAVE: Duration = Duration::from_millis(2);
 pub(super) struct Ofi {
     /// First, so that the provider is closed before anything that it may refer to is dropped.
     port: Port<Tag>,
-    /// The socket of a provider that listens on TCP.
-    provider_socket: Option<ForeignListener>,
+    /// The `tcp` provider listens even on a side that only dials.
+    _provider_socket: Option<ForeignListener>,
     domain: Domain,
     bell: Bell,
     silence_timeout: Duration,
@@ -106,9 +106,14 @@ impl Ofi {
             watched
                 .map_err(|cause| Error::os(ErrorKind::Io, "cannot watch the provider", cause))?;
         }
+        let provider_socket = match port.terms().quirks.leaks_listener {
+            // SAFETY: the socket with this name is the provider's, and lives as long as the port.
+            true => unsafe { ForeignListener::find(&name) },
+            false => None,
+        };
         Ok(Self {
             port,
-            provider_socket: None,
+            _provider_socket: provider_socket,
             domain: domain.clone(),
             bell: bell.clone(),
             silence_timeout: settings.silence_timeout,
@@ -178,10 +183,6 @@ impl Transport for Ofi {
 
     fn listen(&mut self, _: &Route) -> Result<Route, Error> {
         self.is_listening = true;
-        if self.port.terms().quirks.leaks_listener {
-            // SAFETY: the socket with this name is the provider's, and lives as long as the port.
-            self.provider_socket = unsafe { ForeignListener::find(&self.name) };
-        }
         Ok(Route::Ofi(names::route_of(&self.name, self.port.terms())))
     }
 
