@@ -17,6 +17,7 @@ on_every_backend!(
     a_message_over_the_limit_is_refused,
     a_drained_link_says_so,
     what_was_flushed_arrives_before_the_end_of_the_link,
+    an_endpoint_can_close_with_messages_unread,
     a_taken_address_is_an_error_and_is_free_again_after_a_drop,
     connecting_to_nobody_fails_as_unreachable,
     a_peer_that_never_greets_is_given_up,
@@ -245,6 +246,19 @@ fn what_was_flushed_arrives_before_the_end_of_the_link(backend: Backend) {
     server.poll_until(|server| server.end.is_some());
     assert_eq!(server.messages, [b"last words"]);
     assert_eq!(server.end.unwrap().kind(), ErrorKind::PeerLost);
+}
+
+fn an_endpoint_can_close_with_messages_unread(backend: Backend) {
+    let (mut client, server) = pair(&backend);
+    for _ in 0..100 {
+        client.send(b"unread");
+        client.endpoint.flush();
+    }
+    // Lets them reach the server's adapter, where `verbs` meets them as it closes.
+    std::thread::sleep(Duration::from_millis(100));
+    drop(server);
+    client.poll_until(|client| client.end.is_some());
+    assert_eq!(client.end.unwrap().kind(), ErrorKind::PeerLost);
 }
 
 fn a_taken_address_is_an_error_and_is_free_again_after_a_drop(backend: Backend) {

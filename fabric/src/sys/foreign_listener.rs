@@ -40,8 +40,9 @@ fn listens_at(descriptor: RawFd, sockaddr: &[u8]) -> bool {
     // SAFETY: each call writes at most the length given. They only look, so it does not matter whose
     // the descriptor is, or whether it is still open.
     unsafe {
-        libc::getsockname(descriptor, name.as_mut_ptr().cast(), &mut name_len);
         libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_ACCEPTCONN, into, &mut len);
+        listens != 0
+            && libc::getsockname(descriptor, name.as_mut_ptr().cast(), &mut name_len) == 0
+            && name.get(..name_len as usize) == Some(sockaddr)
     }
-    listens != 0 && name.get(..name_len as usize) == Some(sockaddr)
 }

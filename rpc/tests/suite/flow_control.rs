@@ -105,8 +105,9 @@ fn a_caller_that_reads_no_replies_stops_only_its_own_requests(backend: Backend) 
         server.handle(MAKE, move |len| (count.bump(), vec![1; len].into()).1).unwrap();
         let ((_stopped, stopped), (_other, other)) = (server.client(), server.client());
         stopped.call(ECHO, &0).wait().unwrap();
-        let calls: Vec<_> =
-            (0..(120 << 20) / len).map(|_| stopped.call(MAKE, &len).start().unwrap()).collect();
+        // An emulated adapter takes longer over these than the default deadline allows.
+        let start = || stopped.call(MAKE, &len).timeout(ms(600_000)).start().unwrap();
+        let calls: Vec<_> = (0..(120 << 20) / len).map(|_| start()).collect();
         (0..200).for_each(|value| assert_eq!(other.call(ECHO, &value).wait().unwrap(), value));
         assert_eq!(other.call(MAKE, &len).wait().unwrap().len(), len);
         assert!(made.get() * len < 50 << 20, "{} replies were made", made.get());

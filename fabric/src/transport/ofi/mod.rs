@@ -363,6 +363,9 @@ impl Drop for Ofi {
         while self.last_packets > 0 && Time::now() < until {
             self.drain(until);
         }
+        if self.port.terms().quirks.chokes_on_leftovers {
+            self.drain_until_quiet();
+        }
         self.port.wait_fd().into_iter().for_each(|wait_fd| self.bell.unwatch(wait_fd));
         if self.port.terms().quirks.is_shm {
             housemates::move_out(&self.name, Box::new(self.port.hand_over()));

@@ -69,6 +69,11 @@ fn kindred_threads() -> BTreeSet<OsString> {
         .collect()
 }
 
+/// The spellings that libfabric takes.
+fn is_true(setting: &str) -> bool {
+    ["1", "true", "yes", "on"].iter().any(|word| setting.eq_ignore_ascii_case(word))
+}
+
 fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
     let terms = port.terms();
     let mut notes =
@@ -83,6 +88,11 @@ fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
         notes.push("it crashes if it is restarted on a port that its old peers still send to; pick a new one".into());
     }
     let setting = |name| std::env::var(name).unwrap_or_default();
+    if terms.quirks.chokes_on_leftovers && !is_true(&setting("FI_OFI_RXM_USE_SRX")) {
+        let note = "it can crash if a message arrives as a connection closes; FI_OFI_RXM_USE_SRX=1 stops that";
+        tracing::warn!(provider = terms.provider, "{note}");
+        notes.push(note.into());
+    }
     if terms.quirks.is_rdma
         && setting("FI_MR_CACHE_MAX_COUNT") != "0"
         && setting("FI_MR_CACHE_MONITOR") != "disabled"

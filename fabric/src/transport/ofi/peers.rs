@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::libfabric::{PeerIndex, Port};
 use crate::Time;
 
-/// Removing an entry closes the provider's connection, so last packets get this long to leave.
+/// Removing an entry may close the provider's connection, so last packets get this long to leave.
 const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]

@@ -6,7 +6,7 @@ use super::connection::Connection;
 use super::libfabric::{Code, Completion, PeerIndex, Refusal};
 use super::names::Life;
 use super::packet::{self, Body, ConnectionId, Header};
-use super::{Ofi, Tag, names};
+use super::{Ofi, TIME_TO_LEAVE, Tag, names};
 use crate::memory::{Hold, ShareKind, SlotCopy};
 use crate::transport::{Kind, Ready};
 use crate::{Error, ErrorKind, LinkId, Time};
@@ -16,6 +16,8 @@ pub(super) const MAX_SENDS_IN_FLIGHT: usize = 40;
 /// Those who have not been admitted yet. No limit on descriptors bounds them here.
 const MAX_CALLERS: usize = 4096;
 const BACKOFF: std::ops::Range<Duration> = Duration::from_micros(5)..Duration::from_millis(20);
+/// Peers that never stop sending hold up a close for this long.
+const PATIENCE_FOR_QUIET: Duration = Duration::from_secs(1);
 
 /// A completion that needs the port, and so has to wait until the poll is over.
 pub(super) enum Deferred {
@@ -193,6 +195,20 @@ impl Ofi {
             }
         }
         count > 0
+    }
+
+    /// Takes what has arrived, and what peers send before they hear the farewells.
+    pub(super) fn drain_until_quiet(&mut self) {
+        let started = Time::now();
+        let mut last_busy = started;
+        while last_busy < started + PATIENCE_FOR_QUIET {
+            let now = Time::now();
+            if self.drain(now) {
+                last_busy = Time::now();
+            } else if now >= last_busy + TIME_TO_LEAVE {
+                return;
+            }
+        }
     }
 
     fn hear_sent(&mut self, link: Option<LinkId>, peer: PeerIndex, result: Result<(), Code>) {

@@ -16,6 +16,9 @@ pub struct Quirks {
     /// A queue that can be slept on costs two system calls for each completion, and wakes for the
     /// traffic of the endpoint's other queue too.
     pub signals_each_completion: bool,
+    /// Unless it has a shared receive queue, it crashes if it closes a connection on which packets
+    /// wait: it posts their buffers again, on what it has just freed.
+    pub chokes_on_leftovers: bool,
     /// It reports the limit on reads as if it held for messages too.
     pub max_packet: Option<usize>,
 }
@@ -31,7 +34,13 @@ impl Quirks {
             },
             "shm" => Self { is_shm: true, ..plain },
             "udp" => Self { is_fragile: true, ..plain },
-            "verbs" | "cxi" => Self { pins_pages: true, is_rdma: true, ..plain },
+            "verbs" => Self {
+                pins_pages: true,
+                is_rdma: true,
+                chokes_on_leftovers: provider.ends_with("rxm"),
+                ..plain
+            },
+            "cxi" => Self { pins_pages: true, is_rdma: true, ..plain },
             "efa" => Self { is_rdma: true, max_packet: Some(8000), ..plain },
             "opx" => Self { is_rdma: true, ..plain },
             _ => plain,
