@@ -102,16 +102,33 @@ impl Error {
     }
 }
 
-/// Prints text that may have come from a peer on one line, with its control characters escaped.
+/// Prints text that may have come from a peer on one line. It escapes control characters, and
+/// those that reorder or hide text.
 #[derive(Clone, Copy, Debug)]
 pub struct Printable<T>(pub T);
 
 impl<T: fmt::Display> fmt::Display for Printable<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.to_string().chars().try_for_each(|c| match c.is_control() {
+        self.0.to_string().chars().try_for_each(|c| match needs_escape(c) {
             true => write!(f, "{}", c.escape_default()),
             false => write!(f, "{c}"),
         })
+    }
+}
+
+/// Joiners and combining marks stay, since many scripts need them.
+fn needs_escape(c: char) -> bool {
+    match c {
+        // The marks, embeddings, overrides and isolates that set the direction of text.
+        '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{206f}' => {
+            true
+        }
+        // The separators of lines and paragraphs.
+        '\u{2028}' | '\u{2029}' => true,
+        // What has no width: the soft hyphen, spaces, operators, annotations and tags.
+        '\u{ad}' | '\u{180e}' | '\u{200b}' | '\u{feff}' | '\u{2060}'..='\u{2064}' => true,
+        '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e007f}' => true,
+        _ => c.is_control(),
     }
 }
 

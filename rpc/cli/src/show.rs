@@ -3,6 +3,9 @@
 use caloris::{Config, Info, Printable, TransportInfo};
 use serde_json::json;
 
+/// A longer cell pushes the rest of its own row aside, and does not widen its column.
+const MAX_WIDTH: usize = 80;
+
 /// Aligns the columns, and escapes what a peer may have put into a cell.
 fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let safe = |cell| Printable(cell).to_string();
@@ -12,6 +15,7 @@ fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
         rows.iter()
             .filter(|row| column + 1 < row.len())
             .map(|row| row[column].chars().count())
+            .filter(|width| *width <= MAX_WIDTH)
             .max()
             .unwrap_or(0)
     };

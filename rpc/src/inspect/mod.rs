@@ -174,9 +174,19 @@ pub struct Info {
 }
 
 impl Info {
-    /// As [`builtin::INFO`](crate::builtin::INFO) returns it.
+    /// As [`builtin::INFO`](crate::builtin::INFO) returns it. It is ASCII, and so safe to print
+    /// whatever a peer has put into it.
     pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("it has only strings for keys")
+        let json = serde_json::to_string_pretty(self).expect("it has only strings for keys");
+        let mut ascii = String::with_capacity(json.len());
+        for unit in json.encode_utf16() {
+            match unit {
+                // serde_json has escaped the control characters among these.
+                ..0x7f => ascii.push(char::from(unit as u8)),
+                _ => ascii += &format!("\\u{unit:04x}"),
+            }
+        }
+        ascii
     }
 
     /// Undoes [`Info::to_json`].
