@@ -137,7 +137,7 @@ impl Error {
     /// Says what was being done.
     #[cold]
     pub(crate) fn during(mut self, doing: impl fmt::Display) -> Self {
-        self.0.message = format!("{doing}: {}", self.0.message);
+        self.0.message = format!("{}: {}", Printable(doing), self.0.message);
         self
     }
 

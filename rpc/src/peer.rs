@@ -81,7 +81,7 @@ impl std::hash::Hash for Peer {
 /// Its address or, for a caller that does not listen, where it connected from.
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.target.label())
+        caloris_fabric::Printable(self.0.target.label()).fmt(f)
     }
 }
 
