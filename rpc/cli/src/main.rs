@@ -1,15 +1,14 @@
 //! The `caloris` command.
 
 mod client;
+mod config;
 mod serve;
 mod show;
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use caloris::Config;
 use clap::{Parser, Subcommand};
 
 /// Serves, pings and inspects caloris engines.
@@ -47,13 +46,7 @@ enum Command {
         json: bool,
     },
     /// Check or convert a configuration file, and print the effective configuration
-    Config {
-        /// The file is Margo's
-        #[arg(long)]
-        from_margo: bool,
-        /// A JSON file
-        file: PathBuf,
-    },
+    Config(config::Options),
     /// Ask a server to shut down
     Shutdown(client::Server),
 }
@@ -67,15 +60,7 @@ fn run(command: Command) -> Result<String> {
         Command::Info { server, json } => {
             server.info().map(|info| if json { info.to_json() + "\n" } else { show::info(&info) })
         }
-        Command::Config { from_margo: false, file } => Ok(Config::load(file)?.to_json() + "\n"),
-        Command::Config { from_margo: true, file } => {
-            let converted = Config::load_margo(file)?;
-            converted
-                .left_out
-                .iter()
-                .for_each(|key| eprintln!("left out, as it has no counterpart: {key}"));
-            Ok(converted.config.to_json() + "\n")
-        }
+        Command::Config(options) => Ok(config::effective(&options)?.to_json() + "\n"),
         Command::Shutdown(server) => server.shutdown(),
     }
 }

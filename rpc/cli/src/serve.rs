@@ -32,7 +32,7 @@ pub struct Options {
 }
 
 pub fn serve(options: &Options) -> Result<()> {
-    let config = options.config.as_ref().map_or(Ok(Config::default()), Config::load)?;
+    let config = options.config.as_deref().map_or(Ok(Config::default()), crate::config::load)?;
     // The flag is for a busy server, and the socket wakes an idle one.
     let (is_signalled, (signals, handler_end)) =
         (Arc::new(AtomicBool::new(false)), UnixStream::pair()?);

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use caloris::{Engine, Rpc};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -113,6 +114,83 @@ fn config_checks_and_converts() {
     );
     assert!(run(1, &["config", &scratch("wide", b"\xff\xfe{\0}\0")]).contains("UTF-16"));
     assert!(run(1, &["config", "/no/such/file"]).contains("/no/such/file: No such file"));
+}
+
+#[test]
+fn config_and_serve_warn_on_stderr_and_go_on() {
+    let pools = r#""thread_pools": {"disk": {"threads": 1}, "disk": {"threads": 2}}"#;
+    let text = format!(r#"{{"call_timeout": "5M", "progress_cpus": [5000], {pools}}}"#);
+    let file = scratch("doubtful", text.as_bytes());
+    let [checked, served] = [&["config", &file][..], &["serve", "nonsense", "--config", &file]]
+        .map(|arguments| caloris(arguments).output().unwrap());
+    for output in [&checked, &served] {
+        let warnings = String::from_utf8_lossy(&output.stderr);
+        for says in ["`call_timeout` is in months", "`thread_pools.disk`", "`progress_cpus`"] {
+            assert!(warnings.contains(says), "{warnings}");
+        }
+    }
+    let config: Value = serde_json::from_slice(&checked.stdout).unwrap();
+    assert!(config["call_timeout"] == "5months" && config["thread_pools"]["disk"]["threads"] == 2);
+
+    let empty = caloris(&["config", "--from-margo", &scratch("empty", b"")]).output().unwrap();
+    assert!(empty.status.success() && empty.stderr.starts_with(b" WARN the settings are empty"));
+
+    let sound = scratch("sound", br#"{"call_timeout": "5m", "key_file": "5M"}"#);
+    assert_eq!(caloris(&["config", &sound]).output().unwrap().stderr, b"");
+}
+
+#[test]
+fn config_converts_the_engine_that_is_picked() {
+    // The second engine uses a pool of the first, and the comment is in Latin-1.
+    let text = b"{'margo': [
+        {'argobots': {'pools': [{'name': 'net'}], 'xstreams': [{'scheduler': {'pools': [0]}}]}},
+        {'progress_pool': 'net'},
+    ]} // caf\xe9";
+    let file = scratch("bedrock", text);
+    let convert = |status, more: &[&str]| {
+        run(status, &[&["config", "--from-margo", &file][..], more].concat())
+    };
+    assert!(convert(1, &[]).contains("--engine"));
+    assert!(convert(0, &["--engine", "0"]).contains(r#""progress_thread": false"#));
+    assert!(convert(0, &["--engine", "1"]).contains(r#""progress_thread": true"#));
+    assert!(convert(1, &["--engine", "2"]).contains("there is no engine 2"));
+    assert!(run(2, &["config", &file, "--engine", "1"]).contains("--from-margo"));
+}
+
+#[test]
+fn info_shows_names_of_any_length_and_escapes_them() {
+    let odd = "a\x1b\x7f\u{9b}\u{202e}\u{2028}\u{e0041}é";
+    let long: &str = "n".repeat(1 << 16).leak();
+    let engine = Engine::listen("sm").unwrap();
+    for name in [odd, long] {
+        engine.handle(Rpc::<(), ()>::new(name), |()| ()).unwrap();
+    }
+    let _pool = engine.thread_pool(odd, 0).unwrap();
+    engine.start_progress_thread().unwrap();
+    let address = engine.address().unwrap();
+
+    let table = run(0, &["info", address, "--timeout", "1m"]);
+    assert!(table.contains(long) && table.len() < 2 * long.len(), "only its own row is long");
+    assert_eq!(table.matches(r"a\u{1b}\u{7f}\u{9b}\u{202e}\u{2028}\u{e0041}é").count(), 2);
+
+    let json = run(0, &["info", address, "--json", "--timeout", "1m"]);
+    assert!(json.contains(r"a\u001b\u007f\u009b\u202e\u2028\udb40\udc41\u00e9"));
+    let info: Value = serde_json::from_str(&json).unwrap();
+    assert_eq!(info["statistics"]["thread_pools"][0]["name"], odd);
+}
+
+#[test]
+fn a_peers_name_is_escaped_in_errors_too() {
+    let engine = Engine::listen(&format!("sm://{}\u{202e}", std::process::id())).unwrap();
+    engine.start_progress_thread().unwrap();
+    let address = engine.address().unwrap();
+    for text in [
+        run(0, &["ping", address, "--timeout", "1m"]),
+        run(1, &["shutdown", address, "--timeout", "1m"]),
+        run(1, &["config", "/no/such/\u{202e}"]),
+    ] {
+        assert!(text.contains(r"\u{202e}") && !text.contains('\u{202e}'), "{text:?}");
+    }
 }
 
 #[test]

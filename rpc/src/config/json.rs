@@ -2,36 +2,64 @@
 
 use std::path::Path;
 
+use jsonc_parser::errors::ParseError;
+use jsonc_parser::{ParseOptions, parse_to_serde_value};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use super::{Config, ThreadPoolConfig, invalid, margo};
-use crate::{Error, Result};
+use crate::{Error, Printable, Result};
 
-/// The text of a file as people save it.
-pub(super) fn read(path: &Path) -> Result<String> {
+pub(super) const NOT_AN_OBJECT: &str = "the settings have to be a JSON object, in braces";
+
+pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     let bytes = std::fs::read(path)?;
     if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.contains(&0) {
         return Err(invalid("the file seems to be UTF-16; save it as UTF-8"));
     }
-    String::from_utf8(bytes)
-        .map_err(|cause| invalid(format_args!("the file is not UTF-8: {cause}")))
+    Ok(bytes)
 }
 
-pub(super) fn object(text: &str) -> Result<Map<String, Value>> {
-    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
-        Ok(Value::Object(object)) => Ok(object),
-        Ok(_) => Err(invalid("the settings have to be a JSON object, in braces")),
-        Err(cause) => {
-            let line = text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
-            let hint = match line.as_bytes().get(cause.column().saturating_sub(1)) {
-                _ if text.trim_start_matches('\u{feff}').trim().is_empty() => {
-                    "; it is empty, and `{}` gives the defaults"
-                }
-                Some(b'/' | b'#') => "; JSON has no comments",
-                Some(b'\'' | 0xe2) => "; JSON needs plain double quotes",
-                _ => "",
-            };
-            Err(invalid(format_args!("this is not JSON: {cause}{hint}")))
+/// Reads JSON that may have comments and trailing commas. Empty text is null.
+pub(super) fn parse(text: &str) -> Result<Value> {
+    let text = text.trim_start_matches('\u{feff}');
+    deserialize(text).map_err(|cause| {
+        let hint = match text.get(cause.range().start..).and_then(|rest| rest.chars().next()) {
+            Some('#') => "; a comment starts with `//`",
+            Some('“' | '”' | '„' | '‘' | '’') => "; JSON needs plain double quotes",
+            _ => "",
+        };
+        invalid(format_args!("this is not JSON: {cause}{hint}"))
+    })
+}
+
+fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, ParseError> {
+    let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
+    parse_to_serde_value(text.trim_start_matches('\u{feff}'), &options)
+}
+
+/// A `Config` whose errors name the key.
+struct Keyed(Config);
+
+impl<'de> Deserialize<'de> for Keyed {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        serde_path_to_error::deserialize(from).map(Self).map_err(|error| {
+            match error.path().to_string().as_str() {
+                "." => D::Error::custom(error.inner()),
+                path => D::Error::custom(format_args!("`{path}`: {}", error.inner())),
+            }
+        })
+    }
+}
+
+/// `"5M"` is a valid duration, but whoever writes it probably means minutes.
+fn warn_of_months(given: &Map<String, Value>) {
+    for (key, value) in given.iter().filter(|(key, _)| key.ends_with("_timeout")) {
+        if let Some(text) =
+            value.as_str().filter(|text| text.contains('M') || text.contains("month"))
+        {
+            tracing::warn!("`{key}` is in months: \"{}\"; minutes are `m`", Printable(text));
         }
     }
 }
@@ -54,10 +82,15 @@ fn check_keys(
 }
 
 impl Config {
-    /// Reads settings from JSON. Each key is a setter's name, and each may be left out.
+    /// Reads settings from JSON, which may have comments and trailing commas. Each key is a setter's
+    /// name, and each may be left out. What is valid but doubtful gets a warning through `tracing`.
     pub fn from_json(text: &str) -> Result<Self> {
-        let given = object(text)?;
-        if let Some(key) = given.keys().find(|key| margo::KEYS.contains(&key.as_str())) {
+        let given = match parse(text)? {
+            Value::Object(given) => given,
+            Value::Null => return Err(invalid("it is empty, and `{}` gives the defaults")),
+            _ => return Err(invalid(NOT_AN_OBJECT)),
+        };
+        if let Some(key) = given.keys().find(|key| margo::is_margo_key(key)) {
             return Err(invalid(format_args!(
                 "`{key}` is a key of Margo's; convert the file with `caloris config --from-margo`"
             )));
@@ -71,21 +104,17 @@ impl Config {
             })?;
         }
         // From the text, so that a key that is given twice is noticed.
-        let parser = &mut serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
-        let config: Self = serde_path_to_error::deserialize(parser).map_err(|error| match error
-            .path()
-            .to_string()
-        {
-            path if path == "." => invalid(error.inner()),
-            path => invalid(format_args!("`{path}`: {}", error.inner())),
-        })?;
-        config.check().map(|()| config)
+        let Keyed(config) = deserialize(text).map_err(|error| invalid(error.kind()))?;
+        warn_of_months(&given);
+        config.check_file().map(|()| config)
     }
 
     /// Reads settings from a JSON file. Blocks.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        let not_utf8 = |cause| invalid(format_args!("the file is not UTF-8: {cause}"));
         read(path)
+            .and_then(|bytes| String::from_utf8(bytes).map_err(not_utf8))
             .and_then(|text| Self::from_json(&text))
             .map_err(|error: Error| error.during(path.display()))
     }

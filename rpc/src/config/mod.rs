@@ -3,6 +3,7 @@
 mod json;
 mod key;
 mod margo;
+mod size;
 mod thread_pool;
 
 use std::collections::BTreeMap;
@@ -47,6 +48,7 @@ macro_rules! settings {
         #[serde(default, deny_unknown_fields)]
         pub struct Config {
             $($(#[serde(with = $format)])? pub(crate) $name: $kind,)*
+            #[serde(deserialize_with = "thread_pool::deserialize_all")]
             pub(crate) thread_pools: BTreeMap<String, ThreadPoolConfig>,
             #[serde(skip)]
             pub(crate) spawner: Spawner,
@@ -117,27 +119,27 @@ settings! {
     /// Whether requests are counted and timed. On.
     statistics: bool = true;
     /// The largest encoded arguments or reply. 256 MiB.
-    max_value_bytes: usize = 256 << 20;
+    max_value_bytes: usize = 256 << 20, with "size";
     /// How deeply a value may nest. 128.
     max_depth: u32 = 128;
     /// How many connections may be open before further peers are turned away. 2^20.
     max_peers: usize = Settings::default().max_peers;
     /// The unanswered requests that each peer may have here, in bytes. 2 MiB, or about 4,000 calls.
-    window_bytes: usize = 2 << 20;
+    window_bytes: usize = 2 << 20, with "size";
     /// The calls that may wait here for room in their peers' windows before `start` fails. 64 MiB.
-    max_queued_bytes: usize = 64 << 20;
+    max_queued_bytes: usize = 64 << 20, with "size";
     /// The budget for large arguments that are being served and replies not yet fetched. 1 GiB.
-    max_buffered_bytes: usize = 1 << 30;
+    max_buffered_bytes: usize = 1 << 30, with "size";
     /// Whether registering memory faults its pages in and locks them, as an RDMA card does. Off.
     pin: bool = false;
     /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
     libfabric: PathBuf = Settings::default().libfabric, from impl Into<PathBuf> => Into::into;
     /// The bytes that cached registrations may cover. 1 GiB.
-    cache_bytes: usize = Budgets::default().cache_bytes;
+    cache_bytes: usize = Budgets::default().cache_bytes, with "size";
     /// How many registrations may be cached; 0 turns the cache off. 4096.
     cache_entries: usize = Budgets::default().cache_entries;
     /// The bytes of freed library buffers that are kept for reuse. 128 MiB.
-    recycled_bytes: usize = Budgets::default().recycled_bytes;
+    recycled_bytes: usize = Budgets::default().recycled_bytes, with "size";
 }
 
 impl Config {
@@ -171,15 +173,36 @@ impl Config {
         self.ip_subnet.as_ref()?.parse().ok()
     }
 
+    /// Whether an engine can start with it on this host.
     pub(crate) fn check(&self) -> Result<()> {
-        self.thread_pools.iter().try_for_each(|(name, pool)| pool.check(name))?;
+        self.check_values().and_then(|()| self.check_cpus())
+    }
+
+    /// A file may be meant for another host, so CPUs that this one lacks get only a warning.
+    fn check_file(&self) -> Result<()> {
+        self.check_values()?;
+        if let Err(why) = self.check_cpus() {
+            tracing::warn!("no engine can start here with these settings: {why}");
+        }
+        Ok(())
+    }
+
+    fn check_cpus(&self) -> Result<()> {
+        self.thread_pools.iter().try_for_each(|(name, pool)| pool.check_cpus(name))?;
+        match cpus_exist(&self.progress_cpus) {
+            true => Ok(()),
+            false => Err(invalid("`progress_cpus` must be CPUs that this host has")),
+        }
+    }
+
+    fn check_values(&self) -> Result<()> {
+        self.thread_pools.iter().try_for_each(|(name, pool)| pool.check_threads(name))?;
         let rules = [
             (
                 "ip_subnet",
                 self.ip_subnet.is_some() == self.subnet().is_some(),
                 "a subnet such as 10.1.0.0/16".into(),
             ),
-            ("progress_cpus", cpus_exist(&self.progress_cpus), "CPUs that this host has".into()),
             ("libfabric", self.libfabric.to_str().is_some(), "a path in UTF-8".into()),
             (
                 "key_file",

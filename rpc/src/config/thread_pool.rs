@@ -1,10 +1,16 @@
 //! What the user may choose about a pool of threads.
 
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::invalid;
-use crate::Result;
 use crate::threads::cpus_exist;
+use crate::{Printable, Result};
+
+pub(super) const MAX_THREADS: usize = 65536;
 
 /// The settings of one pool of threads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,14 +50,24 @@ impl ThreadPoolConfig {
     }
 
     pub(crate) fn check(&self, name: &str) -> Result<()> {
-        match self {
-            _ if !cpus_exist(&self.cpus) => Err(invalid(format_args!(
+        self.check_cpus(name).and_then(|()| self.check_threads(name))
+    }
+
+    pub(super) fn check_cpus(&self, name: &str) -> Result<()> {
+        match cpus_exist(&self.cpus) {
+            true => Ok(()),
+            false => Err(invalid(format_args!(
                 "`thread_pools.{name}.cpus` must name CPUs that this host has"
             ))),
-            Self { threads: 65537.., .. } => {
-                Err(invalid(format_args!("`thread_pools.{name}.threads` must be at most 65536")))
-            }
-            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn check_threads(&self, name: &str) -> Result<()> {
+        match self.threads {
+            ..=MAX_THREADS => Ok(()),
+            _ => Err(invalid(format_args!(
+                "`thread_pools.{name}.threads` must be at most {MAX_THREADS}"
+            ))),
         }
     }
 }
@@ -60,5 +76,35 @@ impl ThreadPoolConfig {
 impl From<usize> for ThreadPoolConfig {
     fn from(threads: usize) -> Self {
         Self::new(threads)
+    }
+}
+
+type Pools = BTreeMap<String, ThreadPoolConfig>;
+
+/// Reads the pools as any map is read, but warns of a name that is given twice.
+pub(super) fn deserialize_all<'de, D: Deserializer<'de>>(from: D) -> Result<Pools, D::Error> {
+    from.deserialize_map(PoolsVisitor)
+}
+
+struct PoolsVisitor;
+
+impl<'de> Visitor<'de> for PoolsVisitor {
+    type Value = Pools;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map from names to pools")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Pools, A::Error> {
+        let mut pools = Pools::new();
+        while let Some((name, pool)) = entries.next_entry::<String, _>()? {
+            if pools.insert(name.clone(), pool).is_some() {
+                tracing::warn!(
+                    "`thread_pools.{}` is given twice; the last counts",
+                    Printable(name)
+                );
+            }
+        }
+        Ok(pools)
     }
 }
