@@ -3,15 +3,22 @@
 #[macro_use]
 #[path = "../../fabric/tests/support/backends.rs"]
 mod backends;
+#[path = "../src/bin/store/service.rs"]
+mod service;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use backends::Backend;
+use caloris::{Engine, Provider, RemoteStream, Request, Result};
+use rustix::fs::{CWD, Mode, XattrFlags, getxattr, mkfifoat, setxattr};
 use rustix::process::{Pid, Signal, kill_process};
+use service::{Outcome, Store, StoreError};
 use tempfile::TempDir;
 
 on_real_backends!(objects_of_any_size_are_put_copied_and_got);
@@ -218,6 +225,180 @@ fn a_get_that_fails_leaves_the_old_file() {
         (fs::read(home.path().join("out")).unwrap(), fs::read_dir(&home).unwrap().count()),
         (b"old".to_vec(), 3)
     );
+}
+
+#[test]
+fn a_get_keeps_the_mode_the_acl_and_the_owner_of_its_target() {
+    let home = home();
+    let (server, out) = (Server::start(&home, "sm"), home.path().join("out"));
+    server.put("key", b"new").unwrap();
+    fs::write(&out, "old").unwrap();
+    for mode in [0o600, 0o777, 0o444] {
+        fs::set_permissions(&out, fs::Permissions::from_mode(mode)).unwrap();
+        assert_eq!(server.get("key").unwrap(), b"new");
+        assert_eq!(out.metadata().unwrap().mode() & 0o7777, mode);
+    }
+
+    // The owner and user 7 may read and write, and nobody else, though the mode shows 660.
+    const ACL: &str = "system.posix_acl_access";
+    let entries = [(1, 6, !0), (2, 6, 7), (4, 0, !0), (16, 6, !0), (32, 0, !0)];
+    let words = entries.into_iter().flat_map(|(tag, access, id)| [tag | access << 16, id]);
+    let acl: Vec<u8> = [2].into_iter().chain(words).flat_map(u32::to_le_bytes).collect();
+    if setxattr(&out, ACL, &acl, XattrFlags::empty()).is_ok() {
+        server.get("key").unwrap();
+        let mut kept = vec![0; acl.len()];
+        getxattr(&out, ACL, &mut kept[..]).unwrap();
+        assert_eq!(kept, acl);
+    }
+
+    if is_root() {
+        chown(&out, Some(7), Some(8)).unwrap();
+        server.get("key").unwrap();
+        assert_eq!(out.metadata().map(|out| (out.uid(), out.gid())).unwrap(), (7, 8));
+    }
+}
+
+#[test]
+fn a_get_writes_through_symbolic_links() {
+    let home = home();
+    let (server, path) = (Server::start(&home, "sm"), |name| home.path().join(name));
+    server.put("key", b"new").unwrap();
+    fs::create_dir(path("folder")).unwrap();
+    symlink("folder/link", path("out")).unwrap();
+    symlink("target", path("folder/link")).unwrap();
+    // First there is no target, and then there is.
+    for _ in 0..2 {
+        server.get("key").unwrap();
+        assert!(path("out").is_symlink() && path("folder/link").is_symlink());
+        assert_eq!(fs::read(path("folder/target")).unwrap(), b"new");
+        fs::write(path("folder/target"), "older").unwrap();
+    }
+    symlink("loop", path("loop")).unwrap();
+    assert!(server.run("get", &["key", "loop"]).unwrap_err().contains("symbolic links"));
+
+    assert_eq!(server.run("get", &["key", "/dev/stdout"]).unwrap(), "new");
+}
+
+/// A server that never finishes a `get`, or a `put` of `stall`. Its answers hold control characters.
+struct Mock(std::sync::mpsc::Sender<()>);
+
+const CONTROLS: &str = "a\x1b[2J\u{9b}\u{202e}\nb";
+
+impl Store for Mock {
+    async fn put(&self, _: Request, key: String, _: RemoteStream) -> Result<Outcome<()>> {
+        if key == "stall" {
+            return std::future::pending().await;
+        }
+        Ok(Err(StoreError::Transfer(CONTROLS.into())))
+    }
+
+    async fn get(&self, _: Request, _: String, _: RemoteStream) -> Result<Outcome<()>> {
+        self.0.send(()).unwrap();
+        std::future::pending().await
+    }
+
+    fn size(&self, _: String) -> Result<Outcome<u64>> {
+        Ok(Ok(1))
+    }
+
+    fn list(&self) -> Result<Outcome<Vec<String>>> {
+        Ok(Ok(vec![CONTROLS.into()]))
+    }
+
+    fn remove(&self, _: String) -> Result<Outcome<()>> {
+        Ok(Err(StoreError::Disk(CONTROLS.into())))
+    }
+
+    fn send(&self, _: Request, key: String, _: String, _: Duration) -> Result<Outcome<()>> {
+        self.remove(key)
+    }
+}
+
+impl Mock {
+    /// The channel tells when a `get` has begun.
+    fn start() -> (Engine, std::sync::mpsc::Receiver<()>) {
+        let engine = Engine::listen("tcp://127.0.0.1").unwrap();
+        let (pool, (sender, gets)) =
+            (engine.thread_pool("all", 1).unwrap(), std::sync::mpsc::channel());
+        std::sync::Arc::new(Self(sender)).register(&engine, Provider(0), &pool, &pool).unwrap();
+        engine.start_progress_thread().unwrap();
+        (engine, gets)
+    }
+}
+
+#[test]
+fn a_get_that_is_interrupted_leaves_only_the_old_file() {
+    let (home, (engine, gets)) = (home(), Mock::start());
+    let out = home.path().join("out");
+    fs::write(&out, "old").unwrap();
+    for signal in [Signal::INT, Signal::TERM] {
+        let mut get = Command::new(STORE);
+        get.args(["get", engine.address().unwrap(), "key"]).arg(&out);
+        let mut client = Process(get.spawn().unwrap());
+        gets.recv_timeout(Duration::from_secs(60)).unwrap();
+        kill_process(Pid::from_child(&client.0), signal).unwrap();
+        assert_eq!(client.0.wait().unwrap().signal(), Some(signal.as_raw()));
+        assert_eq!(fs::read(&out).unwrap(), b"old");
+        assert_eq!(fs::read_dir(&home).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn the_timeout_flag_is_the_streams_own_timeout() {
+    let (engine, _) = Mock::start();
+    let put = ["put", engine.address().unwrap(), "stall", "/dev/null", "--timeout", "50ms"];
+    let output = Command::new(STORE).args(put).output().unwrap();
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(error.contains("the stream made no progress for 50ms"), "{error}");
+}
+
+#[test]
+fn a_servers_text_is_escaped() {
+    let (engine, _) = Mock::start();
+    let address = engine.address().unwrap();
+    for arguments in [
+        &["list", address][..],
+        &["put", address, "key", "/dev/null"],
+        &["remove", address, "key"],
+        &["copy", address, address, "key"],
+    ] {
+        let output = Command::new(STORE).args(arguments).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(text.ends_with("a\\u{1b}[2J\\u{9b}\\u{202e}\\nb\n"), "{text:?}");
+    }
+}
+
+#[test]
+fn stray_and_damaged_files_are_not_objects() {
+    let home = home();
+    let (server, objects) = (Server::start(&home, "sm"), home.path().join("data/objects"));
+    server.put("key", b"bytes").unwrap();
+    let object = fs::read_dir(&objects).unwrap().next().unwrap().unwrap().path();
+    server.put("other", b"").unwrap();
+    // Some have a name that an object could have.
+    let hash = |digit: &str| objects.join(digit.repeat(64));
+    for copy in [object.with_extension("bak"), hash("0")] {
+        fs::copy(&object, copy).unwrap();
+    }
+    for (path, bytes) in [
+        (objects.join(".DS_Store"), &b"\0\0\0\x01Bud1"[..]),
+        (objects.join("empty"), b""),
+        (hash("1"), b"\x02\0\xff\xff"),
+    ] {
+        fs::write(path, bytes).unwrap();
+    }
+    [objects.join("lost+found"), hash("2")].iter().for_each(|path| fs::create_dir(path).unwrap());
+    symlink("nowhere", hash("3")).unwrap();
+    mkfifoat(CWD, hash("4"), Mode::RWXU).unwrap();
+    assert_eq!(server.run("list", &[]).unwrap(), "key\nother\n");
+
+    for truncated in [&b""[..], b"\x03", b"\x03\0ke"] {
+        fs::write(&object, truncated).unwrap();
+        assert_eq!(server.run("list", &[]).unwrap(), "other\n");
+        assert!(server.get("key").unwrap_err().contains("is damaged"));
+    }
+    server.put("key", b"again").unwrap();
+    assert_eq!(server.get("key").unwrap(), b"again");
 }
 
 #[test]

@@ -1,8 +1,7 @@
 //! The client's commands.
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use caloris::{Config, Engine, Peer, builtin};
 use futures::future::{Either, select};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::output::Output;
 use crate::service::StoreClient;
 
 pub struct Client {
@@ -43,22 +43,12 @@ impl Client {
 
     pub fn get(&self, key: &str, path: &Path) -> Result<()> {
         let bar = progress_bar(self.store.size(key).wait()??)?;
-        let download = |file: &File| {
-            let download = self.engine.download(file).on_progress(|bytes| bar.set_position(bytes));
-            anyhow::Ok(download.call(|data| self.store.get(key, &data))??)
-        };
         let cannot_write = || format!("cannot write {}", path.display());
-        // A device or a pipe is written as it is. A file gets its name only when it is whole.
-        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-            return download(&File::create(path).with_context(cannot_write)?);
-        }
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let draft = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(path.with_file_name("."));
-        let draft = draft.with_context(cannot_write)?;
-        download(draft.as_file())?;
-        draft.persist(&path).with_context(cannot_write).map(drop)
+        let output = Output::create(path).with_context(cannot_write)?;
+        let download =
+            self.engine.download(output.file()).on_progress(|bytes| bar.set_position(bytes));
+        download.call(|data| self.store.get(key, &data))??;
+        output.commit().with_context(cannot_write)
     }
 
     pub fn list(&self) -> Result<()> {

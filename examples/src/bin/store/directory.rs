@@ -32,11 +32,26 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
-/// Leaves the file at the start of the object's bytes.
-fn read_key(file: &mut File) -> io::Result<String> {
-    let mut len = [0; 2];
-    file.read_exact(&mut len)?;
-    io::read_to_string(file.take(u16::from_le_bytes(len).into()))
+/// The name is a hash, so no key can reach outside the directory.
+fn file_name(key: &str) -> String {
+    format!("{:x}", Sha256::digest(key))
+}
+
+/// An object's key, and its file at the start of its bytes. `None` if the file is not an object.
+fn open_object(path: &Path) -> io::Result<Option<(String, File)>> {
+    // Opening a named pipe would block.
+    if !path.metadata()?.is_file() {
+        return Ok(None);
+    }
+    let (mut file, mut len) = (File::open(path)?, [0; 2]);
+    match file.read_exact(&mut len) {
+        Err(short) if short.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+        result => result?,
+    }
+    let mut key = Vec::new();
+    (&file).take(u16::from_le_bytes(len).into()).read_to_end(&mut key)?;
+    let key = String::from_utf8(key).ok().filter(|key| path.ends_with(file_name(key)));
+    Ok(key.map(|key| (key, file)))
 }
 
 impl Directory {
@@ -71,10 +86,9 @@ impl Directory {
         Ok(Self { objects, incoming, _root: lock })
     }
 
-    /// The name is a hash, so no key can reach outside the directory.
     fn path(&self, key: &str) -> Outcome<PathBuf> {
         match key.len() {
-            ..=MAX_KEY => Ok(self.objects.join(format!("{:x}", Sha256::digest(key)))),
+            ..=MAX_KEY => Ok(self.objects.join(file_name(key))),
             len => Err(StoreError::KeyTooLong(len)),
         }
     }
@@ -98,18 +112,25 @@ impl Directory {
 
     /// The object's bytes and their number. A later `put` does not change them.
     pub fn read(&self, key: &str) -> Outcome<(File, u64)> {
-        let mut file = self.with_file(key, File::open)?;
-        let header = 2 + read_key(&mut file)?.len() as u64;
-        let len = file.metadata()?.len() - header;
+        let damaged = || StoreError::Disk(format!("the object with the key {key:?} is damaged"));
+        let (_, file) = self.with_file(key, |path| open_object(&path))?.ok_or_else(damaged)?;
+        let len = file.metadata()?.len() - (2 + key.len() as u64);
         Ok((file, len))
     }
 
+    /// People and their tools leave other files among the objects, and those are passed over.
     pub fn list(&self) -> Outcome<Vec<String>> {
         let mut keys = Vec::new();
         for entry in fs::read_dir(&self.objects)? {
-            match File::open(entry?.path()) {
+            let entry = entry?;
+            // Such a file may not even be readable, so it is told by its name first.
+            let name = entry.file_name().into_encoded_bytes();
+            if name.len() != 64 || !name.iter().all(u8::is_ascii_hexdigit) {
+                continue;
+            }
+            match open_object(&entry.path()) {
                 Err(removed) if removed.kind() == io::ErrorKind::NotFound => {}
-                file => keys.push(read_key(&mut file?)?),
+                object => keys.extend(object?.map(|(key, _)| key)),
             }
         }
         keys.sort_unstable();

@@ -2,6 +2,7 @@
 
 mod client;
 mod directory;
+mod output;
 mod server;
 mod service;
 
@@ -54,6 +55,7 @@ fn run(Arguments { command, timeout }: Arguments) -> anyhow::Result<()> {
 
 fn main() -> ExitCode {
     let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
-    eprintln!("store: {error:#}");
+    // It may hold a server's text.
+    eprintln!("store: {}", caloris::Printable(format_args!("{error:#}")));
     ExitCode::FAILURE
 }

@@ -38,10 +38,12 @@ struct Server {
 pub fn serve(options: &Options) -> anyhow::Result<()> {
     let directory = Directory::open(&options.dir)
         .with_context(|| format!("cannot use {}", options.dir.display()))?;
-    let engine = Engine::listen_with(
-        &options.address,
-        options.config.as_ref().map_or(Ok(Config::default()), Config::load)?,
-    )?;
+    // What is doubtful in the settings is a warning through `tracing`.
+    let log = tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).finish();
+    let config = tracing::subscriber::with_default(log, || {
+        options.config.as_ref().map_or(Ok(Config::default()), Config::load)
+    })?;
+    let engine = Engine::listen_with(&options.address, config)?;
     let server = Server {
         directory: Arc::new(directory),
         buffers: engine
