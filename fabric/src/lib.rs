@@ -62,6 +62,6 @@ pub mod __private {
     pub use crate::deadlines::Deadlines;
     pub use crate::endpoint::Lookout;
     pub use crate::ids::ByLink;
-    pub use crate::sys::page_size;
+    pub use crate::sys::{is_stack_low, page_size};
 }
 use __private::{ByLink, Deadlines};

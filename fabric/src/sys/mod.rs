@@ -5,6 +5,7 @@ mod interfaces;
 mod mapping;
 mod poller;
 mod process;
+mod stack;
 mod tcp;
 
 // Code that shares memory with peers takes these from here, so that loom can stand in for them.
@@ -16,6 +17,7 @@ pub(crate) use mapping::{Mapping, Protection, sealed_memfd};
 pub use poller::Bell;
 pub(crate) use poller::{Interest, Token, has_hung_up};
 pub(crate) use process::{Process, credentials, is_own_user, read_process};
+pub use stack::is_stack_low;
 pub(crate) use tcp::{unacknowledged_bytes, unanswered_for};
 
 /// The size of a page of memory.
