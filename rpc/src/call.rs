@@ -71,7 +71,7 @@ impl<'a, R: Value> Call<'a, R> {
             peer,
             name: rpc.name,
             types: rpc.is_checked.then(Types::of::<A, R>),
-            arguments: codec::encode(arguments),
+            arguments: codec::encode(arguments, peer.0.engine.shared.config.max_value_bytes),
             timeout: None,
             parent: None,
             is_one_way: false,

@@ -11,6 +11,7 @@ use crate::sim::Network;
 use crate::{Bytes, Config, Engine, Error, RemoteBulk, Rpc, Usage};
 
 const DEPTH: Depth = Depth(128);
+const LIMIT: usize = usize::MAX;
 const ECHO: Rpc<Bytes, Bytes> = Rpc::new("echo").unchecked();
 const SLOW: Rpc<Bytes, RemoteBulk> = Rpc::new("slow").unchecked();
 
@@ -45,8 +46,11 @@ enum Anything {
 pub fn codec(data: &[u8]) {
     match decode::<Anything>(data, DEPTH) {
         Ok(value) => assert_eq!(
-            decode::<Anything>(&encode::<Anything>(&value).unwrap().into_pieces().concat(), DEPTH)
-                .unwrap(),
+            decode::<Anything>(
+                &encode::<Anything>(&value, LIMIT).unwrap().into_pieces().concat(),
+                DEPTH
+            )
+            .unwrap(),
             value
         ),
         Err(error) => assert_printable(&error),
@@ -168,7 +172,12 @@ mod tests {
         let named =
             Named { children: [("a".into(), plain), ("b".into(), Units(vec![(); 3]))].into() };
         let value = Pair(named.into(), List(vec![Swollen(vec![None; 2])]).into());
-        mutate::run("codec", codec, &[encode::<Anything>(&value).unwrap().tail().to_vec()], 3000);
+        mutate::run(
+            "codec",
+            codec,
+            &[encode::<Anything>(&value, LIMIT).unwrap().tail().to_vec()],
+            3000,
+        );
     }
 
     fn descriptors() -> [Vec<u8>; 3] {
@@ -176,7 +185,7 @@ mod tests {
         let (read_only, writable) =
             (owner.expose(vec![1u8; 5000]).unwrap(), owner.expose_mut(vec![2u8; 100]).unwrap());
         [read_only.remote(), writable.remote(), owner.expose(vec![3u8; 9]).unwrap().remote()]
-            .map(|remote| encode::<RemoteBulk>(&remote).unwrap().tail().to_vec())
+            .map(|remote| encode::<RemoteBulk>(&remote, LIMIT).unwrap().tail().to_vec())
     }
 
     #[test]
@@ -187,7 +196,7 @@ mod tests {
     #[test]
     fn mutated_messages_cost_only_their_connection() {
         let ([descriptor, _, carried], value) =
-            (descriptors(), encode::<Bytes>(&b"value"[..]).unwrap().tail().to_vec());
+            (descriptors(), encode::<Bytes>(&b"value"[..], LIMIT).unwrap().tail().to_vec());
         let request = |call, rpc, is_large, is_one_way| RequestHeader {
             call: CallId(call),
             rpc,

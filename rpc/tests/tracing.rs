@@ -5,9 +5,31 @@ use std::sync::Arc;
 
 use caloris::builtin::PING;
 use caloris::{Engine, Rpc};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+struct Flat {
+    #[serde(flatten)]
+    rest: std::ops::Range<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Untagged {
+    Number(u8),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Aliased {
+    #[serde(alias = "m")]
+    n: u8,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Loose(Aliased, serde_json::Value);
 
 #[test]
-fn calls_are_traced_and_a_lost_one_way_call_is_a_warning() {
+fn calls_are_traced_and_what_cannot_work_is_a_warning() {
     let (mut reader, writer) = std::io::pipe().unwrap();
     tracing_subscriber::fmt()
         .with_ansi(false)
@@ -15,6 +37,10 @@ fn calls_are_traced_and_a_lost_one_way_call_is_a_warning() {
         .with_writer(Arc::new(writer))
         .init();
     let engine = Engine::listen("sm").unwrap();
+    engine.handle(Rpc::<Flat, ()>::new("flat"), drop).unwrap();
+    engine.handle(Rpc::new("untagged").unchecked(), Untagged::Number).unwrap();
+    engine.handle(Rpc::<Vec<Loose>, ()>::new("loose"), drop).unwrap();
+    engine.handle(Rpc::<Aliased, ()>::new("aliased"), drop).unwrap();
     let myself = engine.peer(engine.address().unwrap()).unwrap();
     myself.notify(Rpc::<(), ()>::new("missing"), &()).wait().unwrap();
     myself.call(PING, &1).wait().unwrap();
@@ -25,7 +51,11 @@ fn calls_are_traced_and_a_lost_one_way_call_is_a_warning() {
         ("DEBUG", "connected"),
         ("TRACE", "serving rpc=\"caloris.ping\""),
         ("WARN", "a one-way call failed"),
+        ("WARN", "`tracing::Flat` or a field of it needs an encoding that describes itself"),
+        ("WARN", "`tracing::Untagged`"),
+        ("WARN", "`tracing::Loose`"),
     ] {
         assert!(log.lines().any(|line| line.contains(level) && line.contains(says)), "{log}");
     }
+    assert_eq!(log.matches("describes itself").count(), 3, "{log}");
 }

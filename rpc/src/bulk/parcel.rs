@@ -7,7 +7,7 @@ use caloris_bulk::__private::without_address;
 use crate::codec::{self, Encoded};
 use crate::engine::Shared;
 use crate::protocol::{MAX_INLINE, Ticket};
-use crate::{Bytes, Engine, Error, ErrorKind, RemoteBulk, Result};
+use crate::{Bytes, Engine, RemoteBulk, Result};
 
 /// A value lands this far into its buffer. A copy is several times slower if, within a page, its
 /// destination lies just ahead of its source, as a page-aligned string behind its length would.
@@ -24,7 +24,7 @@ impl Parcel {
     /// Takes the value, if it is too long for a message.
     #[inline(always)]
     pub fn if_large(shared: &Shared, value: &mut Encoded) -> Result<Option<Box<Self>>> {
-        match value.len() <= MAX_INLINE.min(shared.config.max_value_bytes) {
+        match value.len() <= MAX_INLINE {
             true => Ok(None),
             false => Self::expose(shared, std::mem::take(value)).map(Some),
         }
@@ -32,14 +32,10 @@ impl Parcel {
 
     #[cold]
     fn expose(shared: &Shared, value: Encoded) -> Result<Box<Self>> {
-        let (size, limit) = (value.len(), shared.config.max_value_bytes);
-        if size > limit {
-            let message =
-                format!("a value of {size} bytes is over the sender's `max_value_bytes`, {limit}");
-            return Err(Error::new(ErrorKind::TooLarge, message));
-        }
+        let size = value.len();
         let exposed = shared.bulk.expose(value.into_pieces()).map_err(super::lift)?;
-        let descriptor = codec::encode::<RemoteBulk>(&without_address(exposed.remote()))?;
+        let descriptor =
+            codec::encode::<RemoteBulk>(&without_address(exposed.remote()), MAX_INLINE)?;
         Ok(Box::new(Self { descriptor, size, exposure: Box::new(exposed) }))
     }
 }

@@ -7,9 +7,12 @@
 use std::cell::Cell;
 use std::fmt;
 
+use caloris_fabric::__private::is_stack_low;
 use serde::de::{
     DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
+
+use super::{Names, TOO_DEEP_FOR_STACK};
 
 /// A message may decode into this much, plus so many times its length.
 const BASE_BYTES: usize = 64 << 20;
@@ -75,6 +78,9 @@ impl<'a> Allowance<'a> {
             || E::custom(format_args!("it nests deeper than `max_depth`, {}", self.budget.depth.0));
         let (depth, paid) =
             (Depth(self.depth.0.checked_sub(1).ok_or_else(too_deep)?), size_of::<V::Value>());
+        if is_stack_low() {
+            return Err(E::custom(TOO_DEEP_FOR_STACK));
+        }
         if paid > self.paid {
             self.spend(paid)?;
         }
@@ -122,8 +128,6 @@ macro_rules! forward_nested {
         }
     )*};
 }
-
-type Names = &'static [&'static str];
 
 impl<'de, D: Deserializer<'de>> Deserializer<'de> for Guarded<'_, D> {
     type Error = D::Error;

@@ -1,31 +1,56 @@
 //! Values to bytes and back. This is the only module that knows the encoding.
 
+mod checker;
 mod encoded;
+mod encoder;
+mod failure;
 mod fingerprint;
 mod guard;
+mod layout;
+mod recorder;
+mod round_trip;
 mod tracer;
+mod variants;
+
+use std::any::type_name;
+use std::sync::atomic::Ordering::Acquire;
 
 use bincode::Options;
+use caloris_bulk::__private::sharing;
 use serde::de::DeserializeOwned;
 use serde::{Serialize, Serializer};
 
+use self::checker::Checker;
 pub(crate) use self::encoded::{Encoded, Spares};
+use self::encoder::Encoder;
 pub(crate) use self::fingerprint::{Fingerprints, Types, stable_hash};
 pub(crate) use self::guard::Depth;
+use self::layout::Root;
 use crate::{Bytes, Error, ErrorKind, Result};
 
-/// A type that can be an RPC's arguments or reply: any that serde can write and read.
+const NEEDS_DESCRIPTION: &str = "needs an encoding that describes itself, as serde's `flatten`, \
+    `untagged` and `tag` and `serde_json::Value` do";
+const TOO_DEEP_FOR_STACK: &str = "it nests too deeply for this thread's stack";
+
+/// Those of a struct's fields or an enum's variants.
+type Names = &'static [&'static str];
+
+/// A type that can be an RPC's arguments or reply.
 ///
-/// The encoding does not describe itself, so serde's `flatten`, `untagged` and `skip_serializing_if`
-/// do not work. For more than a few bytes use [`Bytes`], which is far faster, rather than
-/// `Vec<u8>`.
+/// The encoding does not describe itself, so serde's `flatten`, `untagged` and `tag` do not work,
+/// and nor does a field that is only written or only read, as with `skip_serializing_if`. Encoding
+/// such a value fails as [`TypeMismatch`](ErrorKind::TypeMismatch), and names the place. To find
+/// out, the sender runs the type's `Deserialize` too.
+///
+/// For more than a few bytes use [`Bytes`], which is far faster, rather than `Vec<u8>`.
 pub trait Value: Serialize + DeserializeOwned + Send + 'static {}
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Value for T {}
 
 /// A type that a caller may pass where an RPC says `A`, such as `str` for `String`.
 ///
-/// Implement it for a borrowed twin of your own type if the two serialize alike.
+/// Implement it for a borrowed twin of your own type if the two serialize alike. Give its fields and
+/// variants the same names, or each value is decoded once more to check it.
 #[diagnostic::on_unimplemented(message = "this RPC takes `{A}`, not `{Self}`")]
 pub trait EncodesAs<A>: Serialize {
     /// Serializes `self` as an `A` would be.
@@ -51,12 +76,29 @@ fn options() -> impl Options {
         .reject_trailing_bytes()
 }
 
+/// Fails if the value would not arrive as it is, or as soon as it passes `limit` bytes.
 #[inline]
-pub(crate) fn encode<A>(value: &(impl EncodesAs<A> + ?Sized)) -> Result<Encoded> {
-    let mut bytes = Encoded::recycled();
-    match value.serialize_as(&mut bincode::Serializer::new(&mut bytes, options())) {
-        Ok(()) => Ok(bytes),
-        Err(cause) => Err(failed::<A>("encode", &cause)),
+pub(crate) fn encode<A: Value>(
+    value: &(impl EncodesAs<A> + ?Sized),
+    limit: usize,
+) -> Result<Encoded> {
+    let mut checker = Checker::new::<A>(limit);
+    let mut outcome = value.serialize_as(Encoder::new(&mut checker));
+    if checker.findings.has_differences && outcome.is_ok() {
+        outcome = round_trip::verify(value, &checker, limit);
+    }
+    let encoded = outcome.and_then(|()| checker.output.finish());
+    encoded.map_err(|failure| failure.into_error(type_name::<A>()))
+}
+
+/// Warns if `T`, or a part of it, can never be decoded.
+pub(crate) fn warn_if_undecodable<T: Value>(rpc: &str) {
+    let (root, whole) = (Root::of::<T>(), type_name::<T>());
+    if !root.is_traced.load(Acquire) {
+        tracer::trace::<T>();
+    }
+    if let Some(part) = root.reader_of_any(whole) {
+        tracing::warn!(rpc, "calls will fail: `{part}` or a field of it {NEEDS_DESCRIPTION}");
     }
 }
 
@@ -80,24 +122,34 @@ impl Input<'_> {
 
 #[cold]
 fn decode_shared<T: DeserializeOwned>(bytes: &Bytes, depth: Depth) -> Result<T> {
-    caloris_bulk::__private::sharing(bytes.clone(), || decode(bytes, depth))
+    sharing(bytes.clone(), || decode(bytes, depth))
 }
 
 #[inline]
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8], depth: Depth) -> Result<T> {
     let budget = guard::Budget::new(bytes.len(), depth);
     let seed = budget.guard(std::marker::PhantomData);
-    options().deserialize_seed(seed, bytes).map_err(|cause| failed::<T>("decode", &cause))
+    options().deserialize_seed(seed, bytes).map_err(|cause| undecodable(type_name::<T>(), &cause))
+}
+
+/// Decodes what this side has written, and records the type's layout on the way.
+fn record<T: DeserializeOwned>(bytes: &Bytes) -> bincode::Result<T> {
+    // How deep a value may be is for its receiver to say.
+    let budget = guard::Budget::new(bytes.len(), Depth(u32::MAX));
+    sharing(bytes.clone(), || options().deserialize_seed(budget.guard(recorder::seed()), bytes))
 }
 
 #[cold]
-fn failed<T>(verb: &str, cause: &bincode::ErrorKind) -> Error {
-    let cause: &dyn std::fmt::Display = match cause {
+fn undecodable(type_name: &str, cause: &bincode::ErrorKind) -> Error {
+    let message = format_args!("cannot decode a `{type_name}`: {}", reason(cause));
+    Error::new(ErrorKind::TypeMismatch, message)
+}
+
+fn reason(cause: &bincode::ErrorKind) -> &dyn std::fmt::Display {
+    match cause {
         bincode::ErrorKind::Io(_) => &"the bytes end too early",
         _ => cause,
-    };
-    let name = std::any::type_name::<T>();
-    Error::new(ErrorKind::TypeMismatch, format_args!("cannot {verb} a `{name}`: {cause}"))
+    }
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use super::*;
 use crate::RemoteBulk;
 
 const DEPTH: Depth = Depth(128);
+const LIMIT: usize = usize::MAX;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum Tree {
@@ -87,13 +88,72 @@ fn the_hash_is_fnv_1a() {
 #[test]
 fn borrowed_twins_encode_as_their_owners_do() {
     assert_eq!(
-        encode::<String>("ab").unwrap().tail().to_vec(),
-        encode::<String>(&"ab".to_owned()).unwrap().tail().to_vec()
+        encode::<String>("ab", LIMIT).unwrap().tail().to_vec(),
+        encode::<String>(&"ab".to_owned(), LIMIT).unwrap().tail().to_vec()
     );
     assert_eq!(
-        encode::<Bytes>(&b"ab"[..]).unwrap().tail().to_vec(),
+        encode::<Bytes>(&b"ab"[..], LIMIT).unwrap().tail().to_vec(),
         [2, 0, 0, 0, 0, 0, 0, 0, b'a', b'b']
     );
+}
+
+/// Also checks that it has taken no round trip, which would be slow.
+#[track_caller]
+fn encodes_as_bincode_does<T: Value>(value: T) {
+    let mut checker = Checker::new::<T>(LIMIT);
+    checker.is_strict = true;
+    value.serialize(Encoder::new(&mut checker)).unwrap();
+    assert_eq!(checker.output.to_bytes().unwrap(), options().serialize(&value).unwrap());
+}
+
+#[test]
+fn ordinary_types_have_the_bytes_of_bincode_and_no_differences() {
+    use std::ops::Bound;
+    use std::time::{Duration, SystemTime};
+    #[derive(Serialize, Deserialize)]
+    struct Unit;
+    #[derive(Serialize, Deserialize)]
+    enum Attributes {
+        #[serde(alias = "A", alias = "Z")]
+        First(#[serde(skip)] (), u8, Unit),
+        #[serde(rename_all = "UPPERCASE")]
+        Second {
+            #[serde(alias = "A", alias = "Z")]
+            m: u8,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            n: Option<u8>,
+        },
+        #[serde(other)]
+        Other,
+    }
+    encodes_as_bincode_does((true, 'é', 1.5f32, -2.5f64, String::from("text"), (), Unit));
+    encodes_as_bincode_does((-1i8, -2i16, -3i32, -4i64, -5i128, 1u8, 2u16, 3u32, 4u64, 5u128));
+    encodes_as_bincode_does((vec![Some(1usize), None], [7u8; 32], Bytes::from("b"), Bytes::new()));
+    encodes_as_bincode_does((Duration::MAX, SystemTime::now(), 1..2, Bound::Included(1)));
+    encodes_as_bincode_does(["1.2.3.4:5", "[::1]:6"].map(|it| it.parse::<SocketAddr>().unwrap()));
+    encodes_as_bincode_does((std::path::PathBuf::from("p"), std::ffi::OsString::from("o")));
+    encodes_as_bincode_does((c"c".to_owned(), RemoteBulk::default(), Err::<u8, u16>(1)));
+    encodes_as_bincode_does(Tree::Named { children: [("a".into(), Tree::Leaf(Some(1)))].into() });
+    let second = Attributes::Second { m: 1, n: Some(2) };
+    encodes_as_bincode_does([Attributes::First((), 1, Unit), second, Attributes::Other]);
+}
+
+#[test]
+fn printed_text_is_encoded_as_a_string_and_stops_at_the_limit() {
+    struct Printed(usize);
+    impl EncodesAs<String> for Printed {}
+    impl Serialize for Printed {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            let text = std::fmt::from_fn(|f| (0..self.0).try_for_each(|_| f.write_str("ab")));
+            serializer.collect_str(&text)
+        }
+    }
+    let encoded = encode::<String>(&Printed(2), 12).unwrap();
+    assert_eq!(encoded.tail(), options().serialize("abab").unwrap());
+    for count in [3, usize::MAX] {
+        let error = encode::<String>(&Printed(count), 12).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::TooLarge);
+    }
 }
 
 #[test]
@@ -115,7 +175,7 @@ proptest! {
     #[test]
     fn whatever_decodes_survives_a_round_trip(bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => 0..3u8], 0..24)) {
         if let Ok(tree) = decode::<Tree>(&bytes, DEPTH) {
-            prop_assert_eq!(decode::<Tree>(encode::<Tree>(&tree).unwrap().tail(), DEPTH).unwrap(), tree);
+            prop_assert_eq!(decode::<Tree>(encode::<Tree>(&tree, LIMIT).unwrap().tail(), DEPTH).unwrap(), tree);
         }
     }
 }
@@ -124,7 +184,7 @@ proptest! {
 fn a_long_string_is_neither_copied_out_nor_copied_in() {
     let value =
         (7u8, Bytes::from(vec![1; 100_000]), Bytes::from("short"), Bytes::from(vec![2; 900_000]));
-    let pieces = encode::<(u8, Bytes, Bytes, Bytes)>(&value).unwrap().into_pieces();
+    let pieces = encode::<(u8, Bytes, Bytes, Bytes)>(&value, LIMIT).unwrap().into_pieces();
     assert_eq!([pieces[1].as_ptr(), pieces[3].as_ptr()], [value.1.as_ptr(), value.3.as_ptr()]);
     let message = Bytes::from(pieces.concat());
     assert!(message == options().serialize(&value).unwrap());

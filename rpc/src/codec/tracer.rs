@@ -6,6 +6,7 @@
 use std::any::TypeId;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Release;
 
 use serde::de::value::Error;
 use serde::de::{
@@ -14,20 +15,33 @@ use serde::de::{
 };
 
 use super::fingerprint::Shape;
+use super::guard::{Budget, Depth};
+use super::layout::Root;
+use super::{Names, recorder};
 
 const MAX_PASSES: usize = 10_000;
 const MAX_DEPTH: usize = 128;
-
-type Names = &'static [&'static str];
+/// This counts types without a name too. Through `transparent`, those can contain themselves.
+const MAX_NESTING: Depth = Depth(1024);
 
 /// `None` if the type refuses the made-up values, or wants an encoding that describes itself.
+///
+/// Either way, as much of its layout as the passes reach is recorded.
 pub(super) fn trace<T: DeserializeOwned>() -> Option<Shape> {
+    let shape = explore::<T>();
+    Root::of::<T>().is_traced.store(true, Release);
+    shape
+}
+
+fn explore<T: DeserializeOwned>() -> Option<Shape> {
     let (mut shape, mut walk) = (Shape::default(), Walk::default());
     for _ in 0..MAX_PASSES {
         walk.path.clear();
         let tracer = Tracer { shape: Some(&mut shape), walk: &mut walk };
-        match catch_unwind(AssertUnwindSafe(|| T::deserialize(tracer).is_ok())).ok()? {
-            true if shape.is_explored() => return Some(shape),
+        let budget = Budget::new(0, MAX_NESTING);
+        let pass = || budget.guard(recorder::seed::<T>()).deserialize(tracer).is_ok();
+        match catch_unwind(AssertUnwindSafe(pass)).ok()? {
+            true if shape.is_explored() => return (!walk.has_aliases).then_some(shape),
             false if !std::mem::take(&mut walk.has_learnt) => return None,
             _ => {}
         }
@@ -43,6 +57,7 @@ struct Walk {
     /// For each recursive enum, the first variant that is not known to recur.
     exits: HashMap<TypeId, usize>,
     has_learnt: bool,
+    has_aliases: bool,
 }
 
 struct Tracer<'a> {
@@ -100,9 +115,11 @@ impl<'a> Tracer<'a> {
             return Err(Error::custom("the type has no small value"));
         }
         self.walk.path.push((name, self.shape.is_some()));
-        let value = visit(Tracer { shape: self.shape, walk: self.walk })?;
-        self.walk.path.pop();
-        Ok(value)
+        let outcome = visit(Tracer { shape: self.shape, walk: self.walk });
+        if outcome.is_ok() {
+            self.walk.path.pop();
+        }
+        outcome
     }
 
     /// The variant to visit, and a tracer for its contents.
@@ -130,8 +147,12 @@ impl Children<'_> {
 
     /// Aliases make a struct list more fields than it reads, and then its names mean nothing.
     fn visit<'de, V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Error> {
-        let value = visitor.visit_seq(&mut self)?;
-        if self.left == 0 { Ok(value) } else { Err(Error::custom("it has aliases")) }
+        let outcome = visitor.visit_seq(&mut self);
+        if outcome.is_ok() && self.left > 0 {
+            self.walk.has_aliases = true;
+            self.shapes.into_iter().flatten().for_each(|unread| *unread = Shape::Leaf("alias"));
+        }
+        outcome
     }
 }
 

@@ -86,9 +86,10 @@ impl Engine {
         rpc: Rpc<A, R>,
         handler: impl Fn(A) -> R + Send + Sync + 'static,
     ) -> Result<()> {
+        let limit = self.shared.config.max_value_bytes;
         let body = move |bytes: Input<'_>, depth| {
             let reply = handler(bytes.decode(depth)?);
-            codec::encode::<R>(&reply).map_err(|error| error.ran(true))
+            codec::encode::<R>(&reply, limit).map_err(|error| error.ran(true))
         };
         self.add_handler(rpc, None, Body::Inline(Box::new(body)))
     }
@@ -217,6 +218,8 @@ impl Engine {
         }
         let fingerprints =
             self.shared.lock_with_fingerprints(rpc.is_checked.then(Types::of::<A, R>)).1;
+        codec::warn_if_undecodable::<A>(rpc.name());
+        codec::warn_if_undecodable::<R>(rpc.name());
         let signature = format!("{} -> {}", type_name::<A>(), type_name::<R>());
         let (meter, now) =
             (Arc::new(Meter::new(rpc.name(), self.shared.config.statistics)), self.shared.now());

@@ -39,7 +39,8 @@ impl<R: Value> Responder<R> {
     ///
     /// Blocks only to register a reply over 64 KiB, with `pin` or on an RDMA card.
     pub fn reply(self, reply: &(impl EncodesAs<R> + ?Sized)) {
-        let encoded = catching(|| codec::encode(reply)).flatten();
+        let limit = self.duty.shared.config.max_value_bytes;
+        let encoded = catching(|| codec::encode(reply, limit)).flatten();
         self.duty.discharge(encoded.map_err(|error| error.ran(true)));
     }
 

@@ -18,3 +18,4 @@ mod streams;
 mod support;
 mod threads;
 mod transfers;
+mod values;
