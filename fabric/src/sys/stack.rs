@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
-/// The last so-manyth of a stack is left for the frames between two checks, and for giving up.
+/// The last eighth of a stack is left for the frames between two checks, and for giving up.
 const RESERVE_FRACTION: usize = 8;
 /// It covers every address, so that a thread's first check looks the real one up.
 const NOT_LOOKED_UP: (usize, usize) = (0, usize::MAX);

@@ -61,11 +61,8 @@ impl Encoded {
 
     /// A large value that has been pulled.
     pub fn whole(bytes: Bytes) -> Self {
-        Self(Some(Box::new(Parts {
-            pieces_len: bytes.len(),
-            pieces: vec![bytes],
-            tail: Vec::new(),
-        })))
+        let parts = Parts { pieces_len: bytes.len(), pieces: vec![bytes], tail: Vec::new() };
+        Self(Some(Box::new(parts)))
     }
 
     #[inline]

@@ -98,7 +98,10 @@ pub(crate) fn warn_if_undecodable<T: Value>(rpc: &str) {
         tracer::trace::<T>();
     }
     if let Some(part) = root.reader_of_any(whole) {
-        tracing::warn!(rpc, "calls will fail: `{part}` or a field of it {NEEDS_DESCRIPTION}");
+        tracing::warn!(
+            rpc,
+            "some values cannot travel: `{part}` or a field of it {NEEDS_DESCRIPTION}"
+        );
     }
 }
 

@@ -16,6 +16,7 @@ use super::Names;
 use super::layout::{Kind, Layout, Root, Slot};
 use super::variants::Numbering;
 
+/// A larger value is taken to read something, which saves a copy of it.
 const SMALL_VALUE: usize = 256;
 
 /// A seed, a deserializer or a visitor for what lies in one slot.
@@ -44,6 +45,9 @@ struct Enum {
     name: &'static str,
     variants: Names,
 }
+
+/// A variant's identifier, and the access to its contents.
+type Chosen<I, A> = (I, Recorder<A>);
 
 pub(super) fn seed<T>() -> Recorder<PhantomData<T>> {
     Recorder { inner: PhantomData, slot: &Root::of::<T>().slot }
@@ -269,7 +273,7 @@ impl<'de, A: EnumAccess<'de>> Choice<A> {
         self,
         seed: S,
         numbering: fn(&'static str, Names) -> Numbering,
-    ) -> Result<(S::Value, Recorder<A::Variant>), A::Error> {
+    ) -> Result<Chosen<S::Value, A::Variant>, A::Error> {
         let Enum { slot, visitor, name, variants } = self.declared;
         let declared = (Kind::Enum, variants, variants.len());
         let layout = Layout::of(visitor, declared, &|| numbering(name, variants));
