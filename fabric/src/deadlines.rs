@@ -36,8 +36,12 @@ impl Deadlines {
         }
     }
 
+    pub(crate) fn get(&self, index: usize) -> Time {
+        self.entries.get(index).map_or(Time::NEVER, |entry| entry.due)
+    }
+
     pub(crate) fn set_if_earlier(&mut self, index: usize, due: Time) {
-        self.set(index, self.entries.get(index).map_or(due, |entry| entry.due.min(due)));
+        self.set(index, self.get(index).min(due));
     }
 
     /// Clears and returns an index whose deadline has come, earliest first.

@@ -8,6 +8,8 @@ use std::{fmt, io};
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
+    /// The system's refusal passes by itself, as soon as other processes have had a turn.
+    is_transient: bool,
 }
 
 /// The causes that a program may want to tell apart.
@@ -56,12 +58,16 @@ impl Error {
     /// Makes an error whose text is `message`, made [`Printable`].
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: Printable(message).to_string().into() }
+        Self { kind, message: Printable(message).to_string().into(), is_transient: false }
     }
 
     /// The cause, for matching.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    pub(crate) fn is_transient(&self) -> bool {
+        self.is_transient
     }
 
     /// Describes a failed system call, naming the limit if one was reached.
@@ -81,9 +87,16 @@ impl Error {
                 ErrorKind::Exhausted,
                 "; check the limits on address space (`ulimit -v`) and mappings (vm.max_map_count)",
             ),
+            Some(libc::EFBIG) => {
+                (ErrorKind::Exhausted, "; raise the limit on the size of files (`ulimit -f`)")
+            }
             _ => (kind, ""),
         };
-        Self::new(kind, format_args!("{doing}: {cause}{hint}"))
+        // The descriptors that a user's processes have sent and not yet received count against
+        // one process's limit on open files.
+        let is_transient = cause.kind() == io::ErrorKind::WouldBlock
+            || matches!(cause.raw_os_error(), Some(libc::ETOOMANYREFS | libc::ENOBUFS));
+        Self { is_transient, ..Self::new(kind, format_args!("{doing}: {cause}{hint}")) }
     }
 
     #[cold]
@@ -140,13 +153,14 @@ pub(crate) enum Fault {
     NotReadable = 3,
     NotWritable = 4,
     Cancelled = 5,
+    Truncated = 6,
 }
 
 impl Fault {
     /// A later version may know more.
     pub fn from_wire(byte: u8) -> Self {
         use Fault::*;
-        [Revoked, OutOfRange, NotReadable, NotWritable, Cancelled]
+        [Revoked, OutOfRange, NotReadable, NotWritable, Cancelled, Truncated]
             .into_iter()
             .find(|fault| *fault as u8 == byte)
             .unwrap_or(Cancelled)
@@ -165,6 +179,10 @@ impl From<Fault> for Error {
             Fault::NotReadable => (ErrorKind::Denied, "the memory is not exposed for reading"),
             Fault::NotWritable => (ErrorKind::Denied, "the memory is exposed read-only"),
             Fault::Cancelled => (ErrorKind::Cancelled, "the peer gave the transfer up"),
+            Fault::Truncated => (
+                ErrorKind::OutOfRange,
+                "the memory maps a file that has been truncated or cannot be read",
+            ),
         };
         Self::new(kind, message)
     }

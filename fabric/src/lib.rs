@@ -44,6 +44,7 @@ mod settings;
 mod sys;
 mod time;
 mod transport;
+mod unwind;
 
 pub use address::{Address, Subnet};
 pub use endpoint::{Endpoint, Event, Events};
@@ -62,6 +63,7 @@ pub mod __private {
     pub use crate::deadlines::Deadlines;
     pub use crate::endpoint::Lookout;
     pub use crate::ids::ByLink;
-    pub use crate::sys::{is_stack_low, page_size};
+    pub use crate::sys::{backed_len, is_stack_low, page_size};
+    pub use crate::unwind::{CatchDrop, catch_panic};
 }
-use __private::{ByLink, Deadlines};
+use __private::{ByLink, CatchDrop, Deadlines};

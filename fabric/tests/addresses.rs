@@ -36,6 +36,17 @@ fn spellings_have_one_printed_form() {
         ("verbs://mlx5_0/:5000", "ofi+verbs;ofi_rxm://mlx5_0/:5000"),
         ("ofi+verbs;ofi_rxm://mlx5_0/ib0:5000", "ofi+verbs;ofi_rxm://mlx5_0/ib0:5000"),
         ("ofi+cxi://cxi0", "ofi+cxi://cxi0"),
+        ("UID://a#SM://Store#TCP://Node:1/", "uid://a#sm://Store#tcp://Node:1"),
+        ("OFI+TCP://127.0.0.1:5000/", "ofi+tcp://127.0.0.1:5000"),
+        ("Verbs://mlx5_0/", "ofi+verbs;ofi_rxm://mlx5_0/"),
+        ("verbs://mlx5_0/ib0:5000/", "ofi+verbs;ofi_rxm://mlx5_0/ib0:5000"),
+        ("ofi+shm://store/", "ofi+shm://store"),
+        ("sm:///run/a.sock/", "sm:///run/a.sock"),
+        ("tcp://ib0/", "tcp://ib0"),
+        ("tcp://ib0/:7004", "tcp://ib0:7004"),
+        ("tcp://ib0/node1:7004", "tcp://ib0/node1:7004"),
+        ("tcp://[FE80::1%ib0]:7000", "tcp://[fe80::1%ib0]:7000"),
+        ("tcp://ib0/[fe80::1]:7000", "tcp://[fe80::1%ib0]:7000"),
     ] {
         assert_eq!(typed.parse::<Address>().unwrap().to_string(), printed);
     }
@@ -54,6 +65,9 @@ fn a_malformed_address_names_its_fault() {
         ("tcp://10.1", "not an IP address"),
         ("tcp://a b", "not a host name"),
         ("sm://a b", "white space"),
+        ("tcp://10.0.0.1/24", "has to be an interface"),
+        ("tcp://[fe80::1%]:1", "has to be an interface"),
+        ("ofi+tcp://[fe80::1%ib0]:1", "only `tcp://` can use a link-local address"),
         (&format!("sm://{}", "x".repeat(200)), "at most 96 bytes"),
     ] {
         let error = typed.parse::<Address>().unwrap_err();
@@ -80,7 +94,7 @@ fn listeners_report_addresses_that_work() {
     let has_ipv6 = std::net::TcpListener::bind("[::1]:0")
         .inspect_err(|_| eprintln!("skipped: no IPv6"))
         .is_ok();
-    let typed = ["sm", "tcp://127.0.0.1:0", "tcp://localhost", "tcp://lo"];
+    let typed = ["SM", "TCP://127.0.0.1:0/", "tcp://localhost", "tcp://lo", "tcp://lo/localhost:0"];
     for typed in typed.into_iter().chain(has_ipv6.then_some("tcp://[::1]")) {
         let mut server = listen(typed);
         let reported = server.address().unwrap().to_string();
@@ -107,6 +121,66 @@ fn the_next_route_is_tried_when_one_fails() {
 }
 
 #[test]
+fn a_peer_is_reached_however_its_address_is_typed() {
+    let name = format!("typed-{}", std::process::id());
+    for (listened, dialled) in [("", "/"), ("/", ""), ("/", "/")] {
+        assert!(can_reach(
+            &mut listen(&format!("sm://{name}{listened}")),
+            &format!("SM://{name}{dialled}")
+        ));
+    }
+    let mut server = listen("tcp://127.0.0.1");
+    let port = server.address().unwrap().to_string().rsplit(':').next().unwrap().to_owned();
+    // The interface is the server's, so the client need not have it.
+    assert!(can_reach(&mut server, &format!("tcp://ib7/localhost:{port}/")));
+}
+
+#[test]
+fn an_interface_that_is_missing_or_lacks_the_address_is_named() {
+    for (typed, fault) in
+        [("tcp://ib7/localhost", "`ib7` is not running"), ("tcp://lo/192.0.2.1", "`lo` lacks that")]
+    {
+        let error = Endpoint::listen(&typed.parse().unwrap(), Settings::default()).unwrap_err();
+        assert!(error.to_string().contains(fault), "{error}");
+    }
+}
+
+#[test]
+fn a_wildcard_listener_takes_every_interface_and_reports_the_one_in_its_subnet() {
+    let mut settings = Settings::default();
+    settings.subnet = Some("127.0.0.0/8".parse().unwrap());
+    let mut server = Endpoint::listen(&"tcp://0.0.0.0".parse().unwrap(), settings).unwrap();
+    let reported = server.address().unwrap().to_string();
+    let port = reported.strip_prefix("tcp://127.0.0.1:").expect(&reported);
+    assert!(can_reach(&mut server, &format!("tcp://127.0.0.2:{port}")));
+}
+
+#[test]
+fn a_route_that_cannot_work_spoils_no_other() {
+    let mut server = listen("tcp://127.0.0.1");
+    let good = server.address().unwrap().to_string();
+    // That name is refused without a query, since it has an empty label.
+    for bad in ["sm", "tcp://:1", "tcp://no..name:1", "ofi+none://127.0.0.1:1"] {
+        assert!(can_reach(&mut server, &format!("{bad}#{good}")), "{bad}");
+        assert!(can_reach(&mut server, &format!("{good}#{bad}")), "{bad}");
+    }
+    assert!(
+        Address::of_peer(&format!("\u{feff}{good}#ucx://b")).is_ok_and(|it| it.to_string() == good)
+    );
+}
+
+#[test]
+fn a_socket_file_is_reached_from_another_network_namespace_of_its_machine_only() {
+    let path = std::env::temp_dir().join(format!("caloris-beside-{}", std::process::id()));
+    let mut server = listen(&format!("sm://{}#tcp://127.0.0.1", path.display()));
+    let reported = server.address().unwrap().to_string();
+    let machine = reported.split('-').next().unwrap();
+    let routes = format!("sm://{}#tcp://127.0.0.1:1", path.display());
+    assert!(can_reach(&mut server, &format!("{machine}-0#{routes}")));
+    assert!(!can_reach(&mut server, &format!("uid://elsewhere-0#{routes}")));
+}
+
+#[test]
 fn a_socket_file_is_removed_at_the_end_and_an_ordinary_file_never_is() {
     let path = std::env::temp_dir().join(format!("caloris-test-{}", std::process::id()));
     let address = format!("sm://{}", path.display());
@@ -121,7 +195,7 @@ fn a_socket_file_is_removed_at_the_end_and_an_ordinary_file_never_is() {
 
 proptest! {
     #[test]
-    fn printing_and_parsing_again_gives_the_same_address(text in "((sm|tcp|ofi\\+x|na\\+sm)(://)?[\\[\\]:./a1é ]{0,8}#?){1,2}") {
+    fn printing_and_parsing_again_gives_the_same_address(text in "((sm|tcp|ofi\\+x|na\\+sm)(://)?[\\[\\]:./a1é %]{0,8}#?){1,2}") {
         if let Ok(address) = text.parse::<Address>() {
             prop_assert_eq!(address.to_string().parse::<Address>().unwrap(), address);
         }

@@ -5,7 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use super::{Address, Host, OfiRoute, Route};
+use super::resolve::any_of;
+use super::{Address, Host, OfiRoute, Route, TcpRoute};
 use crate::{Error, ErrorKind, sys};
 
 /// The same in two processes exactly if they can meet on `sm`: one boot and one network namespace.
@@ -55,12 +56,17 @@ impl FromStr for Subnet {
 impl Subnet {
     fn local_ip(self) -> Result<IpAddr, Error> {
         let holds = |ip: &IpAddr| matches!(ip, IpAddr::V4(ip) if (ip.to_bits() ^ self.base.to_bits()).leading_zeros() >= self.bits);
-        sys::interfaces().into_iter().map(|(_, ip)| ip).find(holds).ok_or_else(|| {
+        sys::interfaces().into_iter().map(|it| it.address.ip()).find(holds).ok_or_else(|| {
             Error::new(
                 ErrorKind::InvalidAddress,
                 format_args!("no running interface is in the subnet {}/{}", self.base, self.bits),
             )
         })
+    }
+
+    /// This host's address in the subnet, for a listener on a wildcard, which works without one too.
+    pub(crate) fn preferred_ip(self) -> Option<IpAddr> {
+        self.local_ip().inspect_err(|error| tracing::warn!(%error, "`ip_subnet` is ignored")).ok()
     }
 }
 
@@ -77,16 +83,19 @@ impl Address {
     /// Where no host is named, takes this host's address in `subnet`.
     pub(crate) fn within(&self, subnet: Option<Subnet>) -> Result<Self, Error> {
         let mut address = self.clone();
+        let Some(subnet) = subnet else { return Ok(address) };
         for route in &mut address.routes {
-            let takes_ip = !matches!(route, Route::Ofi(ofi) if !ofi.has_ip_addresses());
-            if let (
-                Route::Tcp(host @ Host::Unnamed, _)
-                | Route::Ofi(OfiRoute { host: host @ Host::Unnamed, .. }),
-                Some(subnet),
-                true,
-            ) = (route, subnet, takes_ip)
-            {
-                *host = Host::Ip(subnet.local_ip()?);
+            match route {
+                Route::Ofi(ofi) if !ofi.has_ip_addresses() => {}
+                Route::Tcp(TcpRoute { host: host @ Host::Unnamed, .. })
+                | Route::Ofi(OfiRoute { host: host @ Host::Unnamed, .. }) => {
+                    *host = Host::Ip(subnet.local_ip()?);
+                }
+                // A provider listens on one interface only.
+                Route::Ofi(OfiRoute { host: Host::Ip(ip), .. }) if ip.is_unspecified() => {
+                    *ip = subnet.preferred_ip().unwrap_or(*ip);
+                }
+                _ => {}
             }
         }
         Ok(address)
@@ -101,14 +110,31 @@ impl Address {
         }
     }
 
-    /// The routes that can lead there from this host, last first.
-    pub(crate) fn routes_from_here(&self) -> Vec<Route> {
-        let is_elsewhere = self.host.as_ref().is_some_and(|host| *host != *THIS_HOST);
-        self.routes
-            .iter()
-            .rev()
-            .filter(|route| !(is_elsewhere && matches!(route, Route::Sm(_))))
-            .cloned()
-            .collect()
+    /// Whether `route` can lead there from this host. A socket's file is reached from every network
+    /// namespace of its machine, and an abstract name only from its own.
+    pub(crate) fn leads_from_here(&self, route: &Route) -> bool {
+        let (Route::Sm(Some(name)), Some(host)) = (route, &self.host) else { return true };
+        match name.starts_with('/') {
+            true => host.split('-').next() == THIS_HOST.split('-').next(),
+            false => *host == *THIS_HOST,
+        }
+    }
+
+    /// The routes to try, last first. Fails if none is complete.
+    pub(crate) fn routes_from_here(&self) -> Result<Vec<Route>, Error> {
+        let variants = |route: &Route| {
+            route.check_complete().map(|()| match route {
+                Route::Tcp(tcp) => tcp.in_local_zones().into_iter().map(Route::Tcp).collect(),
+                _ => vec![route.clone()],
+            })
+        };
+        let mut routes =
+            any_of(self.routes.iter().filter(|it| self.leads_from_here(it)).map(variants))?;
+        // In another container the same path may be another file, so the network comes first.
+        if self.host.as_ref().is_some_and(|host| *host != *THIS_HOST) {
+            routes.sort_by_key(|route| matches!(route, Route::Sm(_)));
+        }
+        routes.reverse();
+        Ok(routes)
     }
 }

@@ -3,12 +3,14 @@
 mod local;
 mod parse;
 mod resolve;
+mod tcp;
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 pub use local::Subnet;
-pub(crate) use resolve::usable_ip;
+pub(crate) use resolve::outward_address;
+pub(crate) use tcp::TcpRoute;
 
 /// The address of an endpoint: `sm://NAME`, `tcp://HOST:PORT`, `ofi+PROVIDER://…` or `sim://NAME`.
 ///
@@ -27,7 +29,7 @@ pub struct Address {
 pub(crate) enum Route {
     /// An abstract name, or a path if it starts with `/`.
     Sm(Option<String>),
-    Tcp(Host, Option<u16>),
+    Tcp(TcpRoute),
     Sim(Option<String>),
     Ofi(OfiRoute),
 }
@@ -74,12 +76,6 @@ pub(crate) enum Host {
     Name(String),
 }
 
-impl Route {
-    pub fn tcp(socket: SocketAddr) -> Self {
-        Self::Tcp(Host::Ip(socket.ip().to_canonical()), Some(socket.port()))
-    }
-}
-
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -88,9 +84,7 @@ impl fmt::Display for Route {
             Self::Sim(None) => f.write_str("sim"),
             Self::Sim(Some(name)) => write!(f, "sim://{name}"),
             Self::Ofi(route) => route.fmt(f),
-            Self::Tcp(Host::Unnamed, None) => f.write_str("tcp"),
-            Self::Tcp(host, None) => write!(f, "tcp://{host}"),
-            Self::Tcp(host, Some(port)) => write!(f, "tcp://{host}:{port}"),
+            Self::Tcp(route) => route.fmt(f),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! How links come and go.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::{Endpoint, Entry, entry};
@@ -12,6 +13,8 @@ use crate::{Address, Error, ErrorKind, Events, LinkId, PeerId, Settings, Time};
 const ACCEPTS_PER_POLL: usize = 64;
 /// A listener that cannot accept stays readable, so it has to rest or it would spin.
 const LISTENER_PAUSE: Duration = Duration::from_millis(100);
+/// The pauses between attempts to connect, which grow with the time that has passed.
+const DIAL_PAUSE: Range<Duration> = Duration::from_millis(1)..Duration::from_millis(100);
 
 impl Endpoint {
     /// An endpoint that also accepts peers at `address`.
@@ -51,9 +54,8 @@ impl Endpoint {
         if let Some(link) = self.link_at(address).filter(|link| self.is_usable(*link, now)) {
             return Ok(link);
         }
-        address.routes.iter().try_for_each(Route::check_complete)?;
         let id = self.next_id();
-        let link = self.dial(id, address.routes_from_here(), now)?;
+        let link = self.dial(id, address.routes_from_here()?, now, now)?;
         self.by_address.insert(address.clone(), id);
         self.add(id, link, Some(address.clone()), now);
         Ok(id)
@@ -125,23 +127,42 @@ impl Endpoint {
         LinkId { index: self.links.vacant_key() as u32, serial: self.next_serial }
     }
 
-    fn dial(&mut self, id: LinkId, mut untried: Vec<Route>, now: Time) -> Result<Link, Error> {
-        loop {
-            let route = untried
-                .pop()
-                .ok_or_else(|| Error::new(ErrorKind::Unreachable, "its `sm` is on another host"))?;
+    /// Takes the first route that can be dialled. One that fails only for the moment is kept for
+    /// later, until `greeting_timeout` after the link was `created`.
+    fn dial(
+        &mut self,
+        id: LinkId,
+        mut untried: Vec<Route>,
+        created: Time,
+        now: Time,
+    ) -> Result<Link, Error> {
+        let (mut postponed, mut failure) = (Vec::new(), None);
+        while let Some(route) = untried.pop() {
             match self.transports.for_route(&route).and_then(|transport| transport.dial(id, &route))
             {
                 Ok(origin) => {
                     let mut link = self.new_link(Kind::of(&route), Role::Dialler, origin, now);
-                    link.untried = untried;
+                    link.untried = [postponed, untried].concat();
                     link.flush(self.transports.get(link.kind), id, &self.domain);
                     return Ok(link);
                 }
-                Err(error) if untried.is_empty() => return Err(error),
-                Err(_) => {}
+                Err(error)
+                    if error.is_transient() && now < created + self.settings.greeting_timeout =>
+                {
+                    postponed.insert(0, route)
+                }
+                Err(error) => failure = Some(error),
             }
         }
+        let Some(next) = postponed.last() else {
+            let elsewhere = || Error::new(ErrorKind::Unreachable, "its `sm` is on another host");
+            return Err(failure.unwrap_or_else(elsewhere));
+        };
+        let origin = Origin { label: next.to_string(), credentials: None };
+        let mut link = self.new_link(Kind::Unconnected, Role::Dialler, origin, now);
+        link.greet_by = now + ((now - created) / 4).clamp(DIAL_PAUSE.start, DIAL_PAUSE.end);
+        link.untried = postponed;
+        Ok(link)
     }
 
     fn new_link(&mut self, kind: Kind, role: Role, origin: Origin, now: Time) -> Link {
@@ -155,6 +176,7 @@ impl Endpoint {
             id,
             link,
             dialled,
+            created: now,
             is_active: false,
             is_unflushed: false,
             last_polled,
@@ -207,7 +229,7 @@ impl Endpoint {
         while link.flush(self.transports.get(kind), id, &self.domain) && link.backlog() > 0 {}
         self.transports.get(kind).close(id);
         if !untried.is_empty() {
-            match self.dial(id, untried, now) {
+            match self.dial(id, untried, self.links[id.index()].created, now) {
                 Ok(next) => {
                     let link = &mut self.links[id.index()].link;
                     let failed = std::mem::replace(link, next);

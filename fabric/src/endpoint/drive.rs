@@ -50,9 +50,15 @@ impl Endpoint {
         while let Some(link) = self.unflushed.pop() {
             let Some(entry) = entry(&mut self.links, link) else { continue };
             entry.is_unflushed = false;
-            entry.link.flush(self.transports.get(entry.link.kind), link, &self.domain);
-            // An answer is likely, and polling for it is faster; but not worth waking a sleeper.
-            if self.sleepers == 0 || entry.link.is_writing() || entry.link.has_work() {
+            let transport = self.transports.get(entry.link.kind);
+            entry.link.flush(transport, link, &self.domain);
+            // An answer is likely, and polling for it is faster; but not worth waking a sleeper,
+            // unless that has work to do or a timer to set.
+            if self.sleepers == 0
+                || entry.link.is_writing()
+                || entry.link.has_work()
+                || transport.check_delivery(link, Time::recent()) < self.deadlines.get(link.index())
+            {
                 entry.last_worked = entry.last_polled;
                 self.activate(link);
             }
@@ -67,7 +73,7 @@ impl Endpoint {
         self.flush();
         for _ in 0..self.active.len() {
             let Some(link) = self.active.pop_front() else { break };
-            self.rest_or_requeue(link);
+            self.rest_or_requeue(link, now);
         }
         self.sleepers += 1;
         let listeners = self.paused.iter().map(|(_, until)| *until);
@@ -185,13 +191,13 @@ impl Endpoint {
         if is_worth_polling && now < entry.last_worked + LINGER {
             self.active.push_back(link);
         } else {
-            self.rest_or_requeue(link);
+            self.rest_or_requeue(link, now);
         }
         worked
     }
 
     /// Leaves a link that was taken off the active queue to the bell, if it has nothing to do.
-    fn rest_or_requeue(&mut self, link: LinkId) {
+    fn rest_or_requeue(&mut self, link: LinkId, now: Time) {
         let entry = &mut self.links[link.index()];
         let transport = self.transports.get(entry.link.kind);
         if entry.link.has_work() {
@@ -199,7 +205,8 @@ impl Endpoint {
         } else if transport.arm(link, entry.link.is_writing()) {
             entry.is_active = false;
             entry.link.slim();
-            self.deadlines.set(link.index(), entry.link.deadline(&self.settings));
+            let deadline = entry.link.deadline(&self.settings);
+            self.deadlines.set(link.index(), deadline.min(transport.check_delivery(link, now)));
         } else {
             transport.disarm(link);
             self.active.push_back(link);

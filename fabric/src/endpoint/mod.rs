@@ -55,6 +55,7 @@ struct Entry {
     id: LinkId,
     link: Link,
     dialled: Option<Address>,
+    created: Time,
     is_active: bool,
     is_unflushed: bool,
     last_polled: Time,
@@ -91,16 +92,15 @@ impl Endpoint {
         let random =
             || settings.network.as_ref().map_or_else(sys::random, |network| Ok(network.random()));
         let id = PeerId(random().map_err(failed)?);
-        let ofi = transport
-            .routes
-            .iter()
-            .find_map(|route| if let Route::Ofi(ofi) = route { Some(ofi) } else { None });
-        let provider = ofi.map(|route| Opened::new(route, purpose, &settings, id)).transpose()?;
-        let describe = |route| match (Kind::of(route), &provider) {
+        let provider = Opened::for_address(transport, purpose, &settings, id)?;
+        let routes = transport.routes.iter();
+        let routes = routes.filter(|route| provider.is_some() || !matches!(route, Route::Ofi(_)));
+        let routes: Vec<_> = routes.collect();
+        let describe = |route: &&Route| match (Kind::of(route), &provider) {
             (Kind::Ofi, Some(provider)) => provider.info.clone(),
             (kind, _) => TransportInfo::built_in(kind),
         };
-        let described = transport.routes.iter().map(describe).collect();
+        let described = routes.iter().map(describe).collect();
         // Under secrecy nothing is registered with the provider, so that no key opens anything.
         let device = provider
             .as_ref()
@@ -109,7 +109,7 @@ impl Endpoint {
         let domain = Domain::new(id, random().map_err(failed)?, &settings, device);
         let bell = Bell::new().map_err(failed)?;
         let mut transports = Transports::new(&settings, &domain, &bell, provider)?;
-        for route in &transport.routes {
+        for route in routes {
             transports.for_route(route)?;
         }
         Ok(Self {

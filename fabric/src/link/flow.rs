@@ -17,6 +17,8 @@ pub(super) struct Flow {
     pub fault: Option<Fault>,
     /// Whether the user still expects to hear of it.
     pub is_wanted: bool,
+    /// Whether it outlasts a stall.
+    pub is_patient: bool,
     has_written: bool,
 }
 
@@ -46,7 +48,16 @@ impl Phase {
 impl Flow {
     pub fn new(id: FlowId, local: Place, left: u64, phase: Phase) -> Self {
         let is_wanted = matches!(id, FlowId::Ours(_));
-        Self { id, local, left, phase, fault: None, is_wanted, has_written: false }
+        Self {
+            id,
+            local,
+            left,
+            phase,
+            fault: None,
+            is_wanted,
+            is_patient: false,
+            has_written: false,
+        }
     }
 
     fn intent(&self) -> Intent {
@@ -77,13 +88,21 @@ impl Flow {
         }
     }
 
-    /// Locks the rest of the destination, or fails the flow.
+    /// Fails the flow unless its destination allows it.
+    pub fn check(&mut self, domain: &Domain, outbox: &mut Outbox) {
+        if let Err(fault) = domain.lock(self.local, self.left, self.intent()) {
+            self.fail(fault, outbox);
+        }
+    }
+
+    /// Locks the rest of the destination, to write to its first piece, or fails the flow.
     pub fn lock<'a>(&mut self, domain: &'a Domain, outbox: &mut Outbox) -> Option<Locked<'a>> {
         if self.fault.is_some() {
             return None;
         }
         domain
             .lock(self.local, self.left, self.intent())
+            .and_then(|target| target.check_backed(1))
             .inspect_err(|fault| self.fail(*fault, outbox))
             .ok()
     }
@@ -128,6 +147,7 @@ impl Flow {
     }
 
     fn send(&mut self, domain: &Domain, outbox: &mut Outbox) -> Turn {
+        self.fault = self.fault.or(outbox.take_fault(self.id));
         self.fault = self.fault.or_else(|| domain.lock(self.local, self.left, Intent::Read).err());
         let len = if self.fault.is_some() { 0 } else { self.left.min(outbox.next_chunk_len()) };
         if len == 0 {

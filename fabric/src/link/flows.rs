@@ -79,15 +79,21 @@ impl Flows {
         self.last_progress.map_or(Time::NEVER, |last| last + timeout)
     }
 
-    /// Ends every transfer that the user waits for.
-    pub fn fail_all(&mut self, error: &Error, outbox: &mut Outbox, cx: &mut Context<'_>) {
-        for flow in &mut self.running {
+    /// Ends the transfers that the user waits for, if `ends` says so of their `is_patient`.
+    pub fn fail(
+        &mut self,
+        ends: fn(bool) -> bool,
+        error: &Error,
+        outbox: &mut Outbox,
+        cx: &mut Context<'_>,
+    ) {
+        for flow in self.running.iter_mut().filter(|flow| ends(flow.is_patient)) {
             if let (FlowId::Ours(serial), true) = (flow.id, std::mem::take(&mut flow.is_wanted)) {
                 flow.fail(Fault::Cancelled, outbox);
                 cx.report(serial, Err(error.clone()));
             }
         }
-        for serial in std::mem::take(&mut self.waiting).into_keys() {
+        for (serial, _) in self.waiting.extract_if(.., |_, transfer| ends(transfer.is_patient)) {
             cx.report(serial, Err(error.clone()));
         }
         self.last_progress = None;
@@ -106,7 +112,7 @@ impl Flows {
         self.last_progress.get_or_insert(cx.now);
         while self.ours_running < WINDOW {
             let Some((serial, transfer)) = self.waiting.pop_first() else { break };
-            let Transfer { direction, local, remote, owner, len } = transfer;
+            let Transfer { direction, local, remote, owner, len, is_patient } = transfer;
             if owner != peer {
                 let message = "the memory was revoked: its owner has restarted";
                 cx.report(serial, Err(Error::new(ErrorKind::Revoked, message)));
@@ -122,7 +128,9 @@ impl Flows {
                 }
             };
             self.ours_running += 1;
-            self.running.push_back(Flow::new(FlowId::Ours(serial), local, len, phase));
+            let flow =
+                self.running.push_back_mut(Flow::new(FlowId::Ours(serial), local, len, phase));
+            flow.is_patient = is_patient;
         }
     }
 
@@ -189,7 +197,7 @@ impl Flows {
             Control::Push { serial, target, len, source } => {
                 let phase = source.map_or(Phase::Receive, |source| Phase::read(source, len));
                 let mut flow = Flow::new(FlowId::Theirs(serial), target, len, phase);
-                drop(flow.lock(cx.domain, outbox));
+                flow.check(cx.domain, outbox);
                 self.admit(flow, outbox)?;
             }
             Control::Resume { serial, left } => {

@@ -95,7 +95,8 @@ pub fn frames(data: &[u8]) {
         [(Direction::Pull, 2, 150), (Direction::Push, 0, 150), (Direction::Push, 0, 9)]
     {
         let (local, remote) = (Place { key: exposures[at].key(), offset: 50 }, Place::default());
-        let transfer = Transfer { direction, local, remote, owner: STRANGER, len };
+        let transfer =
+            Transfer { direction, local, remote, owner: STRANGER, len, is_patient: false };
         victim.endpoint.transfer(victim.link.unwrap(), transfer).unwrap();
     }
     victim.feed(&[], events);

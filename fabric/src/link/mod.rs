@@ -34,7 +34,8 @@ pub(crate) struct Link {
     pub habits: Habits,
     role: Role,
     origin: Origin,
-    greet_by: Time,
+    /// If it is not open by then, it fails or goes on to its next route.
+    pub greet_by: Time,
     stage: Stage,
     /// The routes to try if this one fails, last first.
     pub untried: Vec<Route>,
@@ -238,7 +239,8 @@ impl Link {
             return Err(Error::new(ErrorKind::Unreachable, message));
         }
         let message = format!("the transfer made no progress for {:?}", cx.settings.stall_timeout);
-        self.flows.fail_all(&Error::new(ErrorKind::Stalled, message), &mut self.outbox, cx);
+        let error = Error::new(ErrorKind::Stalled, message);
+        self.flows.fail(|is_patient| !is_patient, &error, &mut self.outbox, cx);
         Ok(())
     }
 
@@ -250,7 +252,7 @@ impl Link {
             }
             _ => error,
         };
-        self.flows.fail_all(&error, &mut self.outbox, cx);
+        self.flows.fail(|_| true, &error, &mut self.outbox, cx);
         if self.peer().is_some() || self.role == Role::Dialler {
             cx.events.push_closed(cx.link, error);
         } else {

@@ -6,7 +6,7 @@ use super::frame::{Control, FlowId, Frame, message_header};
 use crate::error::Fault;
 use crate::memory::Intent;
 use crate::transport::Transport;
-use crate::{Domain, Error, LinkId, Place};
+use crate::{Domain, Error, ErrorKind, LinkId, Place};
 
 static PADDING: [u8; 16 << 10] = [0; 16 << 10];
 const MAX_PIECES: usize = 64;
@@ -26,15 +26,20 @@ pub(super) struct Outbox {
     dropped: u64,
     chunk: Option<Chunk>,
     short_chunks_owed: u8,
+    /// The flows of which a chunk before the last was padded, until their next turn ends them.
+    faults: Vec<(FlowId, Fault)>,
 }
 
 struct Chunk {
+    flow: FlowId,
     /// Where in `frames` it belongs.
     at: usize,
     source: Place,
     left: usize,
     /// Where in `frames` the status of the flow's `End` lies, if this is its last chunk.
     status: Option<usize>,
+    /// Its source has failed. The frame has promised its length, so the rest is padding.
+    is_padded: bool,
 }
 
 /// A point in the sequence of frames.
@@ -80,7 +85,23 @@ impl Outbox {
             self.control(Control::End { flow, fault: None });
             self.frames.len() - 1
         });
-        self.chunk = Some(Chunk { at, source, left: len as usize, status });
+        self.chunk = Some(Chunk { flow, at, source, left: len as usize, status, is_padded: false });
+    }
+
+    /// Why a chunk of `flow` could not be sent, if so.
+    pub fn take_fault(&mut self, flow: FlowId) -> Option<Fault> {
+        self.faults.extract_if(.., |(padded, _)| *padded == flow).next().map(|(_, fault)| fault)
+    }
+
+    /// Gives the chunk's source up, and sees to it that its flow ends with `fault`.
+    #[cold]
+    fn pad_chunk(&mut self, fault: Fault) {
+        let Some(chunk) = &mut self.chunk else { return };
+        chunk.is_padded = true;
+        match chunk.status {
+            Some(status) => self.frames[status] = fault as u8,
+            None => self.faults.push((chunk.flow, fault)),
+        }
     }
 
     #[inline]
@@ -138,9 +159,10 @@ impl Outbox {
     ) -> Result<usize, Error> {
         let (mut total, mut has_room) = (0, true);
         while has_room && self.chunk.is_some() {
-            let (written, offered) = self.write_chunk(transport, link, domain)?;
-            total += written;
-            has_room = written == offered;
+            match self.write_chunk(transport, link, domain)? {
+                Ok((written, offered)) => (total, has_room) = (total + written, written == offered),
+                Err(fault) => self.pad_chunk(fault),
+            }
         }
         if has_room && self.backlog() > 0 {
             let written = transport.write(link, &[IoSlice::new(&self.frames[self.sent..])])?;
@@ -155,28 +177,36 @@ impl Outbox {
     }
 
     /// One write of the frames before the chunk, the chunk, and the frames after it.
+    ///
+    /// Returns how much was written and how much was offered, unless the chunk's source has failed.
     fn write_chunk(
         &mut self,
         transport: &mut dyn Transport,
         link: LinkId,
         domain: &Domain,
-    ) -> Result<(usize, usize), Error> {
-        let Some(chunk) = &mut self.chunk else { return Ok((0, 0)) };
-        let source = domain.lock(chunk.source, chunk.left as u64, Intent::Read);
-        if let (Err(_), Some(status)) = (&source, chunk.status) {
-            self.frames[status] = Fault::Revoked as u8;
-        }
+    ) -> Result<Result<(usize, usize), Fault>, Error> {
+        let Some(chunk) = &mut self.chunk else { return Ok(Ok((0, 0))) };
+        let lock =
+            || domain.lock(chunk.source, chunk.left as u64, Intent::Read)?.check_backed(MAX_PIECES);
+        let source = match (!chunk.is_padded).then(lock).transpose() {
+            Ok(source) => source,
+            Err(fault) => return Ok(Err(fault)),
+        };
         let before = &self.frames[self.sent..chunk.at];
         let mut parts = smallvec::SmallVec::<[IoSlice<'_>; 4]>::from_elem(IoSlice::new(before), 1);
         match &source {
-            Ok(source) => parts.extend(source.pieces().take(MAX_PIECES).map(IoSlice::new)),
-            // The frame has promised its length.
-            Err(_) => parts.push(IoSlice::new(&PADDING[..chunk.left.min(PADDING.len())])),
+            Some(source) => parts.extend(source.pieces().take(MAX_PIECES).map(IoSlice::new)),
+            None => parts.push(IoSlice::new(&PADDING[..chunk.left.min(PADDING.len())])),
         }
         let payload: usize = parts[1..].iter().map(|part| part.len()).sum();
         let after = if payload == chunk.left { &self.frames[chunk.at..] } else { &[] };
         parts.push(IoSlice::new(after));
-        let written = transport.write(link, &parts)?;
+        let written = match transport.write(link, &parts) {
+            Err(error) if error.kind() == ErrorKind::OutOfRange && source.is_some() => {
+                return Ok(Err(Fault::Truncated));
+            }
+            written => written?,
+        };
         let of_payload = written.saturating_sub(before.len()).min(payload);
         let offered = before.len() + payload + after.len();
         drop(parts);
@@ -184,7 +214,7 @@ impl Outbox {
         chunk.source.advance(of_payload as u64);
         chunk.left -= of_payload;
         self.chunk.take_if(|chunk| chunk.left == 0);
-        Ok((written, offered))
+        Ok(Ok((written, offered)))
     }
 
     /// An idle link keeps only a little memory.

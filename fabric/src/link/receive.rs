@@ -2,7 +2,8 @@
 
 use super::frame::{Control, FlowId, Frame, HEADER, MAX_MESSAGE};
 use super::{Context, Link, Stage, greeting};
-use crate::Error;
+use crate::error::Fault;
+use crate::{Error, ErrorKind};
 
 const READ: usize = 64 << 10;
 /// Ahead of a long chunk, reading little spares copying it twice.
@@ -123,9 +124,16 @@ impl Link {
             Some(mut target) => {
                 let into = target.first_mut();
                 let len = into.len().min(left);
-                let landed = fill(cx, &mut into[..len])?;
-                if landed > 0 {
-                    target.wrote(landed);
+                let (landed, touched) = match fill(cx, &mut into[..len]) {
+                    // The kernel does not tell how far it got.
+                    Err(error) if error.kind() == ErrorKind::OutOfRange => {
+                        flow.fail(Fault::Truncated, &mut self.outbox);
+                        (0, len)
+                    }
+                    landed => landed.map(|landed| (landed, landed))?,
+                };
+                if touched > 0 {
+                    target.wrote(touched);
                     flow.note_writes(&mut target);
                 }
                 landed

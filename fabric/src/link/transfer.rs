@@ -26,13 +26,16 @@ pub struct Transfer {
     pub owner: PeerId,
     /// How many bytes there are.
     pub len: u64,
+    /// Whether it outlasts `stall_timeout`, because its user keeps a time limit of its own.
+    #[doc(hidden)]
+    pub is_patient: bool,
 }
 
 impl Transfer {
     /// A copy of `len` bytes between `local` and the place `remote` in the endpoint `owner`.
     #[inline]
     pub fn new(direction: Direction, local: Place, remote: Place, owner: PeerId, len: u64) -> Self {
-        Self { direction, local, remote, owner, len }
+        Self { direction, local, remote, owner, len, is_patient: false }
     }
 }
 

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use rustix::mm::Advice;
 
-use crate::sys::{Mapping, Protection, sealed_memfd};
+use crate::sys::{Mapping, Protection, check_file_size, sealed_memfd};
 use crate::{Error, ErrorKind};
 
 /// Zeroed, page-aligned memory that costs nothing until it is touched.
@@ -26,7 +26,13 @@ enum Backing {
 
 impl Arena {
     /// Memory that peers on `sm` can map, read-only. A forked child does not inherit it.
+    ///
+    /// Beyond the limit on the size of files (`ulimit -f`) it is anonymous memory instead.
     pub fn shared(len: usize) -> Result<Self, Error> {
+        if check_file_size(len).is_err() {
+            tracing::info!(len, "`ulimit -f` forbids a shared arena, so peers read it more slowly");
+            return Self::anonymous(len);
+        }
         let failed = |cause| cannot_map(len, cause);
         let file = sealed_memfd("caloris-arena", len).map_err(failed)?;
         let mapping = Mapping::shared(file.as_fd(), Protection::Writable).map_err(failed)?;
@@ -42,12 +48,16 @@ impl Arena {
         let arena = if policy.is_ok_and(|p| !p.contains("[never]") && !p.contains("[deny]")) {
             Self::shared(len)?
         } else {
-            let mapping = Mapping::private(len).map_err(|cause| cannot_map(len, cause))?;
-            Self { mapping, backing: Backing::Anonymous }
+            Self::anonymous(len)?
         };
         // A kernel without huge pages refuses, and ordinary pages serve.
         let _ = arena.mapping.advise(Advice::LinuxHugepage);
         Ok(arena)
+    }
+
+    fn anonymous(len: usize) -> Result<Self, Error> {
+        let mapping = Mapping::private(len).map_err(|cause| cannot_map(len, cause))?;
+        Ok(Self { mapping, backing: Backing::Anonymous })
     }
 
     /// The memory. Whoever holds the arena decides who may use which part.

@@ -7,7 +7,7 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::{Access, Domain, Key, Segment, SlotIndex, Span};
-use crate::Error;
+use crate::{CatchDrop, Error};
 
 /// The half of a slot that only the owner sees. Its lock is held for each bounded access to the
 /// memory, so whoever revokes under it knows that none is under way.
@@ -181,7 +181,7 @@ impl Exposure {
     pub fn keep_until_released(&self, thing: Box<dyn Send>) {
         let mut state = self.withdraw();
         if state.holds > 0 {
-            state.parked.push(thing);
+            state.parked.push(Box::new(CatchDrop::new(thing)));
         }
     }
 

@@ -8,6 +8,7 @@ use parking_lot::MutexGuard;
 use super::exposure::State;
 use super::{Access, Domain, Key, Place, Registration, SlotIndex, Span};
 use crate::error::Fault;
+use crate::sys::backed_len;
 use crate::transport::Region;
 
 /// What an access is for, which decides whether the exposure allows it.
@@ -66,7 +67,8 @@ impl Domain {
 }
 
 impl Locked<'_> {
-    fn raw(&self) -> impl Iterator<Item = NonNull<[u8]>> {
+    /// Each contiguous piece of the range, and the span that it lies in.
+    fn raw(&self) -> impl Iterator<Item = (NonNull<[u8]>, &Span)> {
         let (from, to) = (self.place.offset, self.place.offset + self.len);
         let pieces = &self.state.pieces;
         let first = pieces.partition_point(|piece| piece.start <= from).saturating_sub(1);
@@ -75,20 +77,29 @@ impl Locked<'_> {
             let end = piece.span.bytes.len().min((to - piece.start) as usize);
             // SAFETY: `Domain::lock` checked the range, so `skip` is within the span.
             let start = unsafe { piece.span.bytes.cast::<u8>().add(skip) };
-            NonNull::slice_from_raw_parts(start, end - skip)
+            (NonNull::slice_from_raw_parts(start, end - skip), &piece.span)
         })
+    }
+
+    /// Fails if touching one of the first `count` pieces would raise SIGBUS.
+    #[inline]
+    pub fn check_backed(self, count: usize) -> Result<Self, Fault> {
+        let is_truncated = |(bytes, span): (NonNull<[u8]>, &Span)| {
+            span.may_be_file && backed_len(bytes) < bytes.len()
+        };
+        if self.raw().take(count).any(is_truncated) { Err(Fault::Truncated) } else { Ok(self) }
     }
 
     /// The range, one contiguous piece at a time.
     pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         // SAFETY: whoever exposed the spans keeps them valid and leaves them alone until they are
         // revoked, which needs the lock that `self` holds.
-        self.raw().map(|bytes| unsafe { bytes.as_ref() })
+        self.raw().map(|(bytes, _)| unsafe { bytes.as_ref() })
     }
 
     fn first_writable(&self) -> NonNull<[u8]> {
         assert_ne!(self.intent, Intent::Read);
-        self.raw().next().unwrap_or(NonNull::from(&mut []))
+        self.raw().next().map_or(NonNull::from(&mut []), |(bytes, _)| bytes)
     }
 
     /// The first contiguous piece of the range. Follow a write with [`Locked::wrote`].
@@ -164,11 +175,11 @@ impl Hold {
         self.registration.as_ref()?.region()
     }
 
-    /// Lets `write` change the bytes, as the device would.
+    /// Lets `write` change the bytes, as the device would: all, unless a file was truncated.
     pub fn write(&mut self, write: impl FnOnce(&mut [u8])) {
         let _state = self.domain.inner.table.own(self.slot).1.lock();
         // SAFETY: the memory is not released while it is held, and the lock keeps others out.
-        write(unsafe { self.bytes.as_mut() });
+        write(&mut unsafe { self.bytes.as_mut() }[..backed_len(self.bytes)]);
     }
 }
 

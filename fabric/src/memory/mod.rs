@@ -82,6 +82,8 @@ pub struct Span {
     arena: Option<Arc<Arena>>,
     /// Held so that the memory stays registered while it is exposed.
     registration: Option<Arc<Registration>>,
+    /// It may map a file, which anyone can truncate.
+    may_be_file: bool,
 }
 
 // SAFETY: a span is only an address; `Domain::expose` states what its use requires.
@@ -95,7 +97,15 @@ impl Span {
         arena: Option<Arc<Arena>>,
         registration: Option<Arc<Registration>>,
     ) -> Self {
-        Self { bytes, arena, registration }
+        Self { may_be_file: arena.is_none(), bytes, arena, registration }
+    }
+
+    /// Memory that cannot be a mapped file is spared a system call before each copy.
+    #[doc(hidden)]
+    #[inline]
+    pub fn may_be_file(mut self, may_be_file: bool) -> Self {
+        self.may_be_file &= may_be_file;
+        self
     }
 
     fn region(&self) -> Option<&Region> {

@@ -6,7 +6,10 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use super::page_size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Protection {
@@ -29,12 +32,32 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
+/// Fails if a file of that length, even one in memory, would have SIGXFSZ kill the process.
+pub(crate) fn check_file_size(len: usize) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if len as u64 > limit => Err(rustix::io::Errno::FBIG.into()),
+        _ => Ok(()),
+    }
+}
+
 /// A memfd that keeps its size, so that a peer cannot make an access to it raise SIGBUS.
 pub(crate) fn sealed_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
+    check_file_size(len)?;
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
+}
+
+/// The length of a sealed memfd. Any other file is refused.
+fn sealed_len(file: BorrowedFd<'_>) -> io::Result<usize> {
+    // The seals come first, since `fstatfs` can block on other kinds of file.
+    let is_sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+    // A hole in a file of huge pages raises SIGBUS when the host has none left.
+    if !is_sealed || fs::fstatfs(file)?.f_type as u64 != libc::TMPFS_MAGIC as u64 {
+        return Err(io::Error::other("the file is not a sealed memfd"));
+    }
+    Ok(fs::fstat(file)?.st_size as usize)
 }
 
 impl Mapping {
@@ -48,13 +71,11 @@ impl Mapping {
 
     /// The whole of a sealed memfd, which may have come from a peer. `fork` does not inherit it.
     pub fn shared(file: BorrowedFd<'_>, protection: Protection) -> io::Result<Self> {
-        // The seals come first, since `fstatfs` can block on other kinds of file.
-        let is_sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-        // A hole in a file of huge pages raises SIGBUS when the host has none left.
-        if !is_sealed || fs::fstatfs(file)?.f_type as u64 != libc::TMPFS_MAGIC as u64 {
-            return Err(io::Error::other("the file is not a sealed memfd"));
-        }
-        let len = fs::fstat(file)?.st_size as usize;
+        Self::start_of(file, sealed_len(file)?, protection)
+    }
+
+    /// `len` is at most the file's [`sealed_len`].
+    fn start_of(file: BorrowedFd<'_>, len: usize, protection: Protection) -> io::Result<Self> {
         let flags = match protection {
             Protection::ReadOnly => ProtFlags::READ,
             Protection::Writable => ProtFlags::READ | ProtFlags::WRITE,
@@ -145,5 +166,41 @@ impl Drop for Mapping {
             // SAFETY: the range is this mapping, and every reference into it borrowed `self`.
             unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
         }
+    }
+}
+
+/// A peer's sealed memfd, mapped only as far as it has been read. It holds no descriptor.
+#[derive(Debug)]
+pub(crate) struct LazyMapping {
+    mapping: Mapping,
+    file_len: usize,
+}
+
+impl LazyMapping {
+    pub fn new(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let file_len = sealed_len(file)?;
+        let mapping = Mapping::start_of(file, file_len.min(page_size()), Protection::ReadOnly)?;
+        Ok(Self { mapping, file_len })
+    }
+
+    /// A mapping that contains the range, unless the file does not or the address space is full.
+    #[inline]
+    pub fn covering(&mut self, offset: usize, len: usize) -> Option<&Mapping> {
+        if !self.mapping.contains(offset, len) {
+            self.grow(offset.checked_add(len).filter(|end| *end <= self.file_len)?)?;
+        }
+        Some(&self.mapping)
+    }
+
+    #[cold]
+    fn grow(&mut self, end: usize) -> Option<()> {
+        let (Mapping { start, len, .. }, wanted) =
+            (&mut self.mapping, end.next_power_of_two().min(self.file_len));
+        // SAFETY: the range is this mapping, every reference into it borrowed `self`, and the
+        // kernel picks the new address. The seal keeps the file from becoming shorter than that.
+        let moved =
+            unsafe { mm::mremap(start.as_ptr().cast(), *len, wanted, MremapFlags::MAYMOVE) };
+        (*start, *len) = (NonNull::new(moved.ok()?.cast())?, wanted);
+        Some(())
     }
 }

@@ -7,6 +7,7 @@ pub mod ofi;
 pub mod sim;
 pub mod sm;
 mod tcp;
+mod unconnected;
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
@@ -40,6 +41,9 @@ pub(crate) trait Transport: Send {
     }
 
     /// Returns 0 when nothing has arrived. The end of the stream is an error.
+    ///
+    /// Here and in `write`, [`ErrorKind::OutOfRange`] is a fault in the caller's memory, which
+    /// leaves the stream as it was.
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error>;
     /// Takes less than all only when it has no room.
     fn write(&mut self, link: LinkId, parts: &[IoSlice<'_>]) -> Result<usize, Error>;
@@ -61,6 +65,11 @@ pub(crate) trait Transport: Send {
     }
     /// The link ends unless the peer shows that it is alive.
     fn probe(&mut self, _link: LinkId, _now: Time) {}
+    /// Has the link end if what was written stays unacknowledged for too long. It is called as the
+    /// link goes unpolled, and returns when to call it again.
+    fn check_delivery(&mut self, _link: LinkId, _now: Time) -> Time {
+        Time::NEVER
+    }
     /// Whether closing the link now would lose nothing that was written.
     fn is_delivered(&mut self, _link: LinkId) -> bool {
         true
@@ -88,6 +97,7 @@ pub(crate) trait Transport: Send {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
+    Unconnected,
     Sm,
     Tcp,
     Sim,
@@ -95,7 +105,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 4] = [Self::Sm, Self::Tcp, Self::Sim, Self::Ofi];
+    const ALL: [Self; 5] = [Self::Unconnected, Self::Sm, Self::Tcp, Self::Sim, Self::Ofi];
 
     pub fn of(route: &Route) -> Self {
         match route {
@@ -180,14 +190,17 @@ pub(crate) struct RemoteRead {
 #[derive(Debug)]
 pub(crate) enum Cursor {
     Start,
-    /// The slot of the segment that begins at `start`, which is `hops` along the chain.
-    Segment {
-        slot: SlotIndex,
-        start: u64,
-        hops: u32,
-    },
+    Segment(SegmentCursor),
     /// A device is at work, and will leave its result here.
     Device(Arc<OnceLock<Step>>),
+}
+
+/// The slot of the segment that begins at `start`, which is `hops` along the chain.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SegmentCursor {
+    slot: SlotIndex,
+    start: u64,
+    hops: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -213,6 +226,7 @@ impl Transports {
         let mut all = Self(Default::default());
         let mut add =
             |kind: Kind, transport: Box<dyn Transport>| all.0[kind as usize] = Some(transport);
+        add(Kind::Unconnected, Box::new(unconnected::Unconnected));
         if let Some(network) = &settings.network {
             add(Kind::Sim, Box::new(network.attach(domain, bell)));
         } else {

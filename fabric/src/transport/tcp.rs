@@ -11,15 +11,19 @@ use rustix::net::{
 };
 
 use super::{Habits, KNOWN, Origin, Polling, Ready, Transport};
-use crate::address::{Host, Route, usable_ip};
+use crate::address::{Route, TcpRoute, outward_address};
+use crate::error::Fault;
 use crate::sys::{self, Interest};
-use crate::{Bell, ByLink, Error, ErrorKind, LinkId, Settings, Time};
+use crate::{Bell, ByLink, Error, ErrorKind, LinkId, Settings, Subnet, Time};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+/// Longer than a healthy peer delays its acknowledgement.
+const FIRST_CHECK: Duration = Duration::from_millis(250);
 
 pub(super) struct Tcp {
     bell: Bell,
     silence_timeout: Duration,
+    subnet: Option<Subnet>,
     listener: Option<OwnedFd>,
     connections: ByLink<Connection>,
 }
@@ -28,12 +32,22 @@ struct Connection {
     socket: OwnedFd,
     interest: Interest,
     is_silent: bool,
+    /// Whether anything was written since all was last seen to be acknowledged.
+    has_written: bool,
+    /// When to look at that again.
+    next_check: Option<Time>,
 }
 
 impl Tcp {
     pub fn new(settings: &Settings, bell: &Bell) -> Self {
-        let silence_timeout = settings.silence_timeout;
-        Self { bell: bell.clone(), silence_timeout, listener: None, connections: ByLink::default() }
+        let Settings { silence_timeout, subnet, .. } = *settings;
+        Self {
+            bell: bell.clone(),
+            silence_timeout,
+            subnet,
+            listener: None,
+            connections: ByLink::default(),
+        }
     }
 
     fn adopt(&mut self, link: LinkId, socket: OwnedFd) -> io::Result<()> {
@@ -45,8 +59,14 @@ impl Tcp {
         sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(pause))?;
         sockopt::set_tcp_keepcnt(&socket, PROBES)?;
         self.bell.watch(socket.as_fd(), Ready::Link(link).into())?;
-        self.connections
-            .insert(link, Connection { socket, interest: Interest::Read, is_silent: false });
+        let connection = Connection {
+            socket,
+            interest: Interest::Read,
+            is_silent: false,
+            has_written: false,
+            next_check: None,
+        };
+        self.connections.insert(link, connection);
         Ok(())
     }
 
@@ -77,6 +97,7 @@ fn moved(result: rustix::io::Result<usize>) -> Result<usize, Error> {
     match result {
         Ok(bytes) => Ok(bytes),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        Err(Errno::FAULT) => Err(Fault::Truncated.into()),
         Err(cause) => Err(Error::os(ErrorKind::PeerLost, "TCP", cause)),
     }
 }
@@ -92,17 +113,19 @@ impl Transport for Tcp {
     }
 
     fn listen(&mut self, route: &Route) -> Result<Route, Error> {
-        let Route::Tcp(host, port) = route else { unreachable!("routes are sorted by kind") };
-        let (socket, bound) =
-            bind(SocketAddr::new(host.local_ip()?, port.unwrap_or(0))).map_err(|cause| {
-                Error::os(
-                    ErrorKind::InvalidAddress,
-                    format_args!("cannot listen on {route}"),
-                    cause,
-                )
-            })?;
+        let Route::Tcp(route) = route else { unreachable!("routes are sorted by kind") };
+        let (socket, bound) = bind(route.local_socket()?).map_err(|cause| {
+            Error::os(ErrorKind::InvalidAddress, format_args!("cannot listen on {route}"), cause)
+        })?;
         self.listener = Some(socket);
-        Ok(Route::tcp(SocketAddr::new(usable_ip(bound.ip()), bound.port())))
+        let reported = match bound.ip() {
+            wildcard if wildcard.is_unspecified() => self
+                .subnet
+                .and_then(Subnet::preferred_ip)
+                .map_or_else(|| outward_address(wildcard), |ip| (ip, 0).into()),
+            _ => bound,
+        };
+        Ok(Route::Tcp(TcpRoute { port: Some(bound.port()), ..reported.into() }))
     }
 
     fn listener(&self) -> Option<BorrowedFd<'_>> {
@@ -110,11 +133,8 @@ impl Transport for Tcp {
     }
 
     fn dial(&mut self, link: LinkId, route: &Route) -> Result<Origin, Error> {
-        let &Route::Tcp(Host::Ip(ip), Some(port)) = route else {
-            let message = format_args!("`{route}` has to be resolved before connecting");
-            return Err(Error::new(ErrorKind::InvalidAddress, message));
-        };
-        let address = SocketAddr::new(ip, port);
+        let Route::Tcp(route) = route else { unreachable!("routes are sorted by kind") };
+        let address = route.remote_socket()?;
         let mut connect = || {
             let socket = socket_for(address)?;
             match net::connect(&socket, &address) {
@@ -137,7 +157,7 @@ impl Transport for Tcp {
         };
         self.adopt(link, socket).map_err(failed)?;
         let from = from.and_then(|from| SocketAddr::try_from(from).ok());
-        let label = from.map_or("tcp".into(), |from| Route::tcp(from).to_string());
+        let label = from.map_or("tcp".into(), |from| TcpRoute::from(from).to_string());
         Ok(Some(Origin { label, credentials: None }))
     }
 
@@ -164,7 +184,8 @@ impl Transport for Tcp {
     }
 
     fn write(&mut self, link: LinkId, parts: &[IoSlice<'_>]) -> Result<usize, Error> {
-        let socket = self.socket(link);
+        let Connection { socket, has_written, .. } = self.connections.get_mut(link).expect(KNOWN);
+        *has_written = true;
         moved(match parts {
             [only] => net::send(socket, only, SendFlags::NOSIGNAL),
             _ => net::sendmsg(socket, parts, &mut Default::default(), SendFlags::NOSIGNAL),
@@ -181,8 +202,27 @@ impl Transport for Tcp {
         let connection = self.connections.get_mut(link).expect(KNOWN);
         if sys::unanswered_for(connection.socket.as_fd()) >= self.silence_timeout {
             connection.is_silent = true;
+            // Or the kernel would go on retransmitting after the close.
+            let _ = sockopt::set_socket_linger(&connection.socket, Some(Duration::ZERO));
             let _ = net::shutdown(&connection.socket, Shutdown::Read);
         }
+    }
+
+    fn check_delivery(&mut self, link: LinkId, now: Time) -> Time {
+        let connection = self.connections.get_mut(link).expect(KNOWN);
+        let due = match connection.next_check {
+            None if connection.has_written => now + FIRST_CHECK,
+            Some(due) if now < due => due,
+            Some(_) if sys::unacknowledged_bytes(connection.socket.as_fd()) > 0 => {
+                self.probe(link, now);
+                now + (self.silence_timeout / 4).max(FIRST_CHECK)
+            }
+            _ => {
+                (connection.has_written, connection.next_check) = (false, None);
+                return Time::NEVER;
+            }
+        };
+        *self.connections.get_mut(link).expect(KNOWN).next_check.insert(due)
     }
 
     fn is_delivered(&mut self, link: LinkId) -> bool {

@@ -96,7 +96,7 @@ fn build_strict_provider() -> Option<PathBuf> {
     let [source, versions, built] =
         ["c", "map", "so"].map(|kind| folder.join(format!("strict-{process}.{kind}")));
     std::fs::write(&source, include_str!("strict_provider.c")).unwrap();
-    let symbols = "FABRIC_1.0 { fi_version; fi_strerror; }; FABRIC_1.1 { fi_fabric; }; FABRIC_1.3 { fi_*info; };";
+    let symbols = "FABRIC_1.0 { fi_version; fi_strerror; strict_fail; }; FABRIC_1.1 { fi_fabric; }; FABRIC_1.3 { fi_*info; };";
     std::fs::write(&versions, symbols).unwrap();
     let mut compiler = Command::new("cc");
     compiler

@@ -1,6 +1,7 @@
 /* A stand-in for libfabric that demands what adapters which are not at hand demand, and aborts
  * the test at any breach. Its endpoints all live in one process. It delivers out of order, has
- * tiny queues, and wakes a sleeper only if fi_trywait ran before and fi_cq_read since the last time. */
+ * tiny queues, and wakes a sleeper only if fi_trywait ran before and fi_cq_read since the last time.
+ * On request it fails any kind of call. */
 #include <pthread.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
@@ -49,6 +50,21 @@ struct node {
 static pthread_mutex_t world = PTHREAD_MUTEX_INITIALIZER;
 static struct node *nodes;
 static uint64_t serial;
+
+static __thread struct { char call[32]; int spared, count, failed; } fault;
+
+/* After `spared` more calls of that kind on this thread, `count` of them fail. Returns how many
+ * failed since the last time. A "completion" is that of any operation. */
+int strict_fail(const char *call, int spared, int count) {
+    int failed = fault.failed;
+    snprintf(fault.call, sizeof fault.call, "%s", call);
+    fault.spared = spared, fault.count = count, fault.failed = 0;
+    return failed;
+}
+
+static bool fails(const char *call) {
+    return !strcmp(call, fault.call) && fault.spared-- <= 0 && fault.failed < fault.count && ++fault.failed;
+}
 
 /* FI_THREAD_DOMAIN: the caller serialises its calls. */
 static struct node *enter(void *object) {
@@ -113,16 +129,19 @@ static ssize_t post(struct node *node, fi_addr_t to, void *descriptor, uint64_t 
 }
 
 static ssize_t send_(struct fid_ep *ep, const void *bytes, size_t len, void *descriptor, fi_addr_t to, void *context) {
+    if (fails("fi_send")) return -FI_EIO;
     return post(enter(ep), to, descriptor, FI_SEND, (struct operation){SEND, (char *)bytes, len, .context = context});
 }
 
 static ssize_t read_(struct fid_ep *ep, void *bytes, size_t len, void *descriptor, fi_addr_t from, uint64_t address, uint64_t key, void *context) {
+    if (fails("fi_read")) return -FI_EIO;
     struct node *node = enter(ep);
     DEMAND(node->provider->caps & FI_RMA);
     return post(node, from, descriptor, FI_READ, (struct operation){READ, bytes, len, 0, address, key, context});
 }
 
 static ssize_t inject(struct fid_ep *ep, const void *bytes, size_t len, fi_addr_t to) {
+    if (fails("fi_inject")) return -FI_EIO;
     struct node *node = enter(ep);
     DEMAND(len <= INJECT);
     ssize_t refusal = admit(node, to, len);
@@ -131,6 +150,7 @@ static ssize_t inject(struct fid_ep *ep, const void *bytes, size_t len, fi_addr_
 }
 
 static ssize_t recv_(struct fid_ep *ep, void *bytes, size_t len, void *descriptor, fi_addr_t from, void *context) {
+    if (fails("fi_recv")) return -FI_EIO;
     struct node *node = enter(ep);
     DEMAND(node->is_enabled && from == FI_ADDR_UNSPEC && node->receive_count < QUEUE);
     check_local(node, bytes, len, descriptor, FI_RECV);
@@ -152,6 +172,7 @@ static bool copy_remote(struct operation *read) {
 }
 
 static ssize_t cq_read(struct fid_cq *cq, void *entries, size_t room) {
+    if (fails("fi_cq_read")) return -FI_EIO;
     struct node *node = enter(cq);
     struct fi_cq_msg_entry *entry = entries;
     size_t count = 0;
@@ -159,15 +180,17 @@ static ssize_t cq_read(struct fid_cq *cq, void *entries, size_t room) {
     while (count < room && node->posted_count && !node->failed) {
         struct operation *chosen = &node->posted[rand() % node->posted_count], operation = *chosen;
         *chosen = node->posted[--node->posted_count];
-        if (operation.kind == SEND) deliver(operation.peer, operation.bytes, operation.len);
-        if (operation.kind == READ && !copy_remote(&operation)) node->failed = operation.context;
+        bool is_lost = fails("completion");
+        if (operation.kind == SEND && !is_lost) deliver(operation.peer, operation.bytes, operation.len);
+        if (is_lost || (operation.kind == READ && !copy_remote(&operation))) node->failed = operation.context;
         else entry[count++] = (struct fi_cq_msg_entry){return_context(operation.context)};
     }
     for (struct packet *packet; count < room && node->receive_count && (packet = node->arrived); free(packet)) {
         struct operation receive = node->receives[--node->receive_count];
         DEMAND(packet->len <= receive.len);
         memcpy(receive.bytes, packet->bytes, packet->len);
-        entry[count++] = (struct fi_cq_msg_entry){return_context(receive.context), FI_RECV, packet->len};
+        if (!node->failed && fails("completion")) node->failed = receive.context;
+        else entry[count++] = (struct fi_cq_msg_entry){return_context(receive.context), FI_RECV, packet->len};
         node->arrived = packet->next;
     }
     return leave(node, count ? (ssize_t)count : node->failed ? -FI_EAVAIL : -FI_EAGAIN);
@@ -181,6 +204,7 @@ static ssize_t cq_readerr(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint
 }
 
 static int trywait(struct fid_fabric *fabric, struct fid **queues, int count) {
+    if (fails("fi_trywait")) return -FI_EIO;
     struct node *node = enter(fabric);
     DEMAND(count == 1 && queues[0] == &node->cq.fid && node->receive_count);
     node->is_armed = !node->posted_count && !node->arrived && !node->failed && !node->has_rung;
@@ -188,6 +212,7 @@ static int trywait(struct fid_fabric *fabric, struct fid **queues, int count) {
 }
 
 static int insert(struct fid_av *av, const void *name, size_t count, fi_addr_t *index, uint64_t flags, void *context) {
+    if (fails("fi_av_insert")) return -FI_EIO;
     struct node *node = enter(av);
     for (*index = 0; node->peers[*index]; ++*index) DEMAND(*index + 1 < PEERS);
     memcpy(&node->peers[*index], name, sizeof node->name);
@@ -202,6 +227,7 @@ static int remove_(struct fid_av *av, fi_addr_t *index, size_t count, uint64_t f
 }
 
 static int getname(fid_t ep, void *name, size_t *len) {
+    if (fails("fi_getname")) return -FI_EIO;
     struct node *node = enter(ep);
     memcpy(name, &node->name, *len = sizeof node->name);
     return leave(node, 0);
@@ -225,12 +251,14 @@ static int close_(struct fid *fid) {
 }
 
 static int bind_(struct fid *fid, struct fid *to, uint64_t flags) {
+    if (fails("fi_bind")) return -FI_EIO;
     struct node *node = enter(fid);
     if (fid->fclass == FI_CLASS_MR) ((struct region *)fid)->is_bound = to == &node->ep.fid;
     return leave(node, 0);
 }
 
 static int control(struct fid *fid, int command, void *argument) {
+    if (fails("fi_control")) return -FI_EIO;
     struct node *node = enter(fid);
     struct region *region = (struct region *)fid;
     DEMAND(command == FI_GETWAIT || command == FI_ENABLE);
@@ -243,6 +271,7 @@ static int control(struct fid *fid, int command, void *argument) {
 static struct fi_ops ops = {sizeof ops, close_, bind_, control};
 
 static int register_(struct fid *domain, const void *start, size_t len, uint64_t access, uint64_t offset, uint64_t key, uint64_t flags, struct fid_mr **out, void *context) {
+    if (fails("fi_mr_reg")) return -FI_EIO;
     struct node *node = enter(domain);
     struct region *region = NEW(struct region);
     DEMAND(len && !(access & (FI_WRITE | FI_REMOTE_WRITE)));
@@ -260,20 +289,23 @@ static struct node *opened(void *parent) {
 }
 
 static int open_av(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **out, void *context) {
-    return *out = &opened(domain)->av, 0;
+    return fails("open") ? -FI_EIO : (*out = &opened(domain)->av, 0);
 }
 
 static int open_cq(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **out, void *context) {
     DEMAND(attr->format == FI_CQ_FORMAT_MSG);
-    return *out = &opened(domain)->cq, 0;
+    if (fails("open")) return -FI_EIO;
+    struct node *node = opened(domain);
+    node->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    return *out = &node->cq, 0;
 }
 
 static int open_ep(struct fid_domain *domain, struct fi_info *info, struct fid_ep **out, void *context) {
-    return *out = &opened(domain)->ep, 0;
+    return fails("open") ? -FI_EIO : (*out = &opened(domain)->ep, 0);
 }
 
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **out, void *context) {
-    return *out = &opened(fabric)->domain, 0;
+    return fails("open") ? -FI_EIO : (*out = &opened(fabric)->domain, 0);
 }
 
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context) {
@@ -285,11 +317,12 @@ int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *contex
     static struct fi_ops_cm cm = {.getname = getname};
     static struct fi_ops_msg msg = {.recv = recv_, .send = send_, .inject = inject};
     static struct fi_ops_rma rma = {.read = read_};
+    if (fails("open")) return -FI_EIO;
     struct node *node = NEW(struct node);
     struct fid fid = {FI_CLASS_UNSPEC, node, &ops};
     *node = (struct node){{fid, &fabric}, {fid, &domain, &mr}, {fid, &av}, {fid, &cq}, {fid, NULL, &cm, &msg, &rma}, providers};
     while (strcmp(node->provider->name, attr->prov_name)) node->provider++;
-    node->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), node->open_objects = 1;
+    node->open_objects = 1;
     pthread_mutex_lock(&world);
     node->name = ++serial, node->next = nodes, nodes = node;
     pthread_mutex_unlock(&world);

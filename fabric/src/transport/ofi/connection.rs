@@ -39,6 +39,8 @@ pub(super) struct Connection {
     /// How long to wait after the provider's next "try again".
     pub backoff: Duration,
     pub sights: Sights,
+    /// The errands that the provider has refused, until the next retry.
+    pub unposted: Vec<usize>,
     probing: Option<Probing>,
 
     sent: u32,
@@ -76,6 +78,7 @@ impl Connection {
             last_heard: now,
             backoff: Duration::ZERO,
             sights: Sights::default(),
+            unposted: Vec::new(),
             probing: None,
             sent: 0,
             peer_consumed: 0,

@@ -67,7 +67,6 @@ pub(super) struct Ofi {
     /// The registered pages of the table of slots.
     pages: BTreeMap<usize, Option<Region>>,
     errands: Slab<Errand>,
-    unposted: Vec<usize>,
     last_packets: usize,
     retries: Deadlines,
     watches: Deadlines,
@@ -127,7 +126,6 @@ impl Ofi {
             sweeping: VecDeque::new(),
             pages: BTreeMap::new(),
             errands: Slab::new(),
-            unposted: Vec::new(),
             last_packets: 0,
             retries: Deadlines::default(),
             watches: Deadlines::default(),
@@ -238,7 +236,7 @@ impl Transport for Ofi {
             self.post_last_packet(connection.peer, connection.header(), Body::Close);
         }
         self.peers.release(connection.peer);
-        self.post_unposted();
+        connection.unposted.into_iter().for_each(|errand| self.post_errand(errand));
     }
 
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
@@ -338,11 +336,8 @@ impl Transport for Ofi {
         }
         self.next_chores = self.chores_due();
         self.nap = (self.nap + self.nap / 8).clamp(NAP.start, NAP.end);
-        let nap_until = if self.port.wait_fd().is_some() && !self.is_starved {
-            Time::NEVER
-        } else {
-            now + self.nap
-        };
+        let nap_until =
+            if self.port.can_wake() && !self.is_starved { Time::NEVER } else { now + self.nap };
         let until = nap_until
             .min(self.retries.earliest())
             .min(self.watches.earliest())

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 
 use super::libfabric::{Terms, Wanted};
-use crate::address::{Host, OfiRoute, usable_ip};
+use crate::address::{Host, OfiRoute, outward_address};
 use crate::{Error, ErrorKind};
 
 /// With this prefix, `shm` takes a name as it is.
@@ -30,12 +30,16 @@ pub(super) fn wanted(route: &OfiRoute, purpose: Purpose) -> Result<Wanted, Error
         }
         // An adapter is chosen by its address, so the wildcard would name none.
         (Host::Unnamed, core) if !route.has_ip_addresses() || core == "verbs" && port == 0 => None,
-        (host, _) => match host.local_ip() {
+        (host, _) => match host.unscoped_ips().map(|ips| ips[0]) {
             // Providers take the wildcard to mean loopback, or whichever interface they like.
-            Ok(ip) if is_listening || ip.is_unspecified() => Some(usable_ip(ip)),
+            Ok(ip) if ip.is_unspecified() => Some(match outward_address(ip) {
+                SocketAddr::V6(own) if own.scope_id() != 0 => Ipv6Addr::LOCALHOST.into(),
+                own => own.ip(),
+            }),
+            Ok(ip) if is_listening => Some(ip),
             Ok(ip) => facing(ip),
             // What is neither an interface nor a host may be a domain.
-            Err(_) if is_listening && wanted.domain.is_none() && port == 0 => {
+            Err(_) if is_listening && wanted.domain.is_none() && port == 0 && !host.is_local() => {
                 wanted.domain = Some(host.to_string());
                 None
             }

@@ -7,8 +7,11 @@ use std::path::Path;
 use super::libfabric::{Info, Port, Wanted, survey, with_library};
 use super::names::{self, Purpose, SHM_PREFIX};
 use super::{Tag, housemates};
-use crate::address::{Host, OfiRoute};
-use crate::{Error, ErrorKind, PeerId, Settings, TransportInfo};
+use crate::address::{Host, OfiRoute, Route};
+use crate::{Address, Error, ErrorKind, PeerId, Settings, TransportInfo, sys};
+
+/// The length of the file that `shm` makes for an endpoint, with its default settings.
+const SHM_FILE: usize = 16 << 20;
 
 /// An endpoint that has no transport around it yet.
 pub(crate) struct Opened {
@@ -17,7 +20,34 @@ pub(crate) struct Opened {
 }
 
 impl Opened {
-    pub fn new(
+    /// The provider for the first `ofi+` route, if there is one. To dial, one that cannot be
+    /// opened gives way to the address's other routes.
+    pub fn for_address(
+        address: &Address,
+        purpose: Purpose,
+        settings: &Settings,
+        id: PeerId,
+    ) -> Result<Option<Self>, Error> {
+        let (mut failure, mut has_other) = (None, false);
+        for route in &address.routes {
+            let Route::Ofi(route) = route else {
+                has_other |= address.leads_from_here(route);
+                continue;
+            };
+            match Self::new(route, purpose, settings, id) {
+                Err(error) if purpose == Purpose::Dial => failure = failure.or(Some(error)),
+                opened => return opened.map(Some),
+            }
+        }
+        match failure {
+            Some(error) if !has_other => return Err(error),
+            Some(error) => tracing::warn!(%error, "only the address's other routes are used"),
+            None => {}
+        }
+        Ok(None)
+    }
+
+    fn new(
         route: &OfiRoute,
         purpose: Purpose,
         settings: &Settings,
@@ -32,6 +62,9 @@ impl Opened {
                 return Err(Error::new(ErrorKind::Unsupported, why));
             }
             if terms.quirks.is_shm {
+                sys::check_file_size(SHM_FILE).map_err(|cause| {
+                    Error::os(ErrorKind::Exhausted, "it needs a file of 16 MiB", cause)
+                })?;
                 let name = match &route.host {
                     Host::Name(name) if purpose == Purpose::Listen => format!("{SHM_PREFIX}{name}"),
                     _ => format!("{SHM_PREFIX}caloris-{}-{id:?}", std::process::id()),

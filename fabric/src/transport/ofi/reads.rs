@@ -171,16 +171,35 @@ impl Ofi {
             asked_at: Time::ZERO,
             result,
         });
-        self.post_errand(errand);
+        // Failing an errand takes the slot's lock, which `into` holds. So that is left to the retry.
+        if self.try_post(errand).is_err() {
+            self.post_later(errand);
+        }
         Step::Pending
     }
 
+    /// No slot's lock may be held.
     pub(super) fn post_errand(&mut self, index: usize) {
-        let errand = &mut self.errands[index];
-        let (link, peer) = (errand.link, errand.peer);
-        if Arc::strong_count(&errand.result) == 1 || self.connections.get(link).is_none() {
+        let errand = &self.errands[index];
+        if Arc::strong_count(&errand.result) == 1 || self.connections.get(errand.link).is_none() {
             return self.end_errand(index).abandon(Step::Unavailable);
         }
+        match self.try_post(index) {
+            Ok(()) => {}
+            Err(Refusal::NotNow) => self.post_later(index),
+            Err(Refusal::Failed(code)) => self.fail_errand(index, code),
+        }
+    }
+
+    fn post_later(&mut self, index: usize) {
+        let link = self.errands[index].link;
+        self.connection(link).unposted.push(index);
+        self.retry_later(link);
+    }
+
+    fn try_post(&mut self, index: usize) -> Result<(), Refusal> {
+        let errand = &mut self.errands[index];
+        let peer = errand.peer;
         errand.asked_at = Time::now();
         let posted = match &mut errand.stage {
             Stage::Read(at, memory) => {
@@ -196,14 +215,7 @@ impl Ofi {
                 self.port.peek(Source { peer, at: errand.slot }, Notice::BYTES, Tag::Errand(index))
             }
         };
-        match posted {
-            Ok(()) => self.note_posted(),
-            Err(Refusal::NotNow) => {
-                self.unposted.push(index);
-                self.retry_later(link);
-            }
-            Err(Refusal::Failed(code)) => self.fail_errand(index, code),
-        }
+        posted.map(|()| self.note_posted())
     }
 
     fn end_errand(&mut self, index: usize) -> Errand {

@@ -272,16 +272,13 @@ impl Ofi {
 
     #[inline]
     pub(super) fn run_timers(&mut self, now: Time) {
-        let mut has_retried = false;
         while let Some(link) =
             self.retries.pop_expired(now).and_then(|index| self.connections.id_at(index))
         {
             self.pay_debts(link);
             self.ready.push(Ready::Link(link));
-            has_retried = true;
-        }
-        if has_retried {
-            self.post_unposted();
+            let unposted = std::mem::take(&mut self.connection(link).unposted);
+            unposted.into_iter().for_each(|errand| self.post_errand(errand));
         }
         while let Some(link) =
             self.watches.pop_expired(now).and_then(|index| self.connections.id_at(index))
@@ -298,10 +295,6 @@ impl Ofi {
             self.port.device().close_one_due(now);
             self.next_chores = self.chores_due().min(now + Duration::from_secs(1));
         }
-    }
-
-    pub(super) fn post_unposted(&mut self) {
-        std::mem::take(&mut self.unposted).into_iter().for_each(|errand| self.post_errand(errand));
     }
 
     pub(super) fn chores_due(&self) -> Time {

@@ -14,7 +14,7 @@ use crate::memory::{Hold, Intent, Locked};
 use crate::transport::{
     Cursor, Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport,
 };
-use crate::{ByLink, Error, ErrorKind, LinkId, PeerId, Place, Time, Wait};
+use crate::{ByLink, Domain, Error, ErrorKind, LinkId, PeerId, Place, Time, Wait};
 
 pub(crate) struct Node {
     network: Network,
@@ -70,13 +70,15 @@ impl State {
 }
 
 impl DeviceRead {
-    fn land(mut self, state: &State) {
-        let len = self.target.len();
-        let owner = state.hosts.get(&self.owner).ok_or(Fault::Revoked);
-        let source =
-            owner.and_then(|owner| owner.domain.lock(self.source, len as u64, Intent::Read));
-        let bytes = source.map(|source| source.pieces().collect::<Vec<_>>().concat());
+    /// It takes the slots' locks, which come before the network's, so that must not be held.
+    fn land(mut self, owner: Option<&Domain>) {
+        let (len, owner) = (self.target.len(), owner.ok_or(Fault::Revoked));
+        let source = owner
+            .and_then(|owner| owner.lock(self.source, len as u64, Intent::Read))
+            .and_then(|source| source.check_backed(usize::MAX));
+        let mut bytes = source.map(|source| source.pieces().collect::<Vec<_>>().concat());
         self.target.write(|into| match &bytes {
+            Ok(_) if into.len() < len => bytes = Err(Fault::Truncated),
             Ok(bytes) => into.copy_from_slice(bytes),
             Err(_) => into.fill(0),
         });
@@ -202,11 +204,11 @@ impl Transport for Node {
     }
 
     fn poll(&mut self, _now: Time, ready: &mut Vec<Ready>) {
-        let mut state = self.network.0.lock();
+        let (mut state, mut due) = (self.network.0.lock(), Vec::new());
         for read in std::mem::take(&mut self.reads) {
             if self.read_due(&state, &read) <= state.now {
                 ready.push(Ready::Link(read.link));
-                read.land(&state);
+                due.push((state.hosts.get(&read.owner).map(|host| host.domain.clone()), read));
             } else {
                 self.reads.push(read);
             }
@@ -216,6 +218,8 @@ impl Transport for Node {
         }
         let busy = self.ports.iter().filter(|(_, port)| state.next_work(port) <= state.now);
         ready.extend(busy.map(|(link, _)| Ready::Link(link)));
+        drop(state);
+        due.into_iter().for_each(|(owner, read)| read.land(owner.as_ref()));
     }
 
     fn prepare_wait(&mut self, _now: Time) -> Wait {

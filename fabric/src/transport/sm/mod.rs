@@ -201,6 +201,9 @@ impl Transport for Sm {
 
     fn admit(&mut self, link: LinkId) {
         let connection = self.connections.get_mut(link).expect(KNOWN);
+        // Descriptors that wait in a socket count against every process of their sender's user,
+        // and this side may not be driven again for long.
+        connection.take_notes_until(|_| false);
         connection.shares_sent = connection.peer.is_own_user().then_some(0);
         connection.share(&self.domain);
     }

@@ -2,10 +2,11 @@
 
 use std::os::fd::BorrowedFd;
 
+use crate::Key;
 use crate::error::Fault;
 use crate::memory::{Locked, Notice, Segment, Share, ShareKind, SlotIndex};
-use crate::sys::{self, Mapping, Protection};
-use crate::transport::{Cursor, RemoteRead, Step};
+use crate::sys::{self, LazyMapping, Mapping, Protection};
+use crate::transport::{Cursor, RemoteRead, SegmentCursor, Step};
 
 /// The most that one step copies, since locks are held meanwhile.
 const STEP_BYTES: usize = 512 << 10;
@@ -15,12 +16,16 @@ const MAX_HOPS: u32 = 1 << 24;
 
 /// What a peer has shared of its memory.
 pub(super) struct Remote {
-    /// The table's pages, each with its address in the peer.
-    pages: Vec<Option<(Mapping, u64)>>,
-    arenas: Vec<Option<Mapping>>,
+    table: Table,
+    arenas: Vec<Option<LazyMapping>>,
+    /// Where the last read stood, so that the parts of a long chain do not each walk it afresh.
+    last_read: Option<(Key, SegmentCursor)>,
     /// Cleared once `process_vm_readv` has been refused.
     pid: Option<u32>,
 }
+
+/// The pages of the peer's table, each with its address in the peer.
+struct Table(Vec<Option<(Mapping, u64)>>);
 
 /// Why a step did not copy.
 pub(super) enum Miss {
@@ -38,29 +43,23 @@ fn store<T>(list: &mut Vec<Option<T>>, index: usize, value: T) {
 
 impl Remote {
     pub fn new(pid: u32) -> Self {
-        Self { pages: Vec::new(), arenas: Vec::new(), pid: (pid != 0).then_some(pid) }
+        let pid = (pid != 0).then_some(pid);
+        Self { table: Table(Vec::new()), arenas: Vec::new(), last_read: None, pid }
     }
 
     /// Whatever cannot be mapped is read in a slower way.
     pub fn map(&mut self, kind: ShareKind, number: usize, address: u64, file: BorrowedFd<'_>) {
-        let limit = if kind == ShareKind::Arena { Share::MAX } else { SlotIndex::PAGES };
-        let mapping = (number < limit).then(|| Mapping::shared(file, Protection::ReadOnly));
-        match (mapping, kind) {
-            (Some(Ok(page)), ShareKind::TablePage) => {
-                store(&mut self.pages, number, (page, address))
+        let mapped = match kind {
+            ShareKind::TablePage if number < SlotIndex::PAGES => {
+                Mapping::shared(file, Protection::ReadOnly)
+                    .map(|page| store(&mut self.table.0, number, (page, address)))
             }
-            (Some(Ok(arena)), ShareKind::Arena) => store(&mut self.arenas, number, arena),
-            (failed, _) => tracing::debug!(?failed, "cannot map a peer's memory"),
-        }
-    }
-
-    /// A slot, and its address in the peer.
-    fn notice(&self, slot: SlotIndex) -> Result<(Notice<'_>, u64), Miss> {
-        let (page, position) = slot.locate();
-        let (page, address) =
-            self.pages.get(page).and_then(Option::as_ref).ok_or(Miss::NotMapped)?;
-        let notice = Notice::at(page, position).ok_or(Miss::NotMapped)?;
-        Ok((notice, address.wrapping_add((position * Notice::BYTES) as u64)))
+            ShareKind::Arena if number < Share::MAX => {
+                LazyMapping::new(file).map(|arena| store(&mut self.arenas, number, arena))
+            }
+            _ => Ok(()),
+        };
+        mapped.unwrap_or_else(|cause| tracing::debug!(%cause, "cannot map a peer's memory"));
     }
 
     /// With `patient`, an arena that is not mapped is a miss rather than a reason to go slowly.
@@ -71,16 +70,23 @@ impl Remote {
         patient: bool,
     ) -> Result<usize, Miss> {
         let key = read.source.key;
-        let (head, witness) = self.notice(key.slot)?;
+        let (head, witness) = self.table.notice(key.slot)?;
         let (mut touched, mut pid) = (0, self.pid);
         let outcome = head.while_live(key.generation, || {
             let allowed = head.copy().check(key.generation, read.source.offset, read.left);
             allowed.map_err(|fault| Miss::Step(Step::Failed(fault)))?;
-            let Some((segment, skip)) = self.seek(read)? else { return Ok(0) };
+            let mut cursor = match (&read.cursor, self.last_read) {
+                (Cursor::Segment(cursor), _) => *cursor,
+                (_, Some((last, at))) if last == key && at.start <= read.source.offset => at,
+                _ => SegmentCursor { slot: key.slot, start: 0, hops: 0 },
+            };
+            let found = self.table.seek(&mut cursor, read.source.offset)?;
+            (read.cursor, self.last_read) = (Cursor::Segment(cursor), Some((key, cursor)));
+            let Some((segment, skip)) = found else { return Ok(0) };
             let into = into.first_mut();
             let len = into.len().min(STEP_BYTES).min((segment.len - skip) as usize);
             let into = &mut into[..len];
-            if let Some((arena, offset)) = self.mapped(segment, skip, len) {
+            if let Some((arena, offset)) = mapped(&mut self.arenas, segment, skip, len) {
                 touched = len;
                 arena.copy_out(offset, into);
                 return Ok(len);
@@ -111,29 +117,44 @@ impl Remote {
         }
         outcome
     }
+}
 
-    fn mapped(&self, segment: Segment, skip: u64, len: usize) -> Option<(&Mapping, usize)> {
-        let (number, offset) = segment.arena?;
-        let (arena, offset) =
-            (self.arenas.get(number)?.as_ref()?, offset.checked_add(skip)? as usize);
-        arena.contains(offset, len).then_some((arena, offset))
+/// The arena that holds `len` bytes at `skip` into the segment, and their offset in it.
+fn mapped(
+    arenas: &mut [Option<LazyMapping>],
+    segment: Segment,
+    skip: u64,
+    len: usize,
+) -> Option<(&Mapping, usize)> {
+    let (number, offset) = segment.arena?;
+    let offset = offset.checked_add(skip)? as usize;
+    Some((arenas.get_mut(number)?.as_mut()?.covering(offset, len)?, offset))
+}
+
+impl Table {
+    /// A slot, and its address in the peer.
+    fn notice(&self, slot: SlotIndex) -> Result<(Notice<'_>, u64), Miss> {
+        let (page, position) = slot.locate();
+        let (page, address) = self.0.get(page).and_then(Option::as_ref).ok_or(Miss::NotMapped)?;
+        let notice = Notice::at(page, position).ok_or(Miss::NotMapped)?;
+        Ok((notice, address.wrapping_add((position * Notice::BYTES) as u64)))
     }
 
-    /// The segment that holds the next byte, and how far into it that is; or `None` for "not yet".
-    fn seek(&self, read: &mut RemoteRead) -> Result<Option<(Segment, u64)>, Miss> {
+    /// The segment that holds `offset`, and how far into it that is; or `None` for "not yet".
+    fn seek(
+        &self,
+        cursor: &mut SegmentCursor,
+        offset: u64,
+    ) -> Result<Option<(Segment, u64)>, Miss> {
         let broken = || Miss::Step(Step::Failed(Fault::OutOfRange));
         for _ in 0..STEP_HOPS {
-            let (slot, start, hops) = match read.cursor {
-                Cursor::Segment { slot, start, hops } => (slot, start, hops),
-                _ => (read.source.key.slot, 0, 0),
-            };
-            let segment = self.notice(slot)?.0.copy().segment();
-            let skip = read.source.offset - start;
+            let SegmentCursor { slot, start, hops } = *cursor;
+            let (segment, skip) = (self.notice(slot)?.0.copy().segment(), offset - start);
             if skip < segment.len {
                 return Ok(Some((segment, skip)));
             }
             let slot = segment.next.filter(|_| hops < MAX_HOPS).ok_or_else(broken)?;
-            read.cursor = Cursor::Segment { slot, start: start + segment.len, hops: hops + 1 };
+            *cursor = SegmentCursor { slot, start: start + segment.len, hops: hops + 1 };
         }
         Ok(None)
     }

@@ -70,11 +70,24 @@ fn open(name: &str) -> io::Result<(OwnedFd, SocketAddrUnix)> {
     Ok((net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?, address))
 }
 
+/// A trailing slash is a part of an abstract name, but people add it or leave it out.
 pub(super) fn connect(name: &str) -> io::Result<OwnedFd> {
+    connect_exactly(name).or_else(|cause| match cause.kind() {
+        io::ErrorKind::ConnectionRefused if !is_path(name) => {
+            connect_exactly(name.strip_suffix('/').unwrap_or(&format!("{name}/")))
+        }
+        _ => Err(cause),
+    })
+}
+
+fn connect_exactly(name: &str) -> io::Result<OwnedFd> {
     let (socket, address) = open(name)?;
     match net::connect(&socket, &address) {
         Ok(()) => Ok(socket),
-        Err(Errno::AGAIN) => Err(io::Error::other("too many peers wait for it to accept them")),
+        Err(Errno::AGAIN) => Err(io::Error::new(
+            io::ErrorKind::WouldBlock,
+            "too many peers wait for it to accept them",
+        )),
         Err(cause) => Err(cause.into()),
     }
 }
@@ -107,7 +120,7 @@ fn is_abandoned(path: &str) -> bool {
 }
 
 fn refuses(name: &str) -> bool {
-    connect(name).is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
+    connect_exactly(name).is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 pub(super) fn send(socket: &OwnedFd, note: Note, file: Option<BorrowedFd<'_>>) -> io::Result<()> {

@@ -114,6 +114,11 @@ impl<T> Port<T> {
         self.free.push(buffer);
     }
 
+    /// Whether a packet would wake a sleeper. It does not while the provider refuses every receive.
+    pub fn can_wake(&self) -> bool {
+        self.wait_fd.is_some() && self.receives > 0
+    }
+
     /// Tells every layer of the provider that its driver is about to sleep on [`Port::wait_fd`].
     pub fn may_sleep(&mut self) -> bool {
         let _ = self.post_receives();
@@ -126,7 +131,7 @@ impl<T> Port<T> {
             // `fi_trywait` may complete a receive, so the quiet queue comes second.
             ((*(*all.fabric).ops).trywait)(all.fabric, &mut all.cq.cast(), 1) == 0 && is_quiet()
         };
-        self.has_refused_sleep = self.wait_fd.is_some() && !self.call(is_idle);
+        self.has_refused_sleep = self.can_wake() && !self.call(is_idle);
         !self.has_refused_sleep
     }
 }
