@@ -17,6 +17,9 @@ use crate::memory::{Piece, RegionId};
 
 /// Pinning holds the process's memory map, so other threads get a turn after this much.
 const BLOCKING_STEP: usize = 2 << 20;
+/// How many entries in use a new one may pass over in search of an idle one, on average. Otherwise
+/// each miss would look at all of a cache that is full of them.
+const LOOKS_PER_STORE: usize = 8;
 
 /// What the registration cache has done and holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +55,8 @@ struct Entries {
     by_region: LruCache<RegionId, Entry>,
     bytes: usize,
     evictions: u64,
+    /// The looks that earlier stores have left unused.
+    saved_looks: usize,
 }
 
 /// Dropping one unpins, so it never happens under the lock.
@@ -71,8 +76,12 @@ pub(crate) enum Lookup {
 
 impl Cache {
     pub fn new(domain: &Domain, budgets: Budgets) -> Self {
-        let entries =
-            Mutex::new(Entries { by_region: LruCache::unbounded(), bytes: 0, evictions: 0 });
+        let entries = Mutex::new(Entries {
+            by_region: LruCache::unbounded(),
+            bytes: 0,
+            evictions: 0,
+            saved_looks: 0,
+        });
         Self {
             domain: domain.clone(),
             budgets,
@@ -153,6 +162,7 @@ impl Cache {
         region.note_cached_in(self);
         let (len, mut evicted) = (region.bytes.len(), Vec::new());
         let mut entries = self.entries.lock();
+        let mut looks = entries.saved_looks.min(entries.by_region.len()) + LOOKS_PER_STORE;
         // Another thread may have registered another part of the region meanwhile.
         while !entries.by_region.contains(&region.id()) {
             if entries.by_region.len() < cache_entries && len <= cache_bytes - entries.bytes {
@@ -160,17 +170,18 @@ impl Cache {
                     .by_region
                     .put(region.id(), Entry { registration: Arc::clone(&registration), len });
                 entries.bytes += len;
-            } else if let Some(entry) = entries.evict() {
+            } else if let Some(entry) = entries.evict(&mut looks) {
                 evicted.push(entry);
             } else {
                 break;
             }
         }
+        entries.saved_looks = looks;
         registration
     }
 
     pub fn evict_one(&self) -> bool {
-        let evicted = self.entries.lock().evict();
+        let evicted = self.entries.lock().evict(&mut { usize::MAX });
         evicted.is_some()
     }
 
@@ -193,15 +204,16 @@ impl Cache {
 }
 
 impl Entries {
-    /// Removes the least recently used entry that is idle.
-    fn evict(&mut self) -> Option<Entry> {
-        for _ in 0..self.by_region.len() {
+    /// Removes the least recently used entry that is idle. Each one in use takes one of `looks`.
+    fn evict(&mut self, looks: &mut usize) -> Option<Entry> {
+        for _ in 0..self.by_region.len().min(*looks) {
             let (&region, entry) = self.by_region.peek_lru()?;
             if Arc::strong_count(&entry.registration) == 1 {
                 self.evictions += 1;
                 return self.remove(region);
             }
             self.by_region.promote(&region);
+            *looks -= 1;
         }
         None
     }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use caloris_fabric::{Error, Registration};
 
-use crate::cache::Lookup;
+use crate::cache::{Cache, Lookup};
 use crate::exposure::Registered;
+use crate::memory::Piece;
 use crate::{Bulk, Exposed, ExposedMut, Memory, MemoryError, MemoryMut};
 
 /// About 40 µs of work on untouched pages.
@@ -19,6 +20,9 @@ pub struct Registering<M> {
     /// One for each piece that is done.
     done: Vec<Option<Arc<Registration>>>,
     current: Option<Registration>,
+    /// Where in a list the next step goes on.
+    element: usize,
+    done_before_element: usize,
     bulk: Bulk,
     memory: M,
 }
@@ -26,7 +30,14 @@ pub struct Registering<M> {
 impl Bulk {
     /// Begins to register `memory`. It does no work yet.
     pub fn register<M: Memory>(&self, memory: M) -> Registering<M> {
-        Registering { done: Vec::new(), current: None, bulk: self.clone(), memory }
+        Registering {
+            done: Vec::new(),
+            current: None,
+            element: 0,
+            done_before_element: 0,
+            bulk: self.clone(),
+            memory,
+        }
     }
 }
 
@@ -42,31 +53,20 @@ impl<M: Memory> Registering<M> {
     }
 
     fn advance(&mut self, mut budget: usize) -> Result<bool, Error> {
-        let (cache, mut index, mut result) = (&self.bulk.0.cache, 0, Ok(true));
-        self.memory.pieces(&mut |piece| {
-            index += 1;
-            if index <= self.done.len() || !matches!(result, Ok(true)) {
-                return;
+        loop {
+            let (mut index, mut result) = (self.done_before_element, Ok(true));
+            let exists = self.memory.element_pieces(self.element, &mut |piece| {
+                index += 1;
+                if index > self.done.len() && matches!(result, Ok(true)) {
+                    let (cache, current) = (&self.bulk.0.cache, &mut self.current);
+                    result = register(cache, piece, current, &mut self.done, &mut budget);
+                }
+            });
+            if !exists || !matches!(result, Ok(true)) {
+                return result;
             }
-            let mut registration =
-                match self.current.take().map_or_else(|| cache.look_up(piece), Lookup::Miss) {
-                    Lookup::Needless => return self.done.push(None),
-                    Lookup::Hit(registration) => return self.done.push(Some(registration)),
-                    Lookup::Miss(registration) => registration,
-                };
-            if !registration.is_complete() && budget > 0 {
-                result = cache.advance(&mut registration, budget).map(|()| true);
-                let len = piece.region.map_or(piece.bytes, |region| region.bytes).len();
-                budget = budget.saturating_sub(len.max(STEP / 32));
-            }
-            if registration.is_complete() {
-                self.done.push(Some(cache.store(piece, registration)));
-            } else {
-                self.current = Some(registration);
-                result = std::mem::replace(&mut result, Ok(false)).and(Ok(false));
-            }
-        });
-        result
+            (self.element, self.done_before_element) = (self.element + 1, self.done.len());
+        }
     }
 
     /// The memory. If it has an identity, what was registered stays in the cache.
@@ -88,6 +88,32 @@ impl<M: Memory> Registering<M> {
         drop(self.current);
         self.bulk.expose_registered_mut(self.memory, Registered::from(self.done))
     }
+}
+
+/// Goes on with the piece's registration, and returns whether that has moved from `current` to `done`.
+fn register(
+    cache: &Arc<Cache>,
+    piece: Piece<'_>,
+    current: &mut Option<Registration>,
+    done: &mut Vec<Option<Arc<Registration>>>,
+    budget: &mut usize,
+) -> Result<bool, Error> {
+    let finished = match current.take().map_or_else(|| cache.look_up(piece), Lookup::Miss) {
+        Lookup::Needless => None,
+        Lookup::Hit(registration) => Some(registration),
+        Lookup::Miss(registration) => {
+            let registration = current.insert(registration);
+            if !registration.is_complete() && *budget > 0 {
+                cache.advance(registration, *budget)?;
+                let len = piece.region.map_or(piece.bytes, |region| region.bytes).len();
+                *budget = budget.saturating_sub(len.max(STEP / 32));
+            }
+            let Some(complete) = current.take_if(|it| it.is_complete()) else { return Ok(false) };
+            Some(cache.store(piece, complete))
+        }
+    };
+    done.push(finished);
+    Ok(true)
 }
 
 impl<M> fmt::Debug for Registering<M> {

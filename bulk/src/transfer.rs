@@ -77,15 +77,18 @@ impl Bulk {
         };
         if let Some(snapshot) = remote.snapshot() {
             let mut source = &snapshot[extent.remote_offset as usize..];
-            write_range(&mut memory, extent.local_offset..extent.local_offset + len, |part| {
+            let range = extent.local_offset..extent.local_offset + len;
+            write_range(&mut memory, range.clone(), |part| {
                 let (now, later) = source.split_at(part.len());
                 part.copy_from_slice(now);
                 source = later;
             });
-            return Ok(Transfer::done(memory));
+            let mut transfer = Transfer::done(memory);
+            transfer.lent.wipe_on_return(range);
+            return Ok(transfer);
         }
         let mut lent = Lent::writable(self, memory, Registered::default(), Access::Landing)?;
-        lent.wipe_on_return();
+        lent.wipe_on_return(0..0);
         Ok(Transfer::planned(lent, Direction::Pull, remote, extent, len))
     }
 
@@ -130,6 +133,12 @@ impl<M: Memory> Transfer<M> {
         let there = remote.place(extent.remote_offset);
         let plan = fabric::Transfer::new(direction, local, there, remote.owner(), len);
         Self { lent, plan: Some((plan, remote.clone())) }
+    }
+
+    /// Lets it outlast `stall_timeout`, for a user that keeps a time limit of its own.
+    #[doc(hidden)]
+    pub fn set_patient(&mut self) {
+        self.plan.iter_mut().for_each(|(plan, _)| plan.is_patient = true);
     }
 
     /// Whether it needed no peer and can be finished at once.

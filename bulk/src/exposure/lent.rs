@@ -1,9 +1,12 @@
 //! Memory together with its exposure, so that the two can only part in the safe order.
 
+use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use caloris_fabric::{Access, Error, Exposure, Registration, Span, Writes};
+use caloris_fabric::__private::backed_len;
+use caloris_fabric::{Access, Error, Exposure, Registration, Span};
 use smallvec::SmallVec;
 
 use crate::memory::{Piece, write_range};
@@ -14,8 +17,14 @@ pub(crate) struct Lent<M: Memory> {
     exposure: Option<Exposure>,
     /// Absent only once taken back.
     memory: Option<M>,
-    /// Undoes a failed pull.
-    wipe: Option<fn(&mut M, Writes)>,
+    wipe: Option<Wipe<M>>,
+}
+
+/// Undoes a failed pull.
+struct Wipe<M> {
+    zero: fn(&mut M, Range<u64>),
+    /// What was written, if there is no exposure to tell.
+    copied: Range<u64>,
 }
 
 /// The registrations of the first pieces, if they were made ahead.
@@ -46,7 +55,9 @@ impl<'a> Spans<'a> {
         match self.registered.0.next().map_or_else(|| self.bulk.0.cache.register(piece), Ok) {
             Ok(registration) => {
                 let arena = self.bulk.0.allocator.arena_of(piece);
-                spans.push(Span::new(piece.bytes, arena, registration));
+                spans.push(
+                    Span::new(piece.bytes, arena, registration).may_be_file(piece.may_be_file),
+                );
             }
             Err(error) => self.spans = Err(error),
         }
@@ -121,18 +132,26 @@ impl<M: Memory> Lent<M> {
         self.exposure = None;
         let mut memory = self.memory.take().expect("it is taken only by value");
         let damaged = writes.as_ref().is_some_and(|writes| writes.damaged);
-        if let Some((wipe, writes)) = self.wipe.zip(writes) {
-            wipe(&mut memory, writes);
+        if let Some(Wipe { zero, copied }) = self.wipe.take() {
+            zero(&mut memory, writes.map_or(copied, |writes| writes.extent));
         }
         Ok((memory, damaged))
     }
 
-    /// From now on, taking the memory back zeroes what was written to it.
-    pub fn wipe_on_return(&mut self)
+    /// From now on, taking the memory back zeroes what was written to it: through its exposure,
+    /// or else `copied`.
+    pub fn wipe_on_return(&mut self, copied: Range<u64>)
     where
         M: MemoryMut,
     {
-        self.wipe = Some(|memory, writes| write_range(memory, writes.extent, |part| part.fill(0)));
+        let zero = |memory: &mut M, range| {
+            write_range(memory, range, |part| {
+                // The pull may have failed because this is a file that was truncated under it.
+                let len = backed_len(NonNull::from(&*part));
+                part[..len].fill(0);
+            })
+        };
+        self.wipe = Some(Wipe { zero, copied });
     }
 
     pub fn keep_writes(&mut self) {

@@ -165,7 +165,7 @@ impl sealed::Read for Buffer {
             Claim::Whole(loan) => loan.region(),
             Claim::Part(loan) => loan.region(),
         };
-        visit(Piece { bytes: self.bytes, region });
+        visit(Piece::of(region, self.bytes));
     }
 }
 

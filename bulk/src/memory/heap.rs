@@ -10,7 +10,8 @@ use std::sync::Arc;
 use caloris_fabric::__private::page_size;
 use caloris_fabric::{Arena, Error};
 use parking_lot::Mutex;
-use range_alloc::RangeAllocator;
+
+use super::free_list::FreeList;
 
 /// Arenas double from the first size to the last, so that they stay few.
 const ARENA_BYTES: Range<usize> = 32 << 20..1 << 30;
@@ -40,7 +41,7 @@ pub(super) struct Heap {
 struct Plot {
     arena: Arc<Arena>,
     pages: Pages,
-    free: Mutex<RangeAllocator<usize>>,
+    free: Mutex<FreeList>,
 }
 
 /// Whole pages of an arena, zero at first. Dropping it gives them back to the system.
@@ -60,7 +61,7 @@ impl Heap {
     /// `len` is a positive multiple of the page size.
     pub fn allocate(&self, len: usize, pages: Pages) -> Result<Extent, Error> {
         let cut = |plot: &Arc<Plot>| {
-            let range = plot.free.lock().allocate_range(len).ok()?;
+            let range = plot.free.lock().take(len)?;
             Some(Extent { plot: Arc::clone(plot), range })
         };
         let mut plots = self.plots.lock();
@@ -85,11 +86,9 @@ impl Plot {
         };
         let address = arena.bytes().addr().get();
         let start = address.next_multiple_of(pages.size()) - address;
-        Ok(Self {
-            arena: Arc::new(arena),
-            pages,
-            free: Mutex::new(RangeAllocator::new(start..start + len)),
-        })
+        let mut free = FreeList::default();
+        free.add(start..start + len);
+        Ok(Self { arena: Arc::new(arena), pages, free: Mutex::new(free) })
     }
 }
 
@@ -111,6 +110,6 @@ impl Drop for Extent {
     fn drop(&mut self) {
         // SAFETY: the range is whole pages that only this extent had.
         unsafe { self.plot.arena.discard(self.range.clone()) };
-        self.plot.free.lock().free_range(self.range.clone());
+        self.plot.free.lock().add(self.range.clone());
     }
 }

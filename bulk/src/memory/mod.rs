@@ -3,6 +3,7 @@
 mod allocator;
 mod buffer;
 pub mod bytes;
+mod free_list;
 mod heap;
 mod region;
 mod shared;
@@ -40,10 +41,18 @@ pub(crate) mod sealed {
     pub struct Piece<'a> {
         pub(crate) bytes: NonNull<[u8]>,
         pub(crate) region: Option<&'a Region>,
+        /// Its type does not rule out that it is a mapped file.
+        pub(crate) may_be_file: bool,
     }
 
     pub trait Read {
         fn pieces(&self, visit: &mut impl FnMut(Piece<'_>));
+
+        /// Visits the pieces of one element of a list, or returns false past its end. Any other
+        /// memory is its own only element.
+        fn element_pieces(&self, index: usize, visit: &mut impl FnMut(Piece<'_>)) -> bool {
+            (index == 0).then(|| self.pieces(visit)).is_some()
+        }
     }
 
     pub trait Write {
@@ -54,9 +63,18 @@ pub(crate) mod sealed {
     pub trait Plain: bytemuck::Pod + Send + Unpin {}
 }
 
-impl Piece<'_> {
+impl<'a> Piece<'a> {
     pub(crate) fn anonymous(bytes: impl Into<NonNull<[u8]>>) -> Self {
-        Self { bytes: bytes.into(), region: None }
+        Self { bytes: bytes.into(), region: None, may_be_file: true }
+    }
+
+    fn on_heap(bytes: impl Into<NonNull<[u8]>>) -> Self {
+        Self { may_be_file: false, ..Self::anonymous(bytes) }
+    }
+
+    #[inline]
+    fn of(region: Option<&'a Region>, bytes: NonNull<[u8]>) -> Self {
+        Self { bytes, region, may_be_file: region.is_none_or(Region::may_be_file) }
     }
 }
 
@@ -69,13 +87,13 @@ macro_rules! numbers {
 
         impl sealed::Read for Vec<$number> {
             fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
-                visit(Piece::anonymous(bytemuck::cast_slice::<_, u8>(self)));
+                visit(Piece::on_heap(bytemuck::cast_slice::<_, u8>(self)));
             }
         }
 
         impl sealed::Write for Vec<$number> {
             fn pieces_mut(&mut self, visit: &mut impl FnMut(Piece<'_>)) {
-                visit(Piece::anonymous(bytemuck::cast_slice_mut::<_, u8>(self)));
+                visit(Piece::on_heap(bytemuck::cast_slice_mut::<_, u8>(self)));
             }
         }
     )*};
@@ -85,7 +103,7 @@ numbers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
 impl Memory for Arc<[u8]> {}
 impl sealed::Read for Arc<[u8]> {
     fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
-        visit(Piece::anonymous(&**self));
+        visit(Piece::on_heap(&**self));
     }
 }
 
@@ -93,6 +111,10 @@ impl<M: Memory> Memory for Vec<M> {}
 impl<M: Memory> sealed::Read for Vec<M> {
     fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
         self.iter().for_each(|segment| segment.pieces(visit));
+    }
+
+    fn element_pieces(&self, index: usize, visit: &mut impl FnMut(Piece<'_>)) -> bool {
+        self.get(index).map(|segment| segment.pieces(visit)).is_some()
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use caloris_fabric::__private::CatchDrop;
 use caloris_fabric::{Arena, PeerId, Registration};
 use parking_lot::Mutex;
 
@@ -103,6 +104,11 @@ impl Region {
         matches!(&self.backing, Backing::Adopted(owner) if owner.kind == TypeId::of::<T>())
     }
 
+    #[inline]
+    pub(super) fn may_be_file(&self) -> bool {
+        matches!(self.backing, Backing::Adopted(_)) && !self.was_adopted_from::<Vec<u8>>()
+    }
+
     pub(super) fn into_owner<T: 'static>(self) -> Option<T> {
         let Self { identity, resident, backing: Backing::Adopted(owner), .. } = self else {
             return None;
@@ -127,7 +133,7 @@ impl Drop for Identity {
 impl Drop for Owner {
     fn drop(&mut self) {
         // SAFETY: the pointer came from a box, and every buffer that borrowed from it is gone.
-        drop(unsafe { Box::from_raw(self.place.as_ptr()) });
+        drop(CatchDrop::new(unsafe { Box::from_raw(self.place.as_ptr()) }));
     }
 }
 

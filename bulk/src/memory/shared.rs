@@ -51,7 +51,7 @@ impl SharedBuffer {
 impl Memory for SharedBuffer {}
 impl sealed::Read for SharedBuffer {
     fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
-        visit(Piece { bytes: self.bytes, region: self.loan.region() });
+        visit(Piece::of(self.loan.region(), self.bytes));
     }
 }
 

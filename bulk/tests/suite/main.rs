@@ -9,4 +9,5 @@ mod kinds;
 mod model;
 mod pools;
 mod revocation;
+mod truncation;
 mod world;
