@@ -14,6 +14,7 @@ use crate::codec::{self, Encoded, Types};
 use crate::engine::{Operation, Shared, check_may_block};
 use crate::protocol::{Admission, CallId, NewCall, OpId, RequestHeader, Ticket};
 use crate::rpc::Name;
+use crate::threads::WorkerWait;
 use crate::{EncodesAs, Error, Peer, Request, Result, Rpc, Value};
 
 /// A call that has not been sent. End it with [`wait`](Self::wait), `.await` or [`start`](Self::start).
@@ -122,13 +123,20 @@ impl<'a, R: Value> Call<'a, R> {
 
     /// Sends the call and blocks until it ends, driving the engine unless another thread does.
     ///
+    /// If the peer has a host name and is not connected, it first blocks to resolve that afresh.
     /// In a handler that runs on a driving thread, it sends nothing and fails as
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
     #[inline]
     pub fn wait(self) -> Result<R> {
         check_may_block().map_err(|error| error.in_call(self.draft.name, self.draft.peer))?;
+        self.resolve_if_unconnected();
         let (shared, mut pending) = (&self.draft.peer.0.engine.shared, self.send(Admission::Wait));
         pending.wait_on(shared)
+    }
+
+    #[inline]
+    pub(crate) fn resolve_if_unconnected(&self) {
+        self.draft.peer.resolve_if_unconnected();
     }
 
     /// Sends the call, to be waited for or awaited later. Like `.await`, it blocks only to register
@@ -216,11 +224,17 @@ impl<R: Value> PendingCall<R> {
     /// Blocks until the call ends, driving the engine unless another thread does.
     #[inline]
     pub fn wait(mut self) -> Result<R> {
-        self.wait_on(&Arc::clone(self.operation.holder.shared()))
+        let reply = self.wait_on(&Arc::clone(self.operation.holder.shared()));
+        // Starting a call never blocks, so this is where the next one gets a new address.
+        if reply.is_err() && check_may_block().is_ok() {
+            self.operation.holder.0.resolve_if_unconnected();
+        }
+        reply
     }
 
     #[inline]
     fn wait_on(&mut self, shared: &Arc<Shared>) -> Result<R> {
+        let _waiting = WorkerWait::begin();
         shared.wait(Pin::new(&mut *self)).unwrap_or_else(|error| Err(self.blame(error.ran(true))))
     }
 

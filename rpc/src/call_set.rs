@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -81,7 +81,7 @@ impl<K, R: Value> CallSet<K, R> {
 
     /// Like [`next`](Self::next), but it blocks as [`Call::wait`] does.
     pub fn wait_next(&mut self) -> Result<Option<(K, Result<R>)>> {
-        self.engine.shared.clone().wait(pin!(self.next()))
+        self.engine.clone().block_on(self.next())
     }
 }
 

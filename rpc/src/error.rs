@@ -1,6 +1,5 @@
 //! The one error type.
 
-use std::any::Any;
 use std::{fmt, io};
 
 use caloris_bulk::Memory;
@@ -120,13 +119,8 @@ impl Error {
         Self::new(ErrorKind::TimedOut, "timed out")
     }
 
-    pub(crate) fn panicked(what: &str, payload: &(dyn Any + Send)) -> Self {
-        let text = payload
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(payload.downcast_ref().copied());
-        Self::handler(format_args!("{what} panicked: {}", text.unwrap_or("with no message")))
-            .ran(true)
+    pub(crate) fn panicked(report: String) -> Self {
+        Self::handler(report).ran(true)
     }
 
     pub(crate) fn ran(mut self, may_have_run: bool) -> Self {

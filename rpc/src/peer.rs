@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::protocol::Target;
-use crate::{Call, EncodesAs, Engine, Rpc, Value};
+use crate::{Call, EncodesAs, Engine, Result, Rpc, Value};
 
 /// Another engine, or this one. Clones share a connection, as do peers with the same address.
 #[derive(Clone)]
@@ -55,6 +55,36 @@ impl Peer {
         Call::new(self, rpc, arguments).one_way()
     }
 
+    /// Looks its host name up afresh, so that later calls reach a server that has moved.
+    ///
+    /// [`Call::wait`] does so by itself when the peer is not connected; `.await` and `start` do not,
+    /// since this blocks in the resolver. In a handler, run it on a pool. If it fails, the peer keeps
+    /// the address that it had. For a peer without a host name it does nothing.
+    pub fn resolve_again(&self) -> Result<()> {
+        self.0.engine.shared.check_process()?;
+        self.0.target.resolve_again(self.0.engine.shared.now())
+    }
+
+    #[inline]
+    pub(crate) fn resolve_if_unconnected(&self) {
+        if self.0.target.has_host_name() {
+            self.resolve_if_stale();
+        }
+    }
+
+    #[inline(never)]
+    fn resolve_if_stale(&self) {
+        let Inner { engine: Engine { shared, .. }, target } = &*self.0;
+        let now = shared.now();
+        if shared.check_process().is_ok()
+            && !shared.lock().is_connected(target, now)
+            && !target.is_fresh(now)
+            && let Err(error) = target.resolve_again(now)
+        {
+            tracing::warn!(%error, "a peer keeps the address that it had");
+        }
+    }
+
     /// Closes the connection, and fails the calls on it. The next call connects again.
     pub fn disconnect(&self) {
         let now = self.0.engine.shared.now();
@@ -62,7 +92,7 @@ impl Peer {
     }
 }
 
-/// Peers are equal if their addresses are, once resolved; callers that do not listen, if they are
+/// Peers are equal if their addresses are, as first resolved; callers that do not listen, if they are
 /// the same engine.
 impl PartialEq for Peer {
     fn eq(&self, other: &Self) -> bool {

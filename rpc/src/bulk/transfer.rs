@@ -33,6 +33,7 @@ pub struct Transfer<'a, M: Memory> {
     extent: Extent,
     timeout: Option<Duration>,
     parent: Option<&'a Ticket>,
+    is_patient: bool,
 }
 
 /// A transfer under way. Dropping it cancels the transfer and drops the memory.
@@ -84,11 +85,18 @@ impl<'a, M: Memory> Transfer<'a, M> {
             extent: Extent::default(),
             timeout: None,
             parent: None,
+            is_patient: false,
         }
     }
 
     pub(crate) fn on_behalf_of(mut self, parent: Option<&'a Ticket>) -> Self {
         self.parent = parent;
+        self
+    }
+
+    /// A patient one outlasts `stall_timeout`.
+    pub(crate) fn patient(mut self, is_patient: bool) -> Self {
+        self.is_patient = is_patient;
         self
     }
 
@@ -145,10 +153,14 @@ impl<M: Memory> IntoFuture for Transfer<'_, M> {
     type IntoFuture = PendingTransfer<M>;
 
     fn into_future(self) -> PendingTransfer<M> {
-        let Self { shared, verb, prepare, remote, memory, extent, timeout, parent } = self;
+        let Self { shared, verb, prepare, remote, memory, extent, timeout, parent, is_patient } =
+            self;
         let now = shared.now();
         let deadline = Ticket::deadline_within(parent, timeout, now);
-        let transfer = prepare(&shared.bulk, remote, memory, extent).map_err(lift);
+        let mut transfer = prepare(&shared.bulk, remote, memory, extent).map_err(lift);
+        if let (Ok(transfer), true) = (&mut transfer, is_patient) {
+            transfer.set_patient();
+        }
         let begun = match &transfer {
             Ok(transfer) => shared
                 .check_process()

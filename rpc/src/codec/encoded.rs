@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::fmt;
 
 use caloris_bulk::__private::shared;
+use caloris_fabric::__private::CatchDrop;
 
 use super::Input;
 use super::failure::Failure;
@@ -220,6 +221,8 @@ impl Output {
 
     #[cold]
     fn add_piece(&mut self, piece: Bytes) -> Result<(), Failure> {
+        // The engine may be the last to hold it, and its owner may be the user's.
+        let piece = Bytes::from(bytes::Bytes::from_owner(CatchDrop::new(piece)));
         self.room_after(piece.len())?;
         let Parts { pieces, pieces_len, tail } = &mut *self.parts;
         *pieces_len += tail.len() + piece.len();

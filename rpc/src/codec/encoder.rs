@@ -387,7 +387,7 @@ macro_rules! named_fields {
             #[cfg_attr(not(debug_assertions), inline(always))]
             fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Result {
                 self.check_name(name)?;
-self.write(name, value)
+                self.write(name, value)
             }
 
             #[inline]

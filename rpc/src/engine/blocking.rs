@@ -14,6 +14,7 @@ use super::seat::Role;
 use super::signal::Signal;
 use super::turn::{Batch, Driving, is_worker};
 use super::{Engine, Shared};
+use crate::threads::WorkerWait;
 use crate::{Error, ErrorKind, Result, WaitStrategy};
 
 impl Engine {
@@ -61,6 +62,7 @@ impl Engine {
     /// The calls that one poll of the future starts are sent together. Fails as
     /// [`ErrorKind::WouldDeadlock`] on a thread that is driving an engine already.
     pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
+        let _waiting = WorkerWait::begin();
         self.shared.wait(pin!(future.into_future()))
     }
 
@@ -134,7 +136,14 @@ impl Shared {
 
     #[inline]
     fn role(&self, wanted: Role) -> Role {
-        if is_worker() || self.has_progress_thread() { Role::Bystander } else { wanted }
+        match wanted {
+            _ if is_worker() || self.has_progress_thread() => Role::Bystander,
+            #[cfg(feature = "tokio")]
+            Role::Waiter if self.has_met_tokio.load(Relaxed) && super::tokio::is_in_runtime() => {
+                Role::InRuntime
+            }
+            _ => wanted,
+        }
     }
 
     #[inline]

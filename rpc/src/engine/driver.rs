@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use caloris_fabric::__private::Lookout;
+use caloris_fabric::__private::{Lookout, catch_panic};
 use caloris_fabric::{Events, Time, Wait};
 
 use super::Shared;
@@ -11,6 +11,7 @@ use super::seat::Role;
 use super::signal::Signal;
 use super::turn::Batch;
 use crate::WaitStrategy;
+use crate::handler::perform;
 use crate::protocol::{Later, Work};
 
 /// What a driver works with. It is kept, so that a step allocates nothing.
@@ -103,7 +104,7 @@ impl<'a> Visit<'a> {
         if self.kit.is_some() {
             return true;
         }
-        // If nobody drives, a worker's call must still time out.
+        // If nobody drives, the call of a thread that must not do so still has to time out.
         let is_undriven = seat.is_undriven();
         self.has_stood = true;
         let (now, mut until) = (self.shared.now(), until);
@@ -185,7 +186,7 @@ impl Kit {
             for (position, work) in self.work.drain(..).enumerate() {
                 // The handlers before this one may have taken a while.
                 let now = if position == 0 { now } else { shared.now() };
-                crate::handler::perform(shared, work, events.0, now);
+                let _ = catch_panic("serving a request", || perform(shared, work, events.0, now));
             }
             self.later.run();
         }

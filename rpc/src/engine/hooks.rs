@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 
+use caloris_fabric::__private::{CatchDrop, catch_panic};
 use caloris_fabric::Time;
 use futures_channel::oneshot;
 use futures_util::future::select;
@@ -16,11 +16,9 @@ use crate::PeerId;
 
 type Chore = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-enum Action {
-    PeerGone(Arc<dyn Fn(PeerId) + Send + Sync>),
-    Shutdown(Box<dyn FnOnce(Engine) -> Chore + Send>),
-    Close(Box<dyn FnOnce() + Send>),
-}
+type OnPeerGone = Arc<CatchDrop<Box<dyn Fn(PeerId) + Send + Sync>>>;
+type OnShutdown = CatchDrop<Box<dyn FnOnce(Engine) -> Chore + Send>>;
+type OnClose = CatchDrop<Box<dyn FnOnce() + Send>>;
 
 /// `None` once the engine has closed.
 pub(super) struct Hooks(Mutex<Option<List>>);
@@ -28,7 +26,9 @@ pub(super) struct Hooks(Mutex<Option<List>>);
 #[derive(Default)]
 struct List {
     last: Key,
-    actions: BTreeMap<Key, Action>,
+    peer_gone: BTreeMap<Key, OnPeerGone>,
+    shutdown: BTreeMap<Key, OnShutdown>,
+    close: BTreeMap<Key, OnClose>,
 }
 
 /// A hook's place in the order in which they were added.
@@ -50,10 +50,12 @@ pub struct Hook {
 impl Hook {
     /// Takes the hook out again, as a provider that is removed early would.
     pub fn withdraw(self) {
-        let _action = self
-            .shared
-            .upgrade()
-            .and_then(|shared| shared.hooks.0.lock().as_mut()?.actions.remove(&self.key));
+        let Self { shared, key } = &self;
+        let _hook = shared.upgrade().and_then(|shared| {
+            let mut hooks = shared.hooks.0.lock();
+            let List { peer_gone, shutdown, close, .. } = hooks.as_mut()?;
+            Some((peer_gone.remove(key), shutdown.remove(key), close.remove(key)))
+        });
     }
 }
 
@@ -62,7 +64,8 @@ impl Engine {
     ///
     /// [`Request::caller_id`](crate::Request::caller_id) gives the same ids.
     pub fn on_peer_gone(&self, hook: impl Fn(PeerId) + Send + Sync + 'static) -> Hook {
-        self.add_hook(Action::PeerGone(Arc::new(hook)))
+        let hook: OnPeerGone = Arc::new(CatchDrop::new(Box::new(hook)));
+        self.add_hook(|list| &mut list.peer_gone, hook, drop)
     }
 
     /// Awaits `hook` during shutdown, after the running handlers have ended. It can still call out.
@@ -72,71 +75,61 @@ impl Engine {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.add_hook(Action::Shutdown(Box::new(|engine| Box::pin(async { hook(engine).await }))))
+        let hook: OnShutdown =
+            CatchDrop::new(Box::new(|engine| Box::pin(async { hook(engine).await })));
+        self.add_hook(|list| &mut list.shutdown, hook, drop)
     }
 
     /// Calls `hook` last of all, newest first, whether the engine is shut down or dropped. On an
     /// engine that has closed, it runs at once.
     pub fn on_close(&self, hook: impl FnOnce() + Send + 'static) -> Hook {
-        self.add_hook(Action::Close(Box::new(hook)))
+        self.add_hook(|list| &mut list.close, OnClose::new(Box::new(hook)), run_close_hook)
     }
 
-    fn add_hook(&self, action: Action) -> Hook {
+    fn add_hook<T>(
+        &self,
+        kind: fn(&mut List) -> &mut BTreeMap<Key, T>,
+        hook: T,
+        if_closed: fn(T),
+    ) -> Hook {
         let mut hooks = self.shared.hooks.0.lock();
-        let Some(List { last, actions }) = &mut *hooks else {
+        let Some(list) = &mut *hooks else {
             drop(hooks);
-            action.run_at_close();
+            if_closed(hook);
             return Hook { shared: Weak::new(), key: Key::default() };
         };
-        last.0 += 1;
-        actions.insert(*last, action);
-        Hook { shared: Arc::downgrade(&self.shared), key: *last }
+        list.last.0 += 1;
+        let key = list.last;
+        kind(list).insert(key, hook);
+        Hook { shared: Arc::downgrade(&self.shared), key }
     }
 }
 
-impl Action {
-    fn run_at_close(self) {
-        if let Self::Close(hook) = self {
-            let _ = catch_unwind(AssertUnwindSafe(hook));
-        }
-    }
+fn run_close_hook(hook: OnClose) {
+    let _ = catch_panic("an `on_close` hook", hook.into_inner());
 }
 
 impl Shared {
     pub fn report_gone(&self, peer: PeerId) {
-        let watcher = |action: &Action| {
-            if let Action::PeerGone(hook) = action { Some(Arc::clone(hook)) } else { None }
-        };
-        let watchers: Vec<_> = self
-            .hooks
-            .0
-            .lock()
-            .iter()
-            .flat_map(|list| list.actions.values())
-            .filter_map(watcher)
-            .collect();
-        for hook in watchers {
-            let _ = catch_unwind(AssertUnwindSafe(|| hook(peer)));
+        let hooks: Vec<_> =
+            self.hooks.0.lock().iter().flat_map(|list| list.peer_gone.values()).cloned().collect();
+        for hook in hooks {
+            let _ = catch_panic("an `on_peer_gone` hook", || hook(peer));
         }
     }
 
     /// Returns whether there were any.
     pub(super) async fn run_shutdown_hooks(self: &Arc<Self>, deadline: Time) -> bool {
-        let newest = || {
-            let mut hooks = self.hooks.0.lock();
-            let actions = &mut hooks.as_mut()?.actions;
-            let key = *actions.iter().rfind(|(_, action)| matches!(action, Action::Shutdown(_)))?.0;
-            actions.remove(&key)
-        };
+        let newest = || self.hooks.0.lock().as_mut()?.shutdown.pop_last();
         let mut has_run = false;
-        while let Some(Action::Shutdown(hook)) = newest() {
+        while let Some((_, hook)) = newest() {
             // A task of its own, so that a hook that panics or hangs cannot stop the shutdown.
-            let ((running, ended), chore) = (oneshot::channel::<()>(), hook(Engine::unowned(self)));
-            let task = async move {
+            let (running, ended) = oneshot::channel::<()>();
+            let chore = hook.into_inner()(Engine::unowned(self));
+            self.tasks.spawn(async move {
                 chore.await;
                 drop(running);
-            };
-            self.tasks.spawn(task).schedule();
+            });
             select(ended, Sleep::until(self, deadline, None)).await;
             has_run = true;
         }
@@ -145,10 +138,7 @@ impl Shared {
 
     pub(super) fn run_close_hooks(&self) {
         let hooks = self.hooks.0.lock().take();
-        hooks
-            .into_iter()
-            .flat_map(|list| list.actions.into_values().rev())
-            .for_each(Action::run_at_close);
+        hooks.into_iter().flat_map(|list| list.close.into_values().rev()).for_each(run_close_hook);
     }
 }
 

@@ -6,6 +6,7 @@ mod group;
 mod hooks;
 mod operation;
 mod patience;
+mod publish;
 mod seat;
 mod shared;
 mod shutdown;
@@ -28,8 +29,7 @@ pub(crate) use self::operation::Operation;
 pub(crate) use self::shared::Shared;
 pub use self::shutdown::Shutdown;
 pub use self::sleep::Sleep;
-pub(crate) use self::tasks::Tasks;
-pub(crate) use self::turn::{check_may_block, never_drive_on_this_thread};
+pub(crate) use self::turn::{check_may_block, is_worker, never_drive_on_this_thread};
 use crate::protocol::Target;
 use crate::{Config, Error, ErrorKind, Peer, PeerId, Result, ThreadPool, TransportInfo};
 
@@ -138,16 +138,14 @@ impl Engine {
 
     /// Writes the address to a file, so that a reader finds all of it or no file. Blocks.
     ///
-    /// [`Engine::peer`] takes the file's text as it is. The file stays when the engine ends.
+    /// [`Engine::peer`] takes the file's text as it is. The file stays when the engine ends. A
+    /// symbolic link is followed, and a pipe or a device is simply written to.
     pub fn publish_address(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, address) = (path.as_ref(), self.address());
         let address = address
             .ok_or_else(|| Error::new(ErrorKind::InvalidAddress, "the engine does not listen"))?;
-        let draft = path.with_file_name(format!(".caloris-{:?}", self.id()));
-        let written = std::fs::write(&draft, format!("{address}\n"))
-            .and_then(|()| std::fs::rename(&draft, path));
-        written.map_err(|cause| {
-            let _ = std::fs::remove_file(&draft);
+        let draft_name = format!(".caloris-{:?}", self.id());
+        publish::write_whole(path, &draft_name, &format!("{address}\n")).map_err(|cause| {
             Error::from(cause).during(format_args!("writing the address to {}", path.display()))
         })
     }
@@ -168,9 +166,10 @@ impl Engine {
 
     /// The peer at `address`. It is connected on first use, and again after it has restarted.
     ///
-    /// Fails if the address is malformed or does not resolve. Blocks only to resolve a host name.
+    /// Fails if the address is malformed or does not resolve. Blocks only to resolve a host name,
+    /// which a blocking call does afresh whenever the peer is not connected.
     pub fn peer(&self, address: &str) -> Result<Peer> {
-        Ok(Peer::new(self.clone(), Target::at(&Address::of_peer(address)?)?))
+        Ok(Peer::new(self.clone(), Target::at(Address::of_peer(address)?, self.shared.now())?))
     }
 
     /// Runs `calls`, and sends all the calls that it starts together, when it returns.
@@ -183,7 +182,7 @@ impl Engine {
     ///
     /// It must not block. A panic ends only that future.
     pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
-        self.shared.tasks.spawn(future).schedule();
+        self.shared.tasks.spawn(future);
     }
 }
 

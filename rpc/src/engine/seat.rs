@@ -10,6 +10,10 @@ use super::signal::Signal;
 pub(super) enum Role {
     Server,
     Waiter,
+    /// A waiter on a thread of an async runtime. If it stood by, it could be blocking the very
+    /// task that serves the engine.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
+    InRuntime,
     /// A pool's worker, or any thread but the progress thread. It never drives.
     Bystander,
 }
@@ -19,6 +23,9 @@ pub(super) struct Seat<K> {
     kit: Option<K>,
     /// The threads that have come to serve. While there is one, mere waiters leave the seat to it.
     servers: usize,
+    /// The tasks of async runtimes that serve. Other threads leave the seat to them too, but watch
+    /// their own deadlines, since nothing tells whether a runtime is running.
+    runtimes: usize,
     standing: VecDeque<Standing>,
 }
 
@@ -31,7 +38,7 @@ struct Standing {
 
 impl<K> Seat<K> {
     pub fn new(kit: K) -> Self {
-        Self { kit: Some(kit), servers: 0, standing: VecDeque::new() }
+        Self { kit: Some(kit), servers: 0, runtimes: 0, standing: VecDeque::new() }
     }
 
     pub fn add_server(&mut self) {
@@ -43,13 +50,25 @@ impl<K> Seat<K> {
         self.servers -= 1;
     }
 
-    #[inline]
-    pub fn must_yield(&self, role: Role) -> bool {
-        role == Role::Waiter && self.servers > 0
+    /// Whoever stands by has to look at the seat afresh.
+    #[cfg(feature = "tokio")]
+    pub fn count_runtimes(&mut self, change: isize, to_wake: &mut Vec<Waker>) {
+        self.runtimes = self.runtimes.strict_add_signed(change);
+        to_wake.extend(self.standing.drain(..).map(|next| next.waker));
     }
 
+    #[inline]
+    pub fn must_yield(&self, role: Role) -> bool {
+        match role {
+            Role::Waiter => self.servers + self.runtimes > 0,
+            Role::InRuntime => self.servers > 0,
+            Role::Server | Role::Bystander => false,
+        }
+    }
+
+    /// Whether a thread that stands by has to watch the deadlines.
     pub fn is_undriven(&self) -> bool {
-        self.kit.is_some() && self.servers == 0
+        self.servers == 0 && (self.kit.is_some() || self.runtimes > 0)
     }
 
     #[inline]
@@ -87,6 +106,7 @@ impl<K> Seat<K> {
         match self.standing.iter().position(|next| self.suits(next.role)) {
             _ if self.kit.is_none() => {}
             Some(next) => to_wake.extend(self.standing.remove(next).map(|next| next.waker)),
+            None if self.runtimes > 0 => {}
             None => to_wake.extend(self.standing.drain(..).map(|next| next.waker)),
         }
     }

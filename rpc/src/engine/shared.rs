@@ -33,6 +33,8 @@ pub(crate) struct Shared {
     pub(super) hooks: Hooks,
     pub(super) is_ready: AtomicBool,
     pub(super) has_progress_thread: AtomicBool,
+    #[cfg(feature = "tokio")]
+    pub(super) has_met_tokio: AtomicBool,
     congested: Arc<AtomicUsize>,
     state: Mutex<State>,
 }
@@ -68,6 +70,8 @@ impl Shared {
             hooks: Hooks::default(),
             is_ready: AtomicBool::new(false),
             has_progress_thread: AtomicBool::new(false),
+            #[cfg(feature = "tokio")]
+            has_met_tokio: AtomicBool::new(false),
             congested: Arc::clone(&core.congested),
             state: Mutex::new(State { core, seat: Seat::new(Kit::new(config.wait_strategy)) }),
             config,

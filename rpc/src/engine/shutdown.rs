@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::{Engine, Shared, Sleep};
-use crate::protocol::{Phase, Serial};
+use crate::protocol::{Core, Phase};
 use crate::{Error, ErrorKind, Result};
 
 /// The kernel does not tell when a socket has drained, so shutdown has to look.
@@ -51,10 +51,16 @@ impl Engine {
             drop(core);
             let deadline = shared.now() + shared.config.shutdown_timeout;
             self.spawn(async move {
-                shared.drain(mark, deadline).await;
+                let has_drained = shared.drain(deadline, |core| core.is_drained(mark)).await;
                 let deadline = shared.now() + shared.config.shutdown_timeout;
+                let before_hooks = shared.lock().mark();
                 if shared.run_shutdown_hooks(deadline).await {
-                    shared.drain(mark, deadline).await;
+                    // What has had its time already does not get it twice.
+                    let is_done = |core: &mut Core| match has_drained {
+                        true => core.is_drained(mark),
+                        false => !core.has_one_way_calls_since(before_hooks),
+                    };
+                    shared.drain(deadline, is_done).await;
                 }
                 shared.close();
             });
@@ -69,17 +75,17 @@ impl Engine {
 }
 
 impl Shared {
-    async fn drain(self: &Arc<Self>, mark: Serial, deadline: Time) {
+    /// Returns false if the deadline comes first.
+    async fn drain(self: &Arc<Self>, deadline: Time, is_done: impl Fn(&mut Core) -> bool) -> bool {
         loop {
             // The first pause also lets the handler that asked for the shutdown send its reply.
             let pause = Sleep::until(self, self.now() + LOOK_EVERY, None).await;
-            if pause.is_err() || self.lock().is_drained(mark) {
-                return;
+            if pause.is_err() || is_done(&mut self.lock()) {
+                return true;
             }
             if self.now() >= deadline {
-                return tracing::warn!(
-                    "`shutdown_timeout` is over, and work under way is cut short"
-                );
+                tracing::warn!("`shutdown_timeout` is over, and work under way is cut short");
+                return false;
             }
         }
     }
@@ -97,8 +103,9 @@ impl Shared {
         self.run_close_hooks();
         let waiters = self.ending.0.lock().take();
         // An event loop may have gone back to sleep since the protocol closed.
-        self.lock().wake_sleepers();
-        waiters.into_iter().flatten().for_each(|(_, waker)| waker.wake());
+        let mut core = self.lock();
+        core.wake_sleepers();
+        core.later.wakers.extend(waiters.into_iter().flatten().map(|(_, waker)| waker));
     }
 
     pub(super) fn closed(self: &Arc<Self>) -> Shutdown {

@@ -1,13 +1,52 @@
 //! Driving an engine from a tokio runtime.
 
+use std::cell::Cell;
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::shared::State;
 use crate::{Engine, Result};
+
+thread_local! {
+    /// A runtime on this thread stands still between its calls of `block_on`.
+    static HAS_SERVED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a runtime may depend on this thread.
+pub(super) fn is_in_runtime() -> bool {
+    HAS_SERVED.get() || tokio::runtime::Handle::try_current().is_ok()
+}
+
+/// While it lives, threads outside the runtime do not drive the engine.
+struct Serving<'a>(&'a Engine);
+
+impl<'a> Serving<'a> {
+    fn begin(engine: &'a Engine) -> Self {
+        engine.shared.has_met_tokio.store(true, Relaxed);
+        let serving = Self(engine);
+        serving.count(1);
+        serving
+    }
+
+    fn count(&self, change: isize) {
+        let mut locked = self.0.shared.lock();
+        let State { core, seat } = locked.state();
+        seat.count_runtimes(change, &mut core.later.wakers);
+        // A waiter that is asleep in the seat has to get up.
+        core.wake_sleepers();
+    }
+}
+
+impl Drop for Serving<'_> {
+    fn drop(&mut self) {
+        self.count(-1);
+    }
+}
 
 /// Ends the wait even if the future is dropped in it.
 struct Asleep<'a>(&'a Engine);
@@ -21,9 +60,12 @@ impl Drop for Asleep<'_> {
 impl Engine {
     /// Like [`Engine::serve`], as a future for a tokio runtime that has I/O and time enabled.
     ///
-    /// Inline and async handlers run inside its polls. It never blocks, and spins only with
+    /// Inline and async handlers run inside its polls, and threads outside the runtime that wait
+    /// meanwhile sleep. It never blocks, and spins only with
     /// [`WaitStrategy::Spin`](crate::WaitStrategy::Spin).
     pub async fn serve_on_tokio(&self) -> Result<()> {
+        self.shared.check_process()?;
+        let _serving = Serving::begin(self);
         #[allow(
             deprecated,
             reason = "it is unsound only for descriptors that can close, unlike this"
@@ -33,6 +75,7 @@ impl Engine {
         let is_readable =
             || poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
         loop {
+            HAS_SERVED.set(true);
             self.progress(Duration::ZERO)?;
             let (sleep, _asleep) = (self.prepare_wait(), Asleep(self));
             if self.is_closed() {

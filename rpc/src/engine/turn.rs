@@ -84,6 +84,6 @@ pub(crate) fn never_drive_on_this_thread(work: impl FnOnce()) -> Result<()> {
 }
 
 #[inline]
-pub(super) fn is_worker() -> bool {
+pub(crate) fn is_worker() -> bool {
     IS_WORKER.get()
 }

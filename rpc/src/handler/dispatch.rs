@@ -8,7 +8,7 @@ use super::responder::{Duty, respond};
 use super::{Body, catching};
 use crate::bulk::fetch;
 use crate::codec::Input;
-use crate::engine::{Shared, Tasks};
+use crate::engine::Shared;
 use crate::protocol::{Arguments, Arrival, Message, Work};
 use crate::threads::Lane;
 use crate::{Error, ErrorKind, RemoteBulk};
@@ -28,10 +28,10 @@ pub(crate) fn perform(shared: &Arc<Shared>, work: Work, events: &Events, now: Ti
         Work::ReportGone(peer) => shared.report_gone(peer),
         Work::FetchReply(call, remote) => {
             let engine = Arc::clone(shared);
-            Tasks::run(shared.tasks.spawn(async move {
+            shared.tasks.spawn_and_poll(async move {
                 let reply = fetch(&engine, &remote, None).await;
                 engine.lock().end_fetch(call, remote.len() as usize, reply);
-            }));
+            });
         }
     }
 }
@@ -81,7 +81,7 @@ fn serve(shared: &Arc<Shared>, mut arrival: Arrival, in_event: &[u8], now: Time,
     };
     tracing::trace!(rpc = arrival.handler.name.text, provider = %arrival.handler.name.id.provider, "serving");
     let started = arrival.handler.meter.wants_timing().then_some(now);
-    match &arrival.handler.body {
+    match &*arrival.handler.body {
         Body::Inline(handler) => {
             let reply = catching(|| handler(bytes, shared.depth())).flatten();
             respond(
@@ -168,7 +168,7 @@ fn enqueue(shared: &Arc<Shared>, mut arrival: Arrival, in_event: &[u8]) {
 fn fetch_arguments(shared: &Arc<Shared>, remote: RemoteBulk, arrival: Arrival) {
     let (envelope, ticket) = (arrival.envelope, arrival.ticket.clone());
     let mut waiting = Waiting::new(shared, arrival);
-    Tasks::run(shared.tasks.spawn(async move {
+    shared.tasks.spawn_and_poll(async move {
         match fetch(&waiting.shared, &remote, ticket.as_deref()).await {
             Ok(buffer) => {
                 waiting.shared.lock().report_fetched(envelope);
@@ -179,5 +179,5 @@ fn fetch_arguments(shared: &Arc<Shared>, remote: RemoteBulk, arrival: Arrival) {
             }
             Err(why) => waiting.refuse(why.during("fetching the arguments")),
         }
-    }));
+    });
 }

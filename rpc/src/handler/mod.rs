@@ -7,10 +7,11 @@ mod responder;
 
 use std::any::type_name;
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
+
+use caloris_fabric::__private::{CatchDrop, catch_panic};
 
 pub(crate) use self::dispatch::perform;
 pub use self::request::Request;
@@ -19,7 +20,6 @@ pub use self::responder::Responder;
 use self::responder::Duty;
 use crate::builtin::{STREAM_TURN, is_reserved};
 use crate::codec::{self, Depth, Encoded, Fingerprints, Input, Types};
-use crate::engine::Tasks;
 use crate::inspect::Meter;
 use crate::protocol::Phase;
 use crate::rpc::Name;
@@ -32,7 +32,7 @@ pub(crate) struct Handler {
     pub signature: String,
     pub pool: Option<ThreadPool>,
     pub meter: Arc<Meter>,
-    body: Body,
+    body: CatchDrop<Body>,
 }
 
 type InlineBody = dyn Fn(Input<'_>, Depth) -> Result<Encoded> + Send + Sync;
@@ -52,7 +52,7 @@ impl Handler {
 
     #[inline]
     pub fn is_inline(&self) -> bool {
-        matches!(self.body, Body::Inline(_))
+        matches!(*self.body, Body::Inline(_))
     }
 }
 
@@ -72,7 +72,7 @@ impl Body {
 /// Turns a panic of the user's code into an error for the caller.
 #[inline]
 fn catching<T>(run: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(run)).map_err(|payload| Error::panicked("the handler", &*payload))
+    catch_panic("the handler", run).map_err(Error::panicked)
 }
 
 impl Engine {
@@ -121,7 +121,7 @@ impl Engine {
     {
         self.handle_deferred(rpc, move |request, arguments, responder| {
             let (handler, shared) = (handler.clone(), Arc::clone(&request.engine().shared));
-            Tasks::run(shared.tasks.spawn(async move {
+            shared.tasks.spawn_and_poll(async move {
                 let mut reply = pin!(async { handler(request, arguments).await });
                 let outcome = poll_fn(|cx| match catching(|| reply.as_mut().poll(cx)) {
                     Ok(poll) => poll.map(Ok),
@@ -129,7 +129,7 @@ impl Engine {
                 })
                 .await;
                 responder.conclude(outcome);
-            }));
+            });
         })
     }
 
@@ -192,16 +192,12 @@ impl Engine {
     /// handlers may do so. Requests that it has accepted still run.
     pub fn remove_provider(&self, provider: Provider) -> usize {
         let mut core = self.shared.lock();
-        let all = core.registry.all();
-        let is_its_own = |name: Name| name.id.provider == provider && !is_reserved(name.text);
-        let count = all
-            .iter()
-            .filter(|handler| is_its_own(handler.name))
-            .filter_map(|handler| core.registry.remove(handler.name))
-            .count();
-        // The handlers are dropped after this, with `all`.
+        let names = core.registry.names_in(provider).into_iter();
+        let own = names.filter(|name| !is_reserved(name.text));
+        let removed: Vec<_> = own.filter_map(|name| core.registry.remove(name)).collect();
+        // The handlers are dropped after the lock.
         drop(core);
-        count
+        removed.len()
     }
 
     fn add_handler<A: Value, R: Value>(
@@ -223,8 +219,14 @@ impl Engine {
         let signature = format!("{} -> {}", type_name::<A>(), type_name::<R>());
         let (meter, now) =
             (Arc::new(Meter::new(rpc.name(), self.shared.config.statistics)), self.shared.now());
-        let handler =
-            Arc::new(Handler { name: rpc.name, fingerprints, signature, pool, meter, body });
+        let handler = Arc::new(Handler {
+            name: rpc.name,
+            fingerprints,
+            signature,
+            pool,
+            meter,
+            body: CatchDrop::new(body),
+        });
         let mut core = self.shared.lock();
         core.note_registration(now);
         if core.phase == Phase::Closed {

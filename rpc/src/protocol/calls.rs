@@ -37,6 +37,8 @@ pub(super) struct CallState {
     pub link: LinkId,
     cost: usize,
     stage: Stage,
+    /// Its key in its link's `sent`, once it is that.
+    key: u32,
     pub is_one_way: bool,
     pub outlives_handle: bool,
     /// Large arguments, exposed until the server has pulled them.
@@ -132,6 +134,7 @@ impl Core {
             link,
             cost,
             stage,
+            key: 0,
             is_one_way,
             outlives_handle,
             arguments: arguments.take(),
@@ -165,8 +168,11 @@ impl Core {
 
     #[inline(always)]
     fn transmit(&mut self, index: usize, link: LinkId, header: RequestHeader, payload: &[u8]) {
-        if let Some(state) = self.links.get_mut(link) {
-            state.spent += header.cost(payload);
+        if let (Some(state), Activity::Call(call)) =
+            (self.links.get_mut(link), &mut self.ops[index].activity)
+        {
+            state.spent += call.cost;
+            call.key = state.sent.insert(index) as u32;
         }
         self.sent_calls += 1;
         self.wake_by(self.next_checkup);
@@ -244,6 +250,7 @@ impl Core {
         }
         if let Some(state) = self.links.get_mut(call.link) {
             state.spent -= call.cost;
+            state.sent.remove(call.key as usize);
             if !state.queue.is_empty() {
                 self.review_queue(call.link);
             }
@@ -327,6 +334,13 @@ impl Core {
         Some(())
     }
 
+    /// Tells the server that a large reply has been pulled, while what it lends is still in use.
+    pub(super) fn release_large_reply(&mut self, index: usize) {
+        if let Some(&mut CallState { link, .. }) = self.call_state(index) {
+            self.send(link, Message::Cancel(CallId(index as u32)));
+        }
+    }
+
     /// Tells the server that it need keep nothing more for the call, if it does.
     pub(super) fn release_reply(&mut self, index: usize) {
         if let Some(&mut CallState { link, stage: Stage::Answered { .. }, .. }) =
@@ -365,18 +379,11 @@ impl Core {
     }
 
     /// Ends the calls on a link that has been removed.
-    pub(super) fn fail_calls(&mut self, link: LinkId, state: &LinkState, why: &Error) {
+    pub(super) fn fail_calls(&mut self, state: &LinkState, why: &Error) {
         for id in state.queue.values() {
             self.abort(id.index, why.clone());
         }
-        if state.spent == 0 {
-            return;
-        }
-        let sent = self
-            .ops
-            .iter()
-            .filter(|(_, op)| matches!(&op.activity, Activity::Call(call) if call.link == link));
-        for index in sent.map(|(index, _)| index).collect::<Vec<_>>() {
+        for (_, &index) in &state.sent {
             if self.call_state(index).is_some_and(|call| call.is_one_way) {
                 tracing::warn!(%why, "a one-way call may not have run");
             }

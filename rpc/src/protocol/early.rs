@@ -1,5 +1,6 @@
 //! Requests that come before the server has registered their handlers.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use caloris_fabric::{LinkId, Time};
@@ -14,9 +15,19 @@ const SETTLING: Duration = Duration::from_secs(5);
 pub(super) struct Early {
     /// `None` once the server is ready.
     ready_at: Option<Time>,
-    requests: Vec<(Envelope, RequestHeader, Vec<u8>)>,
+    requests: BTreeMap<(LinkId, CallId), Kept>,
+    /// How many have been kept so far.
+    count: u64,
     cost: usize,
     is_worth_retrying: bool,
+}
+
+struct Kept {
+    /// Its place in the order of arrival.
+    number: u64,
+    envelope: Envelope,
+    header: RequestHeader,
+    payload: Vec<u8>,
 }
 
 impl Early {
@@ -82,18 +93,14 @@ impl Core {
             );
         }
         self.early.cost += envelope.cost;
-        self.early.requests.push((envelope, header, payload.to_vec()));
-        Some(())
+        self.early.count += 1;
+        let kept = Kept { number: self.early.count, envelope, header, payload: payload.to_vec() };
+        // Two requests with one id break the protocol.
+        self.early.requests.insert((envelope.link, envelope.call), kept).is_none().then_some(())
     }
 
     pub(super) fn cancel_early(&mut self, link: LinkId, call: CallId) {
-        if let Some(index) = self
-            .early
-            .requests
-            .iter()
-            .position(|(early, ..)| (early.link, early.call) == (link, call))
-        {
-            let (envelope, ..) = self.early.requests.remove(index);
+        if let Some(Kept { envelope, .. }) = self.early.requests.remove(&(link, call)) {
             self.early.cost -= envelope.cost;
             self.refuse(envelope, &Error::cancelled());
         }
@@ -102,7 +109,9 @@ impl Core {
     #[cold]
     pub(super) fn retry_early(&mut self, now: Time, work: &mut Vec<Work>) {
         (self.early.cost, self.early.is_worth_retrying) = (0, false);
-        for (envelope, header, payload) in std::mem::take(&mut self.early.requests) {
+        let mut requests: Vec<_> = std::mem::take(&mut self.early.requests).into_values().collect();
+        requests.sort_unstable_by_key(|kept| kept.number);
+        for Kept { envelope, header, payload, .. } in requests {
             self.route(envelope, header, &payload, Arguments::Copied(payload.clone()), now, work);
         }
     }

@@ -86,6 +86,8 @@ impl Core {
         }
         if reply.is_err() || !self.is_lease(id) {
             self.release_reply(id.index);
+        } else {
+            self.release_large_reply(id.index);
         }
         let reply = reply.map_err(|error| error.during("fetching the reply").ran(true));
         self.complete(id.index, reply.map(Encoded::whole));

@@ -3,14 +3,13 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use caloris_fabric::{self as fabric, Address, LinkId, PeerInfo, Time};
+use caloris_fabric::{self as fabric, LinkId, PeerInfo, Time};
+use slab::Slab;
 
 use super::requests::Served;
-use super::{Arrival, CallId, Core, Limits, OpId, Serial, Work};
-use crate::{Error, ErrorKind, PeerId, Result};
+use super::{Arrival, CallId, Core, Limits, OpId, Serial, Target, Work};
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub(super) struct LinkState {
@@ -21,6 +20,8 @@ pub(super) struct LinkState {
     pub is_suspect: bool,
     /// The cost of this side's calls that the peer is not done with.
     pub spent: usize,
+    /// The indices of those calls' operations.
+    pub sent: Slab<usize>,
     /// Calls that wait for the link to open, or for room, oldest first.
     pub queue: BTreeMap<Serial, OpId>,
 
@@ -37,47 +38,6 @@ pub(super) struct LinkState {
 impl LinkState {
     fn is_busy(&self) -> bool {
         self.peer.is_some() && (self.spent > 0 || !self.queue.is_empty() || !self.served.is_empty())
-    }
-}
-
-/// Whom a call is for.
-#[derive(Debug)]
-pub(crate) struct Target {
-    label: String,
-    /// Set if any link to that endpoint will do.
-    id: Option<PeerId>,
-    address: Option<Address>,
-    /// The link that was last used. It is only a hint.
-    link: AtomicU64,
-}
-
-impl Target {
-    pub fn at(address: &Address) -> Result<Self> {
-        let (label, address) = (address.to_string(), Some(address.resolve()?));
-        Ok(Self { label, id: None, address, link: AtomicU64::new(0) })
-    }
-
-    pub fn caller(peer: &PeerInfo, link: LinkId) -> Self {
-        let (label, address) = (peer.label.clone(), peer.address.clone());
-        Self { label, id: Some(peer.id), address, link: AtomicU64::new(link.to_bits()) }
-    }
-
-    pub fn owner(id: PeerId, address: Option<Address>) -> Self {
-        let label = address.as_ref().map_or_else(|| format!("engine {id:?}"), Address::to_string);
-        Self { label, id: Some(id), address, link: AtomicU64::new(0) }
-    }
-
-    pub fn identity(&self) -> (Option<&Address>, Option<PeerId>) {
-        (self.address.as_ref(), self.id.filter(|_| self.address.is_none()))
-    }
-
-    pub fn label(&self) -> &str {
-        &self.label
-    }
-
-    #[inline]
-    fn last_link(&self) -> LinkId {
-        LinkId::from_bits(self.link.load(Relaxed))
     }
 }
 
@@ -99,24 +59,27 @@ impl Core {
     #[cold]
     fn relink(&mut self, target: &Target, now: Time) -> Result<LinkId> {
         let standing = target.id.and_then(|id| self.endpoint.link_to(id, now));
-        let link = match (standing, &target.address) {
-            (Some(link), _) => link,
-            (None, Some(address)) => self.endpoint.connect(address, now)?,
+        let link = target.relink(|address| match (standing, address) {
+            (Some(link), _) => Ok(link),
+            (None, Some(address)) => Ok(self.endpoint.connect(address, now)?),
             (None, None) => {
-                return Err(Error::new(
-                    ErrorKind::PeerLost,
-                    "it is not connected, and does not listen",
-                ));
+                Err(Error::new(ErrorKind::PeerLost, "it is not connected, and does not listen"))
             }
-        };
+        })?;
         self.link_state(link);
-        target.link.store(link.to_bits(), Relaxed);
         Ok(link)
+    }
+
+    /// Whether a call would go over a link that is open, to a peer that is known to be there.
+    pub fn is_connected(&mut self, target: &Target, now: Time) -> bool {
+        let link = target.last_link();
+        self.endpoint.is_usable(link, now)
+            && self.links.get(link).is_some_and(|state| state.peer.is_some() && !state.is_suspect)
     }
 
     pub fn disconnect(&mut self, target: &Target, now: Time) {
         let is_last_usable = self.endpoint.is_usable(target.last_link(), now);
-        let dialled = || self.endpoint.link_at(target.address.as_ref()?);
+        let dialled = || self.endpoint.link_at(&target.address()?);
         if let Some(link) = is_last_usable.then(|| target.last_link()).or_else(dialled) {
             self.endpoint.close(
                 link,
@@ -195,7 +158,7 @@ impl Core {
         {
             self.stranded.push((address, std::mem::take(&mut state.queue)));
         }
-        self.fail_calls(link, &state, &why.clone().into());
+        self.fail_calls(&state, &why.clone().into());
         self.abandon_requests(&mut state);
         if let Some((peer, _)) = &state.peer
             && let Entry::Occupied(mut links) = self.links_per_peer.entry(peer.id)

@@ -58,6 +58,8 @@ pub(crate) enum Message<'a> {
         may_have_run: bool,
         text: &'a [u8],
     },
+    /// The caller has no more use for the reply: it has given the call up, or has pulled a large
+    /// reply that lends memory too.
     Cancel(CallId),
     /// The server has pulled the large arguments.
     Fetched(CallId),

@@ -14,6 +14,7 @@ mod operations;
 mod registry;
 mod replies;
 mod requests;
+mod target;
 
 use std::any::TypeId;
 use std::collections::{BTreeMap, VecDeque};
@@ -22,18 +23,18 @@ use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 use std::time::Duration;
 
-use caloris_fabric::__private::{ByLink, Deadlines};
+use caloris_fabric::__private::{ByLink, CatchDrop, Deadlines, catch_panic};
 use caloris_fabric::{
     self as fabric, Address, Endpoint, Event, Events, LinkId, Time, TransferId, Wait,
 };
 use slab::Slab;
 
 pub(crate) use self::calls::{Admission, NewCall};
-pub(crate) use self::links::Target;
 pub(crate) use self::message::{CallId, Limits, MAX_INLINE, Message, ReplyFlags, RequestHeader};
 pub(crate) use self::operations::{OpId, Serial};
 pub(crate) use self::replies::Response;
 pub(crate) use self::requests::{Arguments, Arrival, Envelope, Ticket};
+pub(crate) use self::target::Target;
 
 use self::budget::Budget;
 use self::early::Early;
@@ -76,6 +77,8 @@ pub(crate) struct Core {
 
     /// Requests that have a ticket and no response yet.
     serving: usize,
+    /// The calls without a ticket that were cancelled in this poll, and how much work it had then.
+    withdrawn: foldhash::HashMap<(LinkId, CallId), usize>,
     /// Work for the next step that did not arise in a poll.
     ready: Vec<Work>,
     /// Large values that wait for the budget before they are pulled.
@@ -115,11 +118,16 @@ impl Later {
     #[inline]
     pub fn run(&mut self) {
         if !self.garbage.is_empty() {
-            self.garbage.clear();
+            self.drop_garbage();
         }
         if !self.wakers.is_empty() {
-            self.wakers.drain(..).for_each(Waker::wake);
+            self.wakers.drain(..).for_each(|waker| drop(catch_panic("a waker", || waker.wake())));
         }
+    }
+
+    #[inline(never)]
+    fn drop_garbage(&mut self) {
+        self.garbage.drain(..).for_each(|thing| drop(CatchDrop::new(thing)));
     }
 
     fn discard(&mut self, thing: impl Send + 'static) {
@@ -160,6 +168,7 @@ impl Core {
             refilled: Vec::new(),
             stranded: Vec::new(),
             serving: 0,
+            withdrawn: Default::default(),
             ready: Vec::new(),
             unfetched_arguments: VecDeque::new(),
             unfetched_replies: VecDeque::new(),
@@ -175,6 +184,9 @@ impl Core {
             self.retry_early(now, work);
         }
         self.absorb(events, now, work);
+        if !self.withdrawn.is_empty() {
+            self.mark_withdrawn(work);
+        }
         if !self.stranded.is_empty() {
             self.redial(now);
         }
@@ -222,7 +234,7 @@ impl Core {
             Message::Request(header, payload) => {
                 self.admit(link, header, event, payload, now, work)
             }
-            Message::Cancel(call) => self.hear_cancel(link, call, work),
+            Message::Cancel(call) => self.hear_cancel(link, call, work.len()),
             Message::Release(call) => self.hear_release(link, call),
             Message::Reply(call, flags, payload) => self.hear_reply(link, call, flags, payload),
             Message::Fetched(call) => self.hear_fetched(link, call),
@@ -295,6 +307,11 @@ impl Core {
             && self.budget.replies == 0
             && !self.ops.iter().any(|(_, op)| op.holds_up_shutdown(mark))
             && self.endpoint.is_flushed()
+    }
+
+    /// Whether a one-way call that was made after `mark` has yet to run.
+    pub fn has_one_way_calls_since(&self, mark: Serial) -> bool {
+        self.ops.iter().any(|(_, op)| op.serial > mark && op.holds_up_shutdown(mark))
     }
 
     /// The mark that sets the operations begun so far apart from later ones.

@@ -11,8 +11,8 @@ use crate::{Error, ErrorKind, Provider, Result};
 #[derive(Default)]
 pub(crate) struct Registry {
     handlers: foldhash::HashMap<RpcId, Arc<Handler>>,
-    /// How many handlers each provider has.
-    providers: BTreeMap<Provider, usize>,
+    /// The names in each provider that has any, by their hashes.
+    providers: BTreeMap<Provider, BTreeMap<u64, Name>>,
 }
 
 impl Registry {
@@ -27,18 +27,22 @@ impl Registry {
             return Err(Error::new(ErrorKind::AlreadyRegistered, message));
         }
         self.handlers.insert(name.id, Arc::clone(handler));
-        *self.providers.entry(name.id.provider).or_default() += 1;
+        self.providers.entry(name.id.provider).or_default().insert(name.id.hash, name);
         Ok(())
     }
 
     pub fn remove(&mut self, name: Name) -> Option<Arc<Handler>> {
         self.handlers.get(&name.id).filter(|handler| handler.name.text == name.text)?;
-        let count = self.providers.get_mut(&name.id.provider)?;
-        *count -= 1;
-        if *count == 0 {
+        let names = self.providers.get_mut(&name.id.provider)?;
+        names.remove(&name.id.hash);
+        if names.is_empty() {
             self.providers.remove(&name.id.provider);
         }
         self.handlers.remove(&name.id)
+    }
+
+    pub fn names_in(&self, provider: Provider) -> Vec<Name> {
+        self.providers.get(&provider).into_iter().flat_map(BTreeMap::values).copied().collect()
     }
 
     pub fn all(&self) -> Vec<Arc<Handler>> {

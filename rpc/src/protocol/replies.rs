@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use caloris_fabric::LinkId;
 
+use super::requests::LargeReply;
 use super::{Arguments, Arrival, CallId, Core, Envelope, Message, Phase, ReplyFlags, Ticket, Work};
 use crate::{Error, ErrorKind};
 
@@ -60,8 +61,6 @@ impl Core {
         let state = self.links.get_mut(link)?;
         let served = state.served.remove(&call)?;
         state.served_cost -= served.cost;
-        state.large_replies -= served.large_reply;
-        self.budget.replies -= served.large_reply;
         Some(served.kept)
     }
 
@@ -73,34 +72,34 @@ impl Core {
     ) {
         let Envelope { link, call, .. } = envelope;
         let lends = !kept.is_empty() && !envelope.is_one_way;
-        let (bytes, large_reply) = match response {
-            Response::Value(bytes) => (bytes, 0),
+        let (bytes, mut large_reply) = match response {
+            Response::Value(bytes) => (bytes, None),
             Response::Large(descriptor, size, exposure) => {
-                kept.push(exposure);
-                (descriptor, size)
+                (descriptor, Some(LargeReply { size, exposure }))
             }
             Response::Failure(error) => {
                 self.later.garbage.append(&mut kept);
                 return self.send_failure(envelope, error);
             }
         };
+        let large_size = large_reply.as_ref().map_or(0, |reply| reply.size);
         // Holding requests cannot stop the handlers that were running already.
-        let (unsent, size) = (self.unsent(link), bytes.len() + large_reply);
-        if unsent > ALLOWANCE && !self.budget.admits_reply(size) {
-            self.later.garbage.append(&mut kept);
+        if self.unsent(link) > ALLOWANCE && !self.budget.admits_reply(bytes.len() + large_size) {
             let why = "the replies that wait for this caller fill the peer's `max_buffered_bytes`";
-            return self.send_failure(envelope, &Error::new(ErrorKind::Overloaded, why).ran(true));
+            self.send_failure(envelope, &Error::new(ErrorKind::Overloaded, why).ran(true));
+        } else {
+            let flags = ReplyFlags { is_large: large_reply.is_some(), lends };
+            if let Some(served) = flags.needs_release().then(|| self.enter(envelope)).flatten() {
+                (served.kept, served.large_reply) = (std::mem::take(&mut kept), large_reply.take());
+                self.links.get_mut(link).expect("the request was just entered").large_replies +=
+                    large_size;
+                self.budget.replies += large_size;
+                self.review_congestion(link);
+            }
+            self.send(link, Message::Reply(call, flags, bytes));
         }
-        let flags = ReplyFlags { is_large: large_reply > 0, lends };
-        if let Some(served) = flags.needs_release().then(|| self.enter(envelope)).flatten() {
-            (served.kept, served.large_reply) = (std::mem::take(&mut kept), large_reply);
-            self.links.get_mut(link).expect("the request was just entered").large_replies +=
-                large_reply;
-            self.budget.replies += large_reply;
-            self.review_congestion(link);
-        }
+        self.later.garbage.extend(large_reply.map(|reply| reply.exposure));
         self.later.garbage.append(&mut kept);
-        self.send(link, Message::Reply(call, flags, bytes));
     }
 
     fn send_failure(&mut self, envelope: Envelope, error: &Error) {
@@ -113,11 +112,23 @@ impl Core {
 
     pub(super) fn hear_release(&mut self, link: LinkId, call: CallId) -> Option<()> {
         self.links.get(link)?.served.get(&call).filter(|served| served.ticket.is_none())?;
+        self.free_large_reply(link, call);
         let kept = self.leave(link, call)?;
         self.later.garbage.extend(kept);
+        Some(())
+    }
+
+    /// The caller is done with the reply itself, so it no longer counts as unsent.
+    pub(super) fn free_large_reply(&mut self, link: LinkId, call: CallId) {
+        let Some(state) = self.links.get_mut(link) else { return };
+        let reply = state.served.get_mut(&call).and_then(|served| served.large_reply.take());
+        if let Some(LargeReply { size, exposure }) = reply {
+            state.large_replies -= size;
+            self.budget.replies -= size;
+            self.later.garbage.push(exposure);
+        }
         self.review_congestion(link);
         self.grant_budget();
-        Some(())
     }
 
     fn unsent(&self, link: LinkId) -> usize {

@@ -66,7 +66,13 @@ pub(super) struct Served {
     /// What was begun through the request, and is cancelled with it.
     pub children: Vec<OpId>,
     pub kept: Vec<Box<dyn Send>>,
-    pub large_reply: usize,
+    pub large_reply: Option<LargeReply>,
+}
+
+/// A reply that is exposed until its caller has pulled it.
+pub(super) struct LargeReply {
+    pub size: usize,
+    pub exposure: Box<dyn Send>,
 }
 
 impl Ticket {
@@ -173,8 +179,13 @@ impl Core {
         }
         let state = self.links.get_mut(link)?;
         state.served_cost += cost;
-        let served =
-            Served { cost, ticket: None, children: Vec::new(), kept: Vec::new(), large_reply: 0 };
+        let served = Served {
+            cost,
+            ticket: None,
+            children: Vec::new(),
+            kept: Vec::new(),
+            large_reply: None,
+        };
         Some(state.served.entry(call).or_insert(served))
     }
 
@@ -196,28 +207,39 @@ impl Core {
         self.served(parent).expect("it was just found").children = children;
     }
 
-    /// The request may have been answered meanwhile.
+    /// The request may have been answered meanwhile. `work_len` is how much work this poll has.
     pub(super) fn hear_cancel(
         &mut self,
         link: LinkId,
         call: CallId,
-        work: &mut [Work],
+        work_len: usize,
     ) -> Option<()> {
-        if let Some(served) = self.links.get_mut(link)?.served.get_mut(&call) {
-            let (ticket, children) = (served.ticket.clone(), std::mem::take(&mut served.children));
-            self.cancel(ticket.as_deref(), children);
-            return Some(());
-        }
-        self.cancel_early(link, call);
-        for work in work.iter_mut().rev() {
-            if let Work::Serve(Arrival { envelope, ticket: None, arguments, .. }) = work
-                && (envelope.link, envelope.call) == (link, call)
-            {
-                *arguments = Arguments::Withdrawn;
-                break;
+        match self.links.get_mut(link)?.served.get_mut(&call) {
+            Some(Served { ticket: None, .. }) => self.free_large_reply(link, call),
+            Some(served) => {
+                let (ticket, children) =
+                    (served.ticket.clone(), std::mem::take(&mut served.children));
+                self.cancel(ticket.as_deref(), children);
+            }
+            None => {
+                self.cancel_early(link, call);
+                self.withdrawn.extend((work_len > 0).then_some(((link, call), work_len)));
             }
         }
         Some(())
+    }
+
+    /// A request that came after the cancellation is a new call with the same number.
+    #[cold]
+    pub(super) fn mark_withdrawn(&mut self, work: &mut [Work]) {
+        let withdrawn = std::mem::take(&mut self.withdrawn);
+        for (position, work) in work.iter_mut().enumerate() {
+            if let Work::Serve(Arrival { envelope, ticket: None, arguments, .. }) = work
+                && withdrawn.get(&(envelope.link, envelope.call)).is_some_and(|len| position < *len)
+            {
+                *arguments = Arguments::Withdrawn;
+            }
+        }
     }
 
     fn cancel(&mut self, ticket: Option<&Ticket>, children: Vec<OpId>) {
@@ -235,6 +257,7 @@ impl Core {
             if let Some(ticket) = served.ticket.filter(|ticket| !ticket.envelope.is_one_way) {
                 self.cancel(Some(&ticket), served.children);
             }
+            self.later.garbage.extend(served.large_reply.map(|reply| reply.exposure));
             self.later.garbage.extend(served.kept);
         }
         self.budget.replies -= state.large_replies;

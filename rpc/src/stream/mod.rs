@@ -4,6 +4,7 @@
 //! at once lends a few buffers in turn instead: the holder asks for each with a built-in call,
 //! which also gives back the oldest one that it has.
 
+mod lender;
 mod owner;
 mod pipe;
 mod pull;
@@ -37,7 +38,7 @@ pub struct RemoteStream {
     address: String,
     stream: u64,
     buffers: u8,
-    /// How many nanoseconds the holder waits for a turn.
+    /// How many nanoseconds the holder waits for the owner to get on.
     patience: u64,
     /// For later versions.
     extra: Bytes,

@@ -5,9 +5,9 @@ use std::fmt;
 use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_channel::mpsc;
 use futures_util::Stream;
@@ -119,6 +119,9 @@ impl<'a> Streaming<'a> {
 
     /// Limits the time without progress, in place of the call's own timeout. The default is the
     /// engine's `call_timeout`.
+    ///
+    /// The reader or writer may pause for that long. But a handler whose pool has others waiting
+    /// gives the stream up after its `stall_timeout`, and on `ofi+` after its `silence_timeout`.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.timeout = timeout.into();
         self
@@ -153,7 +156,9 @@ impl<'a> Streaming<'a> {
                 .unwrap_or(u64::MAX),
             extra: Default::default(),
         };
-        let mut call = with(remote).timeout(None).into_future();
+        let call = with(remote).timeout(None);
+        call.resolve_if_unconnected();
+        let mut call = call.into_future();
         loop {
             let mut patience = self.engine.sleep(self.timeout.unwrap_or(Duration::MAX));
             let happened = poll_fn(|cx| {
@@ -175,7 +180,7 @@ impl<'a> Streaming<'a> {
                     .unwrap_or_else(|| Error::new(ErrorKind::TimedOut, stalled()));
                 Poll::Ready(Happened::Replied(Err(call.blame(why.ran(true)))))
             });
-            let happened = shared.wait(pin!(happened))?;
+            let happened = self.engine.block_on(happened)?;
             match happened {
                 Happened::Asked((returned, responder)) => {
                     responder.reply(&self.turn(returned).map_err(|why| call.blame(why.ran(true)))?)
@@ -195,7 +200,10 @@ impl<'a> Streaming<'a> {
         };
         let buffer = match returned {
             Some(len) if len <= self.buffer_len as u64 && lent > 0 => {
-                self.take_back(len as usize)?
+                match self.take_back(len as usize)? {
+                    whole if whole.len() == self.buffer_len => whole,
+                    _ => self.engine.buffer(self.buffer_len)?,
+                }
             }
             None if lent < self.buffers.into() => self.engine.buffer(self.buffer_len)?,
             _ => {
@@ -207,7 +215,8 @@ impl<'a> Streaming<'a> {
         };
         match &mut self.end {
             End::Source(reader, lent) => {
-                let filled = fill(reader, buffer)
+                // The holder sees progress only in whole buffers, so a slow reader's go out early.
+                let filled = fill(reader, buffer, self.timeout.map(|timeout| timeout / 10))
                     .map_err(|error| Error::from(error).during("reading the stream"))?;
                 Ok(lent.push_back_mut(self.engine.expose(filled)?).remote())
             }
@@ -241,10 +250,16 @@ fn write_failed(error: io::Error) -> Error {
     Error::from(error).during("writing the stream").ran(true)
 }
 
-/// The buffer comes back short only at the reader's end.
-fn fill(reader: &mut Option<Box<dyn Read + '_>>, mut buffer: Buffer) -> io::Result<Buffer> {
-    let mut len = 0;
-    while let Some(source) = reader.as_mut().filter(|_| len < buffer.len()) {
+/// The buffer comes back short at the reader's end or after `limit`, and empty only at the end.
+fn fill(
+    reader: &mut Option<Box<dyn Read + '_>>,
+    mut buffer: Buffer,
+    limit: Option<Duration>,
+) -> io::Result<Buffer> {
+    let (mut len, started) = (0, Instant::now());
+    while let Some(source) = reader.as_mut().filter(|_| len < buffer.len())
+        && (len == 0 || limit.is_none_or(|limit| started.elapsed() < limit))
+    {
         match source.read(&mut buffer[len..]) {
             Ok(0) => *reader = None,
             Ok(read) => len += read,

@@ -1,19 +1,17 @@
 //! What pulling and pushing in chunks share: the far side's memory, piece by piece.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
-use std::time::Duration;
 
-use caloris_fabric::PeerId;
-
+use super::Remote;
+use super::lender::{Lender, Watch};
 use super::sealed::Kind;
-use super::{Remote, TURN, Turn};
-use crate::protocol::{Target, Ticket};
+use crate::protocol::Ticket;
 use crate::{
-    BufferPool, Engine, Error, GetBuffer, Memory, Peer, PendingCall, PendingTransfer, RemoteBulk,
-    Result,
+    BufferPool, Engine, Error, GetBuffer, Memory, PendingTransfer, RemoteBulk, Result, Transfer,
 };
 
 const WINDOW: usize = 4;
@@ -29,14 +27,6 @@ pub(crate) struct Pipe {
     lender: Option<Lender>,
     /// After a failure there is a gap, so nothing more may succeed.
     failure: Option<Error>,
-}
-
-/// The owner of a stream, and the calls that ask it for pieces.
-struct Lender {
-    peer: Peer,
-    patience: Duration,
-    stream: u64,
-    turns: VecDeque<PendingCall<RemoteBulk>>,
 }
 
 /// A chunk on its way.
@@ -75,16 +65,7 @@ impl Pipe {
         match remote.kind() {
             Kind::Range(range) => pipe.piece = range.clone(),
             Kind::Stream(remote) => {
-                let peer = Peer::new(
-                    pipe.engine.clone(),
-                    Target::owner(
-                        PeerId::from_bits(remote.owner),
-                        caloris_fabric::Address::of_peer(&remote.address).ok(),
-                    ),
-                );
-                let patience = Duration::from_nanos(remote.patience);
-                pipe.lender =
-                    Some(Lender { peer, patience, stream: remote.stream, turns: VecDeque::new() });
+                pipe.lender = Some(Lender::new(&pipe.engine, remote));
                 (0..remote.buffers.max(1)).for_each(|_| pipe.turn(None));
             }
         }
@@ -93,10 +74,43 @@ impl Pipe {
 
     /// Asks the owner of a stream for another piece.
     pub(super) fn turn(&mut self, returned: Option<u64>) {
-        let Some(Lender { peer, patience, stream, turns }) = &mut self.lender else { return };
-        let call = peer.call(TURN, &Turn { stream: *stream, returned });
-        let call = if let Some(parent) = &self.parent { call.on_behalf_of(parent) } else { call };
-        turns.push_back(call.timeout(*patience).into_future());
+        self.lender.iter_mut().for_each(|lender| lender.turn(returned, self.parent.as_ref()));
+    }
+
+    /// Starts a transfer of a part that [`Pipe::take`] gave.
+    pub(super) fn start<'a, M: Memory>(&'a self, transfer: Transfer<'a, M>) -> PendingTransfer<M> {
+        transfer.on_behalf_of(self.parent.as_deref()).patient(self.lender.is_some()).into_future()
+    }
+
+    /// Waits for `poll`, but for the owner of a stream no longer than the stream's timeout.
+    async fn wait<T>(
+        &mut self,
+        has_flights: bool,
+        mut poll: impl FnMut(&mut Self, &mut Context<'_>) -> Poll<Result<T>>,
+    ) -> Result<T> {
+        let mut watch = Watch::default();
+        let outcome = poll_fn(|cx| match (poll(self, cx), &self.lender) {
+            (Poll::Pending, Some(lender)) => {
+                watch.poll(lender, has_flights.then_some(&self.pool), cx).map(Err)
+            }
+            (outcome, _) => outcome,
+        });
+        let outcome = outcome.await;
+        self.note(outcome)
+    }
+
+    /// Waits for [`Pipe::poll_room`]. Call it only with nothing in flight.
+    pub(super) async fn room(&mut self) -> Result<usize> {
+        self.wait(false, Self::poll_room).await
+    }
+
+    /// Waits for [`Pipe::poll_landing`].
+    pub(super) async fn landing<M: Memory>(
+        &mut self,
+        flights: &mut VecDeque<Flight<M>>,
+    ) -> Result<Option<M>> {
+        let landed = self.wait(true, |pipe, cx| pipe.poll_landing(flights, cx)).await;
+        landed.inspect_err(|_| flights.clear())
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -155,11 +169,18 @@ impl Pipe {
         if (1..self.piece.len()).contains(&self.taken) {
             self.turn(Some(self.taken));
         }
-        for turn in self.lender.take().into_iter().flat_map(|lender| lender.turns) {
-            let dealt_with = turn.await;
-            self.note(dealt_with)?;
-        }
-        Ok(())
+        self.wait(false, |pipe, cx| {
+            while let Some(turns) = pipe.lender.as_mut().map(|lender| &mut lender.turns)
+                && let Some(turn) = turns.front_mut()
+            {
+                let dealt_with = ready!(Pin::new(turn).poll(cx));
+                turns.pop_front();
+                dealt_with?;
+            }
+            pipe.lender = None;
+            Poll::Ready(Ok(()))
+        })
+        .await
     }
 
     /// Call it only with nothing in flight: users of one pool must not wait while they hold buffers.

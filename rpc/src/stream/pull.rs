@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::future::poll_fn;
 
 use super::pipe::{Flight, right_now};
 use super::{Pipe, Remote};
@@ -36,7 +35,7 @@ impl PullChunks {
     /// The next chunk, in order, or `None` after the last. Drop each one to return it to the pool.
     pub async fn next(&mut self) -> Result<Option<Buffer>> {
         if self.flights.is_empty() {
-            let len = match poll_fn(|cx| self.pipe.poll_room(cx)).await? {
+            let len = match self.pipe.room().await? {
                 0 => return self.pipe.hand_in().await.map(|()| None),
                 room => self.chunk_len(room),
             };
@@ -44,7 +43,7 @@ impl PullChunks {
             self.launch(buffer);
         }
         self.pull_ahead();
-        let chunk = poll_fn(|cx| self.pipe.poll_landing(&mut self.flights, cx)).await?;
+        let chunk = self.pipe.landing(&mut self.flights).await?;
         self.pull_ahead();
         Ok(chunk)
     }
@@ -64,12 +63,7 @@ impl PullChunks {
 
     fn launch(&mut self, buffer: Buffer) {
         let (part, ends_piece) = self.pipe.take(buffer.len());
-        let transfer = self
-            .pipe
-            .engine
-            .pull(&part, buffer)
-            .on_behalf_of(self.pipe.parent.as_deref())
-            .into_future();
+        let transfer = self.pipe.start(self.pipe.engine.pull(&part, buffer));
         self.flights.push_back(Flight { transfer, ends_piece });
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::future::poll_fn;
 
 use super::pipe::{Flight, right_now};
 use super::{Pipe, Remote};
@@ -56,11 +55,7 @@ impl PushChunks {
         while !rest.is_empty() {
             let len = self.room().await?.min(rest.len());
             let ((part, ends_piece), pipe) = (self.pipe.take(len), &self.pipe);
-            let transfer = pipe
-                .engine
-                .push(&part, rest.slice(0..len))
-                .on_behalf_of(pipe.parent.as_deref())
-                .into_future();
+            let transfer = pipe.start(pipe.engine.push(&part, rest.slice(0..len)));
             self.flights.push_back(Flight { transfer, ends_piece });
             rest = rest.slice(len..rest.len());
         }
@@ -77,7 +72,7 @@ impl PushChunks {
     }
 
     async fn land(&mut self) -> Result<()> {
-        poll_fn(|cx| self.pipe.poll_landing(&mut self.flights, cx)).await.map(drop)
+        self.pipe.landing(&mut self.flights).await.map(drop)
     }
 
     /// Waits for a place in the window and for bytes to push to, and returns how many there are.
@@ -93,7 +88,7 @@ impl PushChunks {
                 _ => self.land().await?,
             }
         }
-        match poll_fn(|cx| self.pipe.poll_room(cx)).await? {
+        match self.pipe.room().await? {
             0 => self.pipe.note(Err(Error::new(
                 ErrorKind::OutOfRange,
                 "push: the chunks reach past the end of the remote memory",

@@ -6,5 +6,6 @@ mod spawner;
 
 pub(crate) use self::fair_queue::Lane;
 pub use self::pool::ThreadPool;
+pub(crate) use self::pool::WorkerWait;
 pub use self::spawner::ThreadBody;
 pub(crate) use self::spawner::{Spawner, cpus_exist};

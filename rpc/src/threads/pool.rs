@@ -1,20 +1,30 @@
 //! A named pool of threads for work that blocks.
 
+use std::cell::RefCell;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 
+use caloris_fabric::__private::{CatchDrop, catch_panic};
+use caloris_fabric::Time;
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Spawner;
 use super::fair_queue::{FairQueue, Lane};
-use crate::engine::never_drive_on_this_thread;
+use crate::engine::{is_worker, never_drive_on_this_thread};
 use crate::protocol::Phase;
 use crate::{Engine, Error, ErrorKind, Result, ThreadPoolConfig, ThreadPoolStatistics};
 
 /// It is told whether it may run, or why not.
-type Job = Box<dyn FnOnce(Result<()>) + Send>;
+type Job = CatchDrop<Box<dyn FnOnce(Result<()>) + Send>>;
+
+const WARN_EVERY: Duration = Duration::from_secs(60);
+
+thread_local! {
+    /// The pool that this thread works for, unless it is counted as waiting.
+    static OWN_POOL: RefCell<Option<ThreadPool>> = const { RefCell::new(None) };
+}
 
 /// Threads for handlers that block. Its callers take turns, and it ends with its engine.
 ///
@@ -35,6 +45,9 @@ struct State {
     config: ThreadPoolConfig,
     threads: usize,
     busy: usize,
+    /// How many of the busy ones wait for calls.
+    waiting: usize,
+    next_warning: Time,
     done: u64,
     refused: u64,
 }
@@ -60,6 +73,8 @@ impl Engine {
             config,
             threads: 0,
             busy: 0,
+            waiting: 0,
+            next_warning: Time::ZERO,
             done: 0,
             refused: 0,
         });
@@ -100,6 +115,7 @@ impl ThreadPool {
     /// Lends this thread to the pool, and blocks until the pool or its engine has closed.
     pub fn work(&self) -> Result<()> {
         never_drive_on_this_thread(|| {
+            let outer = OWN_POOL.replace(Some(self.clone()));
             let mut state = self.0.state.lock();
             state.threads += 1;
             while let Some(queue) = &mut state.queue {
@@ -109,11 +125,12 @@ impl ThreadPool {
                 };
                 state.busy += 1;
                 MutexGuard::unlocked(&mut state, || {
-                    drop(catch_unwind(AssertUnwindSafe(|| job(Ok(())))))
+                    drop(catch_panic("a pool's job", || job.into_inner()(Ok(()))))
                 });
                 (state.busy, state.done) = (state.busy - 1, state.done + 1);
             }
             state.threads -= 1;
+            OWN_POOL.set(outer);
         })
     }
 
@@ -129,10 +146,7 @@ impl ThreadPool {
         let (sender, receiver) = oneshot::channel();
         self.submit(Lane::Local, move |admitted| {
             if !sender.is_canceled() {
-                let run = || {
-                    catch_unwind(AssertUnwindSafe(work))
-                        .map_err(|panic| Error::panicked("a pool's job", &*panic))
-                };
+                let run = || catch_panic("a pool's job", work).map_err(Error::panicked);
                 let _ = sender.send(admitted.and_then(|()| run()));
             }
         });
@@ -148,8 +162,8 @@ impl ThreadPool {
             .map_or(usize::MAX, |max| max.saturating_add(state.threads - state.busy));
         let (kind, why) = match &mut state.queue {
             Some(queue) if queue.len() < room => {
-                queue.push(lane, Box::new(job));
-                drop(state);
+                queue.push(lane, CatchDrop::new(Box::new(job)));
+                self.warn_if_stuck(state);
                 self.0.has_work.notify_one();
                 return;
             }
@@ -159,6 +173,24 @@ impl ThreadPool {
         state.refused += 1;
         drop(state);
         job(Err(Error::new(kind, format_args!("the pool `{}` {why}", self.name()))));
+    }
+
+    /// It may only be slow, so this can do no more than tell.
+    fn warn_if_stuck(&self, mut state: MutexGuard<'_, State>) {
+        let (threads, queued) = (state.threads, state.queue.as_ref().map_or(0, FairQueue::len));
+        if state.waiting < threads.max(1) || queued == 0 || Time::now() < state.next_warning {
+            return;
+        }
+        state.next_warning = Time::now() + WARN_EVERY;
+        drop(state);
+        tracing::warn!(
+            pool = self.name(),
+            threads,
+            queued,
+            "all of a pool's workers wait on calls while requests queue; if those calls need the \
+             queued requests, that is a deadlock until their deadline: await them in \
+             `handle_async`, or serve the two kinds of request on different pools"
+        );
     }
 
     /// Fails the jobs that wait, now and to come. Each thread returns after the job that it has.
@@ -178,6 +210,32 @@ impl ThreadPool {
         let State { ref queue, threads, busy, done, refused, .. } = *state;
         let queued = queue.as_ref().map_or(0, FairQueue::len);
         ThreadPoolStatistics { name: self.0.name.clone(), threads, busy, queued, done, refused }
+    }
+}
+
+/// While it lives, a pool's worker counts as waiting for a call. Other threads count nowhere.
+pub(crate) struct WorkerWait(ThreadPool);
+
+impl WorkerWait {
+    #[inline]
+    pub fn begin() -> Option<Self> {
+        if is_worker() { Self::count() } else { None }
+    }
+
+    #[cold]
+    fn count() -> Option<Self> {
+        let waiting = Self(OWN_POOL.take()?);
+        let mut state = waiting.0.0.state.lock();
+        state.waiting += 1;
+        waiting.0.warn_if_stuck(state);
+        Some(waiting)
+    }
+}
+
+impl Drop for WorkerWait {
+    fn drop(&mut self) {
+        self.0.0.state.lock().waiting -= 1;
+        OWN_POOL.set(Some(self.0.clone()));
     }
 }
 

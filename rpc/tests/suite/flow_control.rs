@@ -1,6 +1,6 @@
 //! Memory is bounded, nothing is dropped, and no peer holds up another.
 
-use caloris::{Bytes, Config, Engine, ErrorKind, Rpc};
+use caloris::{Bytes, Config, Engine, ErrorKind, RemoteBulk, Rpc};
 use futures::FutureExt;
 use futures::future::{join_all, try_join_all};
 
@@ -9,7 +9,8 @@ use crate::support::*;
 
 on_real_backends!(
     a_caller_that_reads_no_replies_stops_only_its_own_requests,
-    a_flood_at_a_pool_does_not_starve_a_quiet_caller
+    a_flood_at_a_pool_does_not_starve_a_quiet_caller,
+    a_descriptor_that_came_in_a_large_reply_holds_up_no_later_call,
 );
 
 const WINDOW: usize = 128 << 10;
@@ -171,4 +172,35 @@ fn replies_that_nobody_reads_share_one_budget() {
     assert!(
         (30 * MIB..=(30 + 3 * 9) * MIB).contains(&sim.server.statistics().usage.buffered_bytes)
     );
+}
+
+fn a_descriptor_that_came_in_a_large_reply_holds_up_no_later_call(backend: Backend) {
+    const LEND: Rpc<(), (Bytes, RemoteBulk)> = Rpc::new("lend");
+    let server = Server::new(&backend);
+    let lend = async |request: caloris::Request, ()| {
+        let exposed = request.engine().expose(noise(10_000))?;
+        let remote = exposed.remote();
+        request.keep(exposed);
+        Ok((noise(5_000_000).into(), remote))
+    };
+    server.handle_async(LEND, lend).unwrap();
+    let (engine, peer) = server.client();
+    let (bytes, remote) = peer.call(LEND, &()).wait().unwrap();
+    assert!(bytes == noise(5_000_000) && peer.call(ECHO, &1).wait().unwrap() == 1);
+    assert_eq!(server.statistics().usage.buffered_bytes, 0);
+    assert!(engine.pull(&remote, vec![0u8; 10_000]).wait().unwrap() == noise(10_000));
+    drop(remote);
+    drive_until(&engine, || server.statistics().usage.exposures == 0);
+}
+
+#[test]
+fn of_the_calls_that_are_dropped_before_the_server_looks_none_runs() {
+    const COUNT: Rpc<(), ()> = Rpc::new("count");
+    let (sim, ran) = (Sim::new(), Counter::default());
+    let count = ran.clone();
+    sim.server.handle(COUNT, move |()| count.bump()).unwrap();
+    let mut calls: Vec<_> = (0..100).map(|_| sim.peer.call(COUNT, &()).start().unwrap()).collect();
+    calls.truncate(10);
+    sim.finish(try_join_all(calls)).unwrap();
+    assert_eq!(ran.get(), 10);
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use caloris::{Bytes, Config, Engine, ErrorKind, Rpc};
+use futures::StreamExt;
+use futures::channel::oneshot;
 
 use crate::backends::Backend;
 use crate::support::*;
@@ -129,4 +131,77 @@ fn a_handler_that_awaits_the_shutdown_is_told_not_to() {
     let sim = Sim::new();
     sim.server.handle_async(STOP, async |request, ()| request.engine().shutdown().await).unwrap();
     fails(sim.finish(sim.peer.call(STOP, &())), ErrorKind::Handler, &["without waiting for it"]);
+}
+
+#[test]
+fn handlers_that_contend_for_a_lock_are_all_dropped() {
+    const CONTEND: Rpc<(), ()> = Rpc::new("contend");
+    without_deadlock(|| {
+        let (sim, lock) = (Sim::new(), Arc::new(futures::lock::Mutex::new(())));
+        let contested = Arc::clone(&lock);
+        let contend = async move |_, ()| {
+            let _guard = contested.lock().await;
+            std::future::pending().await
+        };
+        sim.server.handle_async(CONTEND, contend).unwrap();
+        let _calls = [(); 3].map(|()| sim.peer.call(CONTEND, &()).start().unwrap());
+        sim.settle();
+        sim.server.shutdown().wait().unwrap();
+        assert_eq!(Arc::strong_count(&lock), 1);
+    });
+}
+
+#[test]
+fn a_long_chain_of_tasks_that_wake_each_other_is_dropped_without_recursion() {
+    let (engine, state) = (Engine::new("sm").unwrap(), Arc::new(()));
+    let (_first, mut previous) = oneshot::channel::<()>();
+    for _ in 0..20_000 {
+        let (sender, next) = oneshot::channel();
+        let (receiver, held) = (std::mem::replace(&mut previous, next), Arc::clone(&state));
+        engine.spawn(async move { drop((receiver.await, sender, held)) });
+    }
+    settle(&[&engine]);
+    drop(engine);
+    assert_eq!(Arc::strong_count(&state), 1);
+}
+
+#[test]
+fn tasks_that_other_threads_poll_or_wake_during_the_close_are_dropped_too() {
+    for _ in 0..200 {
+        let (server, state) = (Server::serving(Engine::new("sm").unwrap()), Arc::new(()));
+        let (sender, receiver) = futures::channel::mpsc::unbounded::<()>();
+        let held = Arc::clone(&state);
+        server.spawn(async move { (receiver.collect::<()>().await, held).0 });
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while sender.unbounded_send(()).is_ok() {
+                    std::thread::yield_now()
+                }
+            });
+            drop(server);
+            assert_eq!(Arc::strong_count(&state), 1);
+        });
+    }
+}
+
+#[test]
+fn a_hook_gives_a_handler_that_still_waits_no_second_timeout_but_its_own_calls_arrive() {
+    const NOTE: Rpc<(), ()> = Rpc::new("note");
+    let (sim, notes) = (Sim::new(), Counter::default());
+    let (_gate, count) = (Gate::on(&sim.server), notes.clone());
+    sim.client.handle(NOTE, move |()| count.bump()).unwrap();
+    let _waiting = sim.peer.call(GATED, &1).timeout(None).start().unwrap();
+    sim.server.on_shutdown(async |engine| {
+        drop(engine.peer("sim://client").unwrap().notify(NOTE, &()).start().unwrap());
+    });
+    sim.settle();
+    sim.server.shutdown();
+    for span in [10_000, 1, 1] {
+        sim.network.advance(ms(span));
+        settle(&[&sim.server]);
+    }
+    assert!(!sim.server.is_closed(), "the hook's call has yet to run");
+    sim.settle();
+    sim.advance(ms(1));
+    assert!(sim.server.is_closed() && notes.get() == 1);
 }

@@ -1,9 +1,11 @@
 //! Any number of bytes through a few buffers.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
+use std::time::Duration;
 
 use caloris::{
-    BufferPool, Bytes, Engine, ErrorKind, Remote, RemoteBulk, RemoteStream, Request, Result, Rpc,
+    BufferPool, Bytes, Config, Engine, ErrorKind, Remote, RemoteBulk, RemoteStream, Request,
+    Result, Rpc,
 };
 use futures::FutureExt;
 
@@ -15,6 +17,7 @@ on_real_backends!(
     a_reader_and_a_writer_stream_with_progress,
     many_streams_share_a_pool_of_any_size,
     either_side_of_a_stream_can_fail,
+    a_reader_or_writer_may_pause_for_longer_than_a_transfer_may_stall,
 );
 
 const PULL: Rpc<RemoteBulk, Bytes> = Rpc::new("pull");
@@ -195,4 +198,92 @@ fn an_upload_that_is_under_way_outlasts_the_start_of_a_shutdown() {
     let upload = engine.upload(std::io::Read::take(std::io::repeat(7), 20 << 20));
     let upload = upload.on_progress(|_| drop(engine.shutdown()));
     assert_eq!(upload.call(|stream| peer.call(MEASURE, &stream)).unwrap(), 20 << 20);
+}
+
+/// Pauses before its nth use, for each n that `when` picks.
+struct Pausing<T> {
+    inner: T,
+    uses: usize,
+    when: fn(usize) -> bool,
+    pause: Duration,
+}
+
+impl<T> Pausing<T> {
+    fn new(inner: T, pause: Duration, when: fn(usize) -> bool) -> Self {
+        Self { inner, uses: 0, when, pause }
+    }
+
+    fn after_pause(&mut self) -> &mut T {
+        self.uses += 1;
+        if (self.when)(self.uses) {
+            std::thread::sleep(self.pause);
+        }
+        &mut self.inner
+    }
+}
+
+impl<T: Read> Read for Pausing<T> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let len = into.len().min(25_000);
+        self.after_pause().read(&mut into[..len])
+    }
+}
+
+impl<T: Write> Write for Pausing<T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.after_pause().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn a_reader_or_writer_may_pause_for_longer_than_a_transfer_may_stall(backend: Backend) {
+    let server = Server::with(&backend, Config::default().stall_timeout(ms(100)));
+    let (_pool, (engine, peer)) = (serve_chunks(&server, 8), server.client());
+    let (bytes, mut written) = (noise(300_000), Vec::new());
+    let reader = Pausing::new(&bytes[..], ms(400), |uses| uses == 3);
+    let upload = engine.upload(reader).buffers(4, 25_000);
+    assert!(upload.call(|stream| peer.call(UPLOAD, &stream)).unwrap() == bytes);
+    let writer = Pausing::new(&mut written, ms(400), |uses| uses == 2);
+    let download = engine.download(writer).buffers(4, 25_000);
+    download.call(|stream| peer.call(DOWNLOAD, &(stream, bytes.len()))).unwrap();
+    assert!(written == bytes);
+}
+
+#[test]
+fn pauses_that_add_up_to_more_than_the_timeout_do_not_end_a_stream() {
+    let server = Server::new(&Backend::real("tcp://127.0.0.1").unwrap());
+    let (_pool, (engine, peer)) = (serve_chunks(&server, 8), server.client());
+    let bytes = noise(400_000);
+    let upload = engine.upload(Pausing::new(&bytes[..], ms(200), |_| true)).timeout(ms(2000));
+    assert!(upload.call(|stream| peer.call(UPLOAD, &stream)).unwrap() == bytes);
+}
+
+#[test]
+fn a_paused_stream_ends_at_its_timeout_or_when_others_need_its_buffers() {
+    let config = Config::default().stall_timeout(ms(100));
+    let server = Server::with(&Backend::real("tcp://127.0.0.1").unwrap(), config);
+    let (pool, (engine, peer)) = (serve_chunks(&server, 1), server.client());
+    let free = || pool.statistics()[0].free;
+    let upload = |timeout, meanwhile: &dyn Fn()| {
+        struct Calling<'a>(Option<&'a dyn Fn()>);
+        impl Read for Calling<'_> {
+            fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+                self.0.take().inspect(|meanwhile| meanwhile());
+                Ok(0)
+            }
+        }
+        let reader = io::repeat(1).take(10_000).chain(Calling(Some(meanwhile)));
+        let upload = engine.upload(reader).buffers(2, 10_000).timeout(timeout);
+        upload.call(|stream| peer.call(UPLOAD, &stream))
+    };
+    let until_given_up = || [0, 1].into_iter().for_each(|count| eventually(|| free() == count));
+    fails(upload(Some(ms(1000)), &until_given_up), ErrorKind::Handler, &["no progress for 1s"]);
+    let get_the_buffer = || {
+        eventually(|| free() == 0);
+        pool.get(1).timeout(ms(60_000)).wait().unwrap();
+    };
+    fails(upload(None, &get_the_buffer), ErrorKind::Handler, &["others wait for the buffers"]);
 }

@@ -180,6 +180,15 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Runs `test` on another thread, so that a deadlock fails it instead of hanging the suite.
+pub fn without_deadlock(test: impl FnOnce() + Send + 'static) {
+    let (running, ended) = std::sync::mpsc::channel::<()>();
+    let thread = std::thread::spawn(move || (test(), running).0);
+    let outcome = ended.recv_timeout(Duration::from_secs(120));
+    assert_eq!(outcome, Err(std::sync::mpsc::RecvTimeoutError::Disconnected), "it hangs");
+    thread.join().unwrap();
+}
+
 /// The error, which must be of that kind and say all those things.
 #[track_caller]
 pub fn fails<T: Debug>(

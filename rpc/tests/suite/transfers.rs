@@ -234,3 +234,55 @@ fn small_calls_pass_a_long_transfer_on_its_connection() {
         );
     }
 }
+
+#[test]
+fn a_short_pull_that_fails_leaves_none_of_its_bytes() {
+    let sim = Sim::new();
+    let exposed = sim.server.expose(vec![7u8; 4096]).unwrap();
+    let remote = exposed.remote();
+    let pull = || sim.client.pull(&remote, vec![1u8; 4]).local_offset(1).len(2);
+    let late = sim.finish(pull().timeout(ms(0))).unwrap_err();
+    assert_eq!(late.error().kind(), ErrorKind::TimedOut);
+    for failed in [late, pull().start().unwrap().cancel()] {
+        assert_eq!(failed.into_memory().unwrap(), [1, 0, 0, 1]);
+    }
+    assert_eq!(sim.finish(pull()).unwrap(), [1, 7, 7, 1]);
+}
+
+#[test]
+fn two_threads_can_read_each_others_memory_on_the_simulated_network() {
+    without_deadlock(|| {
+        let (sim, mut weather) = (Sim::new(), caloris::sim::Weather::default());
+        weather.remote_reads = true;
+        sim.network.set_weather(weather);
+        // Each exposure is read by one thread's device while the other thread pushes to it.
+        let exposed = [&sim.server, &sim.client].map(|it| it.expose_mut(vec![7u8; 5000]).unwrap());
+        let finished = Counter::default();
+        std::thread::scope(|scope| {
+            for (engine, theirs) in [&sim.client, &sim.server].into_iter().zip(&exposed) {
+                let (remote, finished) = (theirs.remote(), &finished);
+                scope.spawn(move || {
+                    for _ in 0..3000 {
+                        let push = engine.push(&remote, vec![7u8; 5000]).start().unwrap();
+                        let pull = engine.pull(&remote, vec![0u8; 5000]).start().unwrap();
+                        while !(push.has_ended() && pull.has_ended()) {
+                            drive_or_yield(engine);
+                        }
+                        assert!(pull.wait().unwrap() == push.wait().unwrap());
+                    }
+                    finished.bump();
+                    while finished.get() < 2 {
+                        drive_or_yield(engine);
+                    }
+                });
+            }
+        });
+    });
+}
+
+/// A wait would move the virtual clock.
+fn drive_or_yield(engine: &Engine) {
+    if !engine.progress(ms(0)).unwrap() {
+        std::thread::yield_now();
+    }
+}
