@@ -42,7 +42,14 @@ pub enum Role {
     /// Prints how many exposures it could read by guessing, and how many arenas it was given.
     Snoop,
     Fork,
+    /// Listens, reads addresses from its input up to an empty line, and calls them all at once.
+    CallEveryone,
     CutTheLink,
+    VanishBeforeTheReply,
+    UseLinkLocalAddresses,
+    MoveTheServer,
+    /// Checks how much of its server's memory it maps, and that it lets go once that has ended.
+    WatchMappings,
     RunOutOfDescriptors,
     RunOutOfLockedMemory,
     RunOutOfAddressSpace,
@@ -52,6 +59,10 @@ pub enum Role {
 pub enum Handicap {
     AnotherUser,
     NoProcessReads,
+    /// Like Linux before 6.4, which does not hand out the auxiliary vector on request.
+    NoPrctl,
+    OpenFiles(u64),
+    FileSize(u64),
     SpareDescriptors(u64),
     SpareAddressSpace(u64),
 }

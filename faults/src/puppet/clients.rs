@@ -2,8 +2,10 @@
 
 use caloris::{Config, Engine, Peer, RemoteBulk};
 use caloris_faults::service::*;
-use caloris_faults::{connect, pattern};
+use caloris_faults::{connect, eventually, ms, pattern};
 use futures::future::join_all;
+
+use crate::handicaps::address_space;
 
 pub fn transfer(address: &str, config: Config, in_flight: usize) {
     let (engine, server) = connect(address, config);
@@ -71,6 +73,47 @@ pub fn check_transfers(engine: &Engine, server: &Peer) {
 pub fn move_both_ways(address: &str, config: Config) {
     let (engine, server) = connect(address, config);
     check_transfers(&engine, &server);
+}
+
+pub fn call_everyone(address: &str, config: Config) {
+    let engine = Engine::listen_with(address, config.progress_thread(true)).unwrap();
+    register(&engine).unwrap();
+    // So that a table and an arena are passed on each connection too.
+    let _exposed = engine.expose(engine.buffer(CHUNK).unwrap()).unwrap();
+    println!("{}", engine.address().unwrap());
+    let mut lines = std::io::stdin().lines().map(Result::unwrap);
+    let addresses = lines.by_ref().take_while(|line| !line.is_empty());
+    let peers: Vec<_> = addresses.map(|address| engine.peer(&address).unwrap()).collect();
+    let calls: Vec<_> = peers.iter().map(|peer| peer.call(ECHO, &1).into_future()).collect();
+    println!("called");
+    calls.into_iter().for_each(|call| assert_eq!(call.wait().unwrap(), 1));
+    println!("answered");
+    lines.for_each(drop);
+}
+
+pub fn watch_mappings(address: &str, config: Config) {
+    let (mut into, before) = (vec![0u8; CHUNK], address_space());
+    let (engine, server) = connect(address, config);
+    let remote = server.call(EXPOSE, &1).wait().unwrap();
+    assert!(address_space() < before + (4 << 20), "it maps what it has not read");
+    into = engine.pull(&remote, into).wait().unwrap();
+    assert!(into == pattern(1, CHUNK) && engine.statistics().traffic.read_bytes == CHUNK as u64);
+    let given = || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        maps.lines()
+            .filter(|line| line.contains(" r--s ") && line.contains("caloris-arena"))
+            .count()
+    };
+    let files = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let files = files.filter_map(|file| std::fs::read_link(file.path()).ok());
+    let held = files.filter(|file| file.to_string_lossy().contains("caloris-arena")).count();
+    assert_eq!(
+        (given(), held),
+        (2, 1),
+        "it maps a table and an arena, and holds only its own table"
+    );
+    println!("read");
+    eventually("the dead server's memory goes", || engine.progress(ms(1)).is_ok() && given() == 0);
 }
 
 pub fn be_refused(address: &str, config: Config) {

@@ -6,9 +6,12 @@ use caloris_faults::Handicap;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub fn before_starting(handicap: &Handicap) {
-    match handicap {
+    match *handicap {
         Handicap::AnotherUser => become_nobody(),
-        Handicap::NoProcessReads => forbid_process_reads(),
+        Handicap::NoProcessReads => forbid(libc::SYS_process_vm_readv, libc::EPERM),
+        Handicap::NoPrctl => forbid(libc::SYS_prctl, libc::EINVAL),
+        Handicap::OpenFiles(count) => limit(Resource::Nofile, Some(count)),
+        Handicap::FileSize(bytes) => limit(Resource::Fsize, Some(bytes)),
         _ => {}
     }
 }
@@ -21,12 +24,16 @@ pub fn after_starting(handicap: &Handicap) {
             limit(Resource::Nofile, free.last().map(|file| file.as_raw_fd() as u64));
         }
         Handicap::SpareAddressSpace(spare) => {
-            let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
-            let pages: u64 = sizes.split(' ').next().unwrap().parse().unwrap();
-            limit(Resource::As, Some(pages * rustix::param::page_size() as u64 + spare));
+            limit(Resource::As, Some(address_space() + spare));
         }
         _ => {}
     }
+}
+
+/// The bytes that this process has mapped.
+pub fn address_space() -> u64 {
+    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
+    sizes.split(' ').next().unwrap().parse::<u64>().unwrap() * rustix::param::page_size() as u64
 }
 
 /// `None` lifts the limit as far as it goes.
@@ -40,12 +47,12 @@ pub fn become_nobody() {
     assert_eq!(unsafe { libc::setuid(65534) }, 0);
 }
 
-fn forbid_process_reads() {
+fn forbid(call: libc::c_long, errno: libc::c_int) {
     let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_process_vm_readv as u32, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, call as u32, 1),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32, 0),
         step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };

@@ -3,6 +3,7 @@
 mod clients;
 mod fork;
 mod handicaps;
+mod networks;
 mod shortage;
 
 use caloris::Engine;
@@ -17,7 +18,8 @@ fn main() {
     let Script { role, address, config, handicaps } = serde_json::from_str(&script).unwrap();
     let address = address.as_str();
     handicaps.iter().for_each(handicaps::before_starting);
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
+    // It comes second, since changing the user clears it. A handicap may forbid it.
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     match role {
         Role::Serve => {
             let engine = Engine::listen_with(address, config).unwrap();
@@ -33,7 +35,12 @@ fn main() {
         Role::BeRefused => clients::be_refused(address, config),
         Role::Snoop => clients::snoop(address, config),
         Role::Fork => fork::run(address, config),
-        Role::CutTheLink => shortage::cut_the_link(address, config),
+        Role::CallEveryone => clients::call_everyone(address, config),
+        Role::WatchMappings => clients::watch_mappings(address, config),
+        Role::CutTheLink => networks::cut_the_link(address, config),
+        Role::VanishBeforeTheReply => networks::vanish_before_the_reply(address, &config),
+        Role::UseLinkLocalAddresses => networks::use_link_local_addresses(),
+        Role::MoveTheServer => networks::move_the_server(address, &config),
         Role::RunOutOfDescriptors => shortage::descriptors(address, config),
         Role::RunOutOfLockedMemory => shortage::locked_memory(address, config),
         Role::RunOutOfAddressSpace => shortage::address_space(address, config),

@@ -1,6 +1,6 @@
 //! Starting puppets, signalling them, and looking at them through `/proc`.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use caloris::{Config, Engine, Peer};
@@ -84,6 +84,10 @@ impl Puppet {
 
     pub fn line(&mut self) -> String {
         (&mut self.output).lines().next().expect("the puppet has failed").unwrap()
+    }
+
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.process.stdin.as_mut().unwrap(), "{line}").unwrap();
     }
 
     pub fn stop(&self) {
