@@ -2,6 +2,7 @@
 
 mod bulk_create;
 mod chart;
+mod growth;
 mod measure;
 mod process;
 mod report;

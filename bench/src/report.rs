@@ -79,7 +79,8 @@ impl Report {
         }
         let cells: Vec<_> =
             fields.iter().map(|(key, value)| format!("{:<20}  ", cell(key, value))).collect();
-        self.print(format!("{workload:<16}{:>8}   {}", size_text(size), cells.concat()).trim_end())
+        let size = if size == 0 { String::new() } else { size_text(size) };
+        self.print(format!("{workload:<16}{size:>8}   {}", cells.concat()).trim_end())
     }
 
     fn print(&self, line: &str) -> Result<()> {

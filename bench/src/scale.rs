@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use caloris::{Buffer, Bytes, Config, Engine, WaitStrategy};
 use rustix::process::{Resource, getrlimit};
 
+use crate::growth::Growth;
 use crate::measure::{Samples, timed};
 use crate::process::{Cpus, Helper, pin_to};
 use crate::report::{Report, Row};
@@ -52,6 +53,9 @@ pub struct Options {
     /// The most peers to connect [default: 10000, or 10 on libfabric]
     #[arg(long)]
     peers: Option<usize>,
+    /// The most buffers or segments in the workloads that are run at two sizes
+    #[arg(long, default_value_t = 100_000)]
+    items: usize,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
@@ -61,6 +65,9 @@ pub struct Options {
 pub struct CrowdOptions {
     address: String,
     engines: usize,
+    /// How many calls each makes after its first
+    #[arg(long, default_value_t = CALLS_PER_IDLE_PEER)]
+    calls: u64,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -71,7 +78,10 @@ pub fn run(options: &Options) -> Result<()> {
     let most = wanted.min(files.saturating_sub(100)).max(1);
     let mut peers = PEERS.map(|peers| peers.min(most)).to_vec();
     peers.dedup();
-    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + 12;
+    let peers_per_process = (files / 4).clamp(1, 1000);
+    let (transport, items) = (&options.transport, options.items);
+    let growth = Growth { transport, items, most_peers: most, peers_per_process };
+    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + growth.rows() + 12;
     let report = Report::new(&options.transport, options.json, rows);
 
     with_threads(options, most, &report)?;
@@ -91,7 +101,8 @@ pub fn run(options: &Options) -> Result<()> {
             after_silence(&options.pair(options.cpus, waiting)?.1)?.with("waiting", name(waiting)),
         )?;
     }
-    idle_peers(options, &peers, (files / 4).clamp(1, 1000), &report)
+    idle_peers(options, &peers, peers_per_process, &report)?;
+    growth.run(&report)
 }
 
 fn name(waiting: WaitStrategy) -> String {
@@ -282,7 +293,7 @@ pub fn crowd(options: &CrowdOptions) -> Result<()> {
     let join = |_| {
         let Client { engine, server, .. } =
             Client::connect(&options.address, Config::default(), Duration::ZERO)?;
-        for first in (0..CALLS_PER_IDLE_PEER).step_by(10) {
+        for first in (0..options.calls).step_by(10) {
             let calls: [_; 10] = engine.batch(|| {
                 std::array::from_fn(|at| server.call(ECHO, &(first + at as u64)).into_future())
             });

@@ -108,10 +108,18 @@ fn an_idle_server_does_not_run() {
 
 #[test]
 fn scale_reports_every_workload_and_chart_draws_them() {
-    let rows = rows(&["scale", "--time", "2ms", "--peers", "3"]);
+    let rows = rows(&["scale", "--time", "2ms", "--peers", "3", "--items", "2000"]);
     let idle: Vec<_> = rows.iter().filter(|row| row["workload"] == "idle_peers").collect();
     assert!(idle.iter().map(|row| &row["peers"]).eq([1, 3].iter()));
     assert!(idle.iter().all(|row| row["p50_us"].is_f64() && row["bytes_per_peer"].is_u64()));
+
+    for workload in ["holes", "live_exposures", "segments", "providers", "dying_peers"] {
+        let row = rows.iter().find(|row| row["workload"] == workload).expect(workload);
+        assert!(
+            row["count"].is_u64() && row["total_us"].is_f64() && row["growth"].is_f64(),
+            "{row}"
+        );
+    }
 
     let folder = tempfile::tempdir().unwrap();
     let results = folder.path().join("results");
