@@ -4,17 +4,18 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use caloris_bulk::__private::decode_with_lease;
 
+use crate::builtin::STREAM_TURN;
 use crate::bulk::Parcel;
 use crate::codec::{self, Encoded, Types};
-use crate::engine::{Operation, Shared, check_may_block};
+use crate::engine::{Operation, Shared, check_may_block, is_worker};
 use crate::protocol::{Admission, CallId, NewCall, OpId, RequestHeader, Ticket};
 use crate::rpc::Name;
-use crate::threads::WorkerWait;
+use crate::threads::begin_waiting_for_call;
 use crate::{EncodesAs, Error, Peer, Request, Result, Rpc, Value};
 
 /// A call that has not been sent. End it with [`wait`](Self::wait), `.await` or [`start`](Self::start).
@@ -222,25 +223,30 @@ impl<R: Value> IntoFuture for Call<'_, R> {
 
 impl<R: Value> PendingCall<R> {
     /// Blocks until the call ends, driving the engine unless another thread does.
+    ///
+    /// After a failure it also blocks to resolve the host name of a peer that is not connected.
     #[inline]
     pub fn wait(mut self) -> Result<R> {
         let reply = self.wait_on(&Arc::clone(self.operation.holder.shared()));
         // Starting a call never blocks, so this is where the next one gets a new address.
         if reply.is_err() && check_may_block().is_ok() {
-            self.operation.holder.0.resolve_if_unconnected();
+            self.peer().resolve_if_unconnected();
         }
         reply
     }
 
     #[inline]
     fn wait_on(&mut self, shared: &Arc<Shared>) -> Result<R> {
-        let _waiting = WorkerWait::begin();
         shared.wait(Pin::new(&mut *self)).unwrap_or_else(|error| Err(self.blame(error.ran(true))))
     }
 
     /// Whether waiting for it would return at once. It does not drive the engine.
     pub fn has_ended(&self) -> bool {
         self.operation.has_ended()
+    }
+
+    pub(crate) fn peer(&self) -> &Peer {
+        &self.operation.holder.0
     }
 
     /// Names this call in an error.
@@ -255,7 +261,14 @@ impl<R: Value> Future for PendingCall<R> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<R>> {
         let this = self.get_mut();
-        let reply = ready!(this.operation.poll(cx)).and_then(|reply| {
+        let Poll::Ready(reply) = this.operation.poll(cx) else {
+            // A stream's turns need no worker.
+            if is_worker() && this.name.text != STREAM_TURN {
+                begin_waiting_for_call();
+            }
+            return Poll::Pending;
+        };
+        let reply = reply.and_then(|reply| {
             let depth = this.operation.holder.shared().depth();
             let decode = || reply.as_input().decode(depth).map_err(|error| error.ran(true));
             match this.operation.take_lease(Callee::shared) {

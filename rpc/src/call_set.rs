@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use crate::call::Parked;
-use crate::{Call, Engine, PendingCall, Result, Value};
+use crate::{Call, Engine, Peer, PendingCall, Result, Value};
 
 /// Calls whose results are taken as they arrive. `K` tells them apart. Dropping it cancels them.
 ///
@@ -27,12 +27,13 @@ struct Keyed<K, R>(Option<K>, PendingCall<R>);
 impl<K, R> Unpin for Keyed<K, R> {}
 
 impl<K, R: Value> Future for Keyed<K, R> {
-    type Output = (K, Result<R>);
+    /// The peer comes with a failure.
+    type Output = (K, Result<R>, Option<Peer>);
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.1)
-            .poll(cx)
-            .map(|result| (self.0.take().expect("a call ends once"), result))
+        let result = ready!(Pin::new(&mut self.1).poll(cx));
+        let peer = result.is_err().then(|| self.1.peer().clone());
+        Poll::Ready((self.0.take().expect("a call ends once"), result, peer))
     }
 }
 
@@ -70,6 +71,10 @@ impl<K, R: Value> CallSet<K, R> {
 
     /// The next call to end, or `None` if none is left.
     pub async fn next(&mut self) -> Option<(K, Result<R>)> {
+        self.next_with_peer().await.map(|(key, result, _)| (key, result))
+    }
+
+    async fn next_with_peer(&mut self) -> Option<(K, Result<R>, Option<Peer>)> {
         self.engine.batch(|| {
             let room = (self.window - self.in_flight.len()).min(self.waiting.len());
             self.in_flight.extend(
@@ -79,9 +84,13 @@ impl<K, R: Value> CallSet<K, R> {
         poll_fn(|cx| self.in_flight.poll_next_unpin(cx)).await
     }
 
-    /// Like [`next`](Self::next), but it blocks as [`Call::wait`] does.
+    /// Like [`next`](Self::next), but it blocks as [`PendingCall::wait`] does.
     pub fn wait_next(&mut self) -> Result<Option<(K, Result<R>)>> {
-        self.engine.clone().block_on(self.next())
+        let ended = self.engine.clone().block_on(self.next_with_peer())?;
+        Ok(ended.map(|(key, result, peer)| {
+            peer.iter().for_each(Peer::resolve_if_unconnected);
+            (key, result)
+        }))
     }
 }
 

@@ -66,6 +66,14 @@ fn calls_are_traced_and_what_cannot_work_is_a_warning() {
     myself.call(PING, &1).wait().unwrap();
     engine.spawn(async { panic!("a task fails") });
     deadlock_a_pool(&engine, &myself);
+    let (roomy, engine) = (engine.thread_pool("roomy", 2).unwrap(), &engine);
+    let nap = |engine: Engine| {
+        roomy.run(move || engine.block_on(engine.sleep(Duration::from_millis(20))))
+    };
+    engine
+        .block_on(futures::future::try_join_all([(); 4].map(|()| nap(engine.clone()))))
+        .unwrap()
+        .unwrap();
     let mut log = vec![0; 1 << 16];
     let len = reader.read(&mut log).unwrap();
     let log = String::from_utf8_lossy(&log[..len]);

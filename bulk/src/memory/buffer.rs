@@ -76,9 +76,10 @@ impl Buffer {
 
     /// Takes over a vector of numbers without a copy.
     pub fn adopt_numbers<N: Number>(numbers: Vec<N>) -> Self {
-        Self::whole(Region::adopt(numbers, |numbers| {
-            bytemuck::cast_slice_mut::<N, u8>(numbers).into()
-        }))
+        let mut region =
+            Region::adopt(numbers, |numbers| bytemuck::cast_slice_mut::<N, u8>(numbers).into());
+        region.may_be_file = false;
+        Self::whole(region)
     }
 
     fn whole(region: Box<Region>) -> Self {

@@ -74,7 +74,7 @@ impl<'a> Piece<'a> {
 
     #[inline]
     fn of(region: Option<&'a Region>, bytes: NonNull<[u8]>) -> Self {
-        Self { bytes, region, may_be_file: region.is_none_or(Region::may_be_file) }
+        Self { bytes, region, may_be_file: region.is_none_or(|region| region.may_be_file) }
     }
 }
 

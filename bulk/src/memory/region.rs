@@ -25,6 +25,8 @@ pub(crate) struct Region {
     /// A pool's registration, which needs no cache.
     pub resident: Option<(PeerId, Arc<Registration>)>,
     pub bytes: NonNull<[u8]>,
+    /// Its type does not rule out that it is a mapped file.
+    pub(super) may_be_file: bool,
     backing: Backing,
 }
 
@@ -76,7 +78,9 @@ impl Region {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let identity =
             Identity { id: RegionId(NEXT.fetch_add(1, Relaxed)), caches: Mutex::default() };
-        Box::new(Self { identity, resident: None, bytes, backing })
+        let may_be_file =
+            matches!(&backing, Backing::Adopted(it) if it.kind != TypeId::of::<Vec<u8>>());
+        Box::new(Self { identity, resident: None, bytes, may_be_file, backing })
     }
 
     pub fn id(&self) -> RegionId {
@@ -102,11 +106,6 @@ impl Region {
 
     pub(super) fn was_adopted_from<T: 'static>(&self) -> bool {
         matches!(&self.backing, Backing::Adopted(owner) if owner.kind == TypeId::of::<T>())
-    }
-
-    #[inline]
-    pub(super) fn may_be_file(&self) -> bool {
-        matches!(self.backing, Backing::Adopted(_)) && !self.was_adopted_from::<Vec<u8>>()
     }
 
     pub(super) fn into_owner<T: 'static>(self) -> Option<T> {

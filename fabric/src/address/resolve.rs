@@ -16,6 +16,18 @@ impl Address {
         Ok(Self { host: self.host.clone(), routes })
     }
 
+    /// Like [`Address::resolve`], but while any route fails, those of an `earlier` answer stay.
+    #[doc(hidden)]
+    pub fn resolve_after(&self, earlier: &Self) -> Result<Self, Error> {
+        let mut is_whole = true;
+        let results = self.routes.iter().map(Route::resolve).inspect(|it| is_whole &= it.is_ok());
+        let mut routes = any_of(results)?;
+        for route in earlier.routes.iter().filter(|_| !is_whole) {
+            routes.extend((!routes.contains(route)).then(|| route.clone()));
+        }
+        Ok(Self { host: self.host.clone(), routes })
+    }
+
     /// Whether it has a name that may stand for other IP addresses later.
     #[doc(hidden)]
     pub fn has_host_name(&self) -> bool {

@@ -225,6 +225,12 @@ impl Endpoint {
         Ok(TransferId { link, serial })
     }
 
+    /// Whether the transfers on `link` have stalled, and only patient ones are left.
+    #[doc(hidden)]
+    pub fn has_stalled(&self, link: LinkId) -> bool {
+        self.link(link).is_some_and(Link::has_stalled)
+    }
+
     /// Gives a transfer up. No later poll reports it.
     pub fn cancel(&mut self, transfer: TransferId) {
         self.with_link(transfer.link, |link| link.cancel(transfer.serial));

@@ -26,6 +26,8 @@ pub(super) struct Flows {
     unsent_ends: VecDeque<Mark>,
     /// `None` while the user waits for nothing.
     last_progress: Option<Time>,
+    /// Only patient transfers are left after a stall, and nothing has moved since.
+    pub has_stalled: bool,
     last_report: Time,
 }
 
@@ -66,12 +68,14 @@ impl Flows {
     }
 
     pub fn progressed(&mut self, now: Time) {
-        self.last_progress = self.last_progress.map(|_| now);
+        if std::mem::take(&mut self.has_stalled) || self.last_progress.is_some() {
+            self.last_progress = Some(now);
+        }
     }
 
     fn rest_if_idle(&mut self) {
         if self.waiting.is_empty() && !self.running.iter().any(|flow| flow.is_wanted) {
-            self.last_progress = None;
+            (self.last_progress, self.has_stalled) = (None, false);
         }
     }
 
@@ -96,7 +100,8 @@ impl Flows {
         for (serial, _) in self.waiting.extract_if(.., |_, transfer| ends(transfer.is_patient)) {
             cx.report(serial, Err(error.clone()));
         }
-        self.last_progress = None;
+        (self.last_progress, self.has_stalled) = (None, true);
+        self.rest_if_idle();
     }
 
     pub fn start_waiting(

@@ -127,6 +127,10 @@ impl Link {
         !self.flows.is_empty()
     }
 
+    pub fn has_stalled(&self) -> bool {
+        self.flows.has_stalled
+    }
+
     pub fn watch_drain(&mut self) {
         self.drain_mark.get_or_insert(self.outbox.mark());
     }

@@ -124,8 +124,13 @@ pub fn move_the_server(address: &str, config: &Config) {
     let mut home = start_at(1);
     let (engine, peer) = connect(address, config.clone());
     let twin = engine.peer(address).unwrap();
-    let ways: [&dyn Fn(&Peer) -> bool; 3] = [
+    let ways: [&dyn Fn(&Peer) -> bool; 4] = [
         &|peer| peer.call(ECHO, &1).wait().is_ok(),
+        &|peer| {
+            let mut calls = engine.call_set(1);
+            (0..2).for_each(|key| calls.push(key, peer.call(ECHO, &1)));
+            std::iter::from_fn(|| calls.wait_next().unwrap()).any(|(_, reply)| reply.is_ok())
+        },
         &|peer| (0..2).any(|_| peer.call(ECHO, &1).start().is_ok_and(|call| call.wait().is_ok())),
         &|peer| {
             peer.resolve_again().is_ok() && engine.block_on(peer.call(ECHO, &1)).unwrap().is_ok()
@@ -139,6 +144,12 @@ pub fn move_the_server(address: &str, config: &Config) {
         });
         home = start_at(last);
         assert!(reaches(&peer), "at 127.0.1.{last}");
+    }
+    let beside = engine.peer(&format!("sm://nobody#{address}")).unwrap();
+    std::fs::write("/etc/hosts", "").unwrap();
+    assert!(peer.resolve_again().is_err() && beside.resolve_again().is_ok());
+    for kept in [&peer, &beside] {
+        assert_eq!(engine.block_on(kept.call(ECHO, &1)).unwrap().unwrap(), 1);
     }
     assert_eq!(peer, twin, "a peer can be the key of a map");
 }

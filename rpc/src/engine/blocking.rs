@@ -14,7 +14,7 @@ use super::seat::Role;
 use super::signal::Signal;
 use super::turn::{Batch, Driving, is_worker};
 use super::{Engine, Shared};
-use crate::threads::WorkerWait;
+use crate::threads::end_waiting_for_call;
 use crate::{Error, ErrorKind, Result, WaitStrategy};
 
 impl Engine {
@@ -62,7 +62,6 @@ impl Engine {
     /// The calls that one poll of the future starts are sent together. Fails as
     /// [`ErrorKind::WouldDeadlock`] on a thread that is driving an engine already.
     pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
-        let _waiting = WorkerWait::begin();
         self.shared.wait(pin!(future.into_future()))
     }
 
@@ -139,9 +138,7 @@ impl Shared {
         match wanted {
             _ if is_worker() || self.has_progress_thread() => Role::Bystander,
             #[cfg(feature = "tokio")]
-            Role::Waiter if self.has_met_tokio.load(Relaxed) && super::tokio::is_in_runtime() => {
-                Role::InRuntime
-            }
+            Role::Waiter if self.tokio_thread.may_depend_on_caller() => Role::InRuntime,
             _ => wanted,
         }
     }
@@ -162,6 +159,9 @@ impl Shared {
                 if let Poll::Ready(output) =
                     future.as_mut().poll(&mut Context::from_waker(signal.waker()))
                 {
+                    if role == Role::Bystander {
+                        end_waiting_for_call();
+                    }
                     return output;
                 }
                 drop(batch);

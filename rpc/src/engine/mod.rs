@@ -139,7 +139,7 @@ impl Engine {
     /// Writes the address to a file, so that a reader finds all of it or no file. Blocks.
     ///
     /// [`Engine::peer`] takes the file's text as it is. The file stays when the engine ends. A
-    /// symbolic link is followed, and a pipe or a device is simply written to.
+    /// symbolic link is followed, and a pipe, a device or `/dev/stdout` gets one more line.
     pub fn publish_address(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, address) = (path.as_ref(), self.address());
         let address = address

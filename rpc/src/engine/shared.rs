@@ -34,7 +34,7 @@ pub(crate) struct Shared {
     pub(super) is_ready: AtomicBool,
     pub(super) has_progress_thread: AtomicBool,
     #[cfg(feature = "tokio")]
-    pub(super) has_met_tokio: AtomicBool,
+    pub(super) tokio_thread: super::tokio::RuntimeThread,
     congested: Arc<AtomicUsize>,
     state: Mutex<State>,
 }
@@ -71,7 +71,7 @@ impl Shared {
             is_ready: AtomicBool::new(false),
             has_progress_thread: AtomicBool::new(false),
             #[cfg(feature = "tokio")]
-            has_met_tokio: AtomicBool::new(false),
+            tokio_thread: Default::default(),
             congested: Arc::clone(&core.congested),
             state: Mutex::new(State { core, seat: Seat::new(Kit::new(config.wait_strategy)) }),
             config,

@@ -1,7 +1,7 @@
 //! Driving an engine from a tokio runtime.
 
-use std::cell::Cell;
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -12,14 +12,22 @@ use tokio::io::unix::AsyncFd;
 use super::shared::State;
 use crate::{Engine, Result};
 
-thread_local! {
-    /// A runtime on this thread stands still between its calls of `block_on`.
-    static HAS_SERVED: Cell<bool> = const { Cell::new(false) };
-}
+/// The thread that last polled the serving future, or 0.
+#[derive(Default)]
+pub(super) struct RuntimeThread(AtomicUsize);
 
-/// Whether a runtime may depend on this thread.
-pub(super) fn is_in_runtime() -> bool {
-    HAS_SERVED.get() || tokio::runtime::Handle::try_current().is_ok()
+impl RuntimeThread {
+    fn caller() -> usize {
+        thread_local!(static MARK: u8 = const { 0 });
+        MARK.with(|mark| std::ptr::from_ref(mark).addr())
+    }
+
+    /// A runtime of one thread has no context, and stands still, between its calls of `block_on`.
+    #[inline]
+    pub fn may_depend_on_caller(&self) -> bool {
+        let last = self.0.load(Relaxed);
+        last != 0 && (last == Self::caller() || tokio::runtime::Handle::try_current().is_ok())
+    }
 }
 
 /// While it lives, threads outside the runtime do not drive the engine.
@@ -27,7 +35,6 @@ struct Serving<'a>(&'a Engine);
 
 impl<'a> Serving<'a> {
     fn begin(engine: &'a Engine) -> Self {
-        engine.shared.has_met_tokio.store(true, Relaxed);
         let serving = Self(engine);
         serving.count(1);
         serving
@@ -75,7 +82,7 @@ impl Engine {
         let is_readable =
             || poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
         loop {
-            HAS_SERVED.set(true);
+            self.shared.tokio_thread.0.store(RuntimeThread::caller(), Relaxed);
             self.progress(Duration::ZERO)?;
             let (sleep, _asleep) = (self.prepare_wait(), Asleep(self));
             if self.is_closed() {

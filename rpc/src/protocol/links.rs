@@ -77,6 +77,12 @@ impl Core {
             && self.links.get(link).is_some_and(|state| state.peer.is_some() && !state.is_suspect)
     }
 
+    /// Whether patient transfers with the peer are outlasting a stall.
+    pub fn has_stalled(&mut self, target: &Target, now: Time) -> bool {
+        let link = target.id.and_then(|id| self.endpoint.link_to(id, now));
+        link.is_some_and(|link| self.endpoint.has_stalled(link))
+    }
+
     pub fn disconnect(&mut self, target: &Target, now: Time) {
         let is_last_usable = self.endpoint.is_usable(target.last_link(), now);
         let dialled = || self.endpoint.link_at(&target.address()?);

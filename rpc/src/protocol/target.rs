@@ -84,7 +84,8 @@ impl Target {
     /// Blocks in the resolver, so the engine's lock must not be held.
     pub fn resolve_again(&self, now: Time) -> Result<()> {
         let Some(named) = &self.named else { return Ok(()) };
-        let (address, mut latest) = (named.typed.resolve()?, named.latest.lock());
+        let earlier = named.latest.lock().address.clone();
+        let (address, mut latest) = (named.typed.resolve_after(&earlier)?, named.latest.lock());
         if address != latest.address {
             self.link.store(0, Relaxed);
         }

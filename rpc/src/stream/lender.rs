@@ -53,7 +53,7 @@ impl Lender {
 
 impl Watch {
     /// Ready when the wait has to fail. If the waiter has buffers `of_pool` in flight, that is
-    /// already after `stall_timeout` while others wait for them.
+    /// already when no byte has moved for `stall_timeout` while others wait for them.
     pub fn poll(
         &mut self,
         lender: &Lender,
@@ -77,7 +77,9 @@ impl Watch {
             let is_wanted = |pool: &BufferPool| pool.statistics().iter().any(|it| it.waiting > 0);
             let why = if waited >= lender.timeout {
                 format!("{:?}", lender.timeout)
-            } else if waited >= stall_timeout && of_pool.is_some_and(is_wanted) {
+            } else if of_pool.is_some_and(is_wanted)
+                && engine.shared.lock().has_stalled(&lender.peer.0.target, now)
+            {
                 format!("{stall_timeout:?}, while others wait for the buffers that it holds")
             } else {
                 let span = (lender.timeout.min(stall_timeout) / 4).max(SHORTEST_TICK);

@@ -5,7 +5,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -180,7 +180,7 @@ impl<'a> Streaming<'a> {
                     .unwrap_or_else(|| Error::new(ErrorKind::TimedOut, stalled()));
                 Poll::Ready(Happened::Replied(Err(call.blame(why.ran(true)))))
             });
-            let happened = self.engine.block_on(happened)?;
+            let happened = shared.wait(pin!(happened))?;
             match happened {
                 Happened::Asked((returned, responder)) => {
                     responder.reply(&self.turn(returned).map_err(|why| call.blame(why.ran(true)))?)

@@ -124,16 +124,21 @@ impl Pipe {
     /// How many bytes the current piece has left. Zero is the end, or else every piece is in flight.
     pub(super) fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<usize>> {
         self.check()?;
-        let is_used_up = self.taken == self.piece.len();
-        if let Some(turns) =
-            self.lender.as_mut().map(|lender| &mut lender.turns).filter(|_| is_used_up)
-            && let Some(turn) = turns.front_mut()
+        if self.taken == self.piece.len()
+            && let Some(piece) = ready!(self.poll_turn(cx))?
         {
-            let piece = ready!(Pin::new(turn).poll(cx));
-            turns.pop_front();
-            (self.piece, self.taken) = (self.note(piece)?, 0);
+            (self.piece, self.taken) = (piece, 0);
         }
         Poll::Ready(Ok((self.piece.len() - self.taken) as usize))
+    }
+
+    /// The answer to the oldest turn, or `None` if none is outstanding.
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<RemoteBulk>>> {
+        let Some(Lender { turns, .. }) = &mut self.lender else { return Poll::Ready(Ok(None)) };
+        let Some(turn) = turns.front_mut() else { return Poll::Ready(Ok(None)) };
+        let piece = ready!(Pin::new(turn).poll(cx));
+        turns.pop_front();
+        Poll::Ready(self.note(piece).map(Some))
     }
 
     /// The next `len` bytes of the current piece, and the piece's length if they are its last.
@@ -169,18 +174,10 @@ impl Pipe {
         if (1..self.piece.len()).contains(&self.taken) {
             self.turn(Some(self.taken));
         }
-        self.wait(false, |pipe, cx| {
-            while let Some(turns) = pipe.lender.as_mut().map(|lender| &mut lender.turns)
-                && let Some(turn) = turns.front_mut()
-            {
-                let dealt_with = ready!(Pin::new(turn).poll(cx));
-                turns.pop_front();
-                dealt_with?;
-            }
-            pipe.lender = None;
-            Poll::Ready(Ok(()))
-        })
-        .await
+        // Each turn is progress, and so has a wait of its own.
+        while self.wait(false, Self::poll_turn).await?.is_some() {}
+        self.lender = None;
+        Ok(())
     }
 
     /// Call it only with nothing in flight: users of one pool must not wait while they hold buffers.

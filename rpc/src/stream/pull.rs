@@ -33,6 +33,8 @@ impl PullChunks {
     }
 
     /// The next chunk, in order, or `None` after the last. Drop each one to return it to the pool.
+    ///
+    /// Any chunk of a stream may be short, since a slow reader's bytes are sent as they come.
     pub async fn next(&mut self) -> Result<Option<Buffer>> {
         if self.flights.is_empty() {
             let len = match self.pipe.room().await? {

@@ -6,6 +6,6 @@ mod spawner;
 
 pub(crate) use self::fair_queue::Lane;
 pub use self::pool::ThreadPool;
-pub(crate) use self::pool::WorkerWait;
+pub(crate) use self::pool::{begin_waiting_for_call, end_waiting_for_call};
 pub use self::spawner::ThreadBody;
 pub(crate) use self::spawner::{Spawner, cpus_exist};

@@ -1,6 +1,6 @@
 //! A named pool of threads for work that blocks.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Spawner;
 use super::fair_queue::{FairQueue, Lane};
-use crate::engine::{is_worker, never_drive_on_this_thread};
+use crate::engine::never_drive_on_this_thread;
 use crate::protocol::Phase;
 use crate::{Engine, Error, ErrorKind, Result, ThreadPoolConfig, ThreadPoolStatistics};
 
@@ -22,8 +22,9 @@ type Job = CatchDrop<Box<dyn FnOnce(Result<()>) + Send>>;
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 thread_local! {
-    /// The pool that this thread works for, unless it is counted as waiting.
+    /// The pool that this thread works for, and whether it counts among that pool's `waiting`.
     static OWN_POOL: RefCell<Option<ThreadPool>> = const { RefCell::new(None) };
+    static IS_WAITING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Threads for handlers that block. Its callers take turns, and it ends with its engine.
@@ -115,6 +116,7 @@ impl ThreadPool {
     /// Lends this thread to the pool, and blocks until the pool or its engine has closed.
     pub fn work(&self) -> Result<()> {
         never_drive_on_this_thread(|| {
+            end_waiting_for_call();
             let outer = OWN_POOL.replace(Some(self.clone()));
             let mut state = self.0.state.lock();
             state.threads += 1;
@@ -125,7 +127,8 @@ impl ThreadPool {
                 };
                 state.busy += 1;
                 MutexGuard::unlocked(&mut state, || {
-                    drop(catch_panic("a pool's job", || job.into_inner()(Ok(()))))
+                    let _ = catch_panic("a pool's job", || job.into_inner()(Ok(())));
+                    end_waiting_for_call();
                 });
                 (state.busy, state.done) = (state.busy - 1, state.done + 1);
             }
@@ -213,29 +216,19 @@ impl ThreadPool {
     }
 }
 
-/// While it lives, a pool's worker counts as waiting for a call. Other threads count nowhere.
-pub(crate) struct WorkerWait(ThreadPool);
-
-impl WorkerWait {
-    #[inline]
-    pub fn begin() -> Option<Self> {
-        if is_worker() { Self::count() } else { None }
-    }
-
-    #[cold]
-    fn count() -> Option<Self> {
-        let waiting = Self(OWN_POOL.take()?);
-        let mut state = waiting.0.0.state.lock();
+/// Counts this thread, if it is a worker, as waiting for a call until its wait or its job ends.
+#[cold]
+pub(crate) fn begin_waiting_for_call() {
+    if let Some(pool) = OWN_POOL.with_borrow(Clone::clone).filter(|_| !IS_WAITING.replace(true)) {
+        let mut state = pool.0.state.lock();
         state.waiting += 1;
-        waiting.0.warn_if_stuck(state);
-        Some(waiting)
+        pool.warn_if_stuck(state);
     }
 }
 
-impl Drop for WorkerWait {
-    fn drop(&mut self) {
-        self.0.0.state.lock().waiting -= 1;
-        OWN_POOL.set(Some(self.0.clone()));
+pub(crate) fn end_waiting_for_call() {
+    if IS_WAITING.replace(false) {
+        OWN_POOL.with_borrow(|pool| pool.iter().for_each(|pool| pool.0.state.lock().waiting -= 1));
     }
 }
 

@@ -76,7 +76,9 @@ fn both_sides_outlive_the_owners_of_large_values() {
     let (count, replies) = (dropped.clone(), Counter::default());
     let swap = move |_| {
         replies.bump();
-        (0..=replies.get()).map(|_| Bomb::bytes(&count)).collect()
+        // The second reply is too large, and so is dropped whole, as one value of the user's.
+        let second = if replies.get() == 1 { Bomb::bytes(&count) } else { noise(200_000).into() };
+        vec![Bomb::bytes(&count), second]
     };
     server.handle(SWAP, swap).unwrap();
     let (_engine, peer) = server.client();
@@ -85,7 +87,7 @@ fn both_sides_outlive_the_owners_of_large_values() {
     eventually(|| dropped.get() == 4);
     assert!(peer.call(SWAP, &(Bytes::new(), Bytes::new())).wait().unwrap_err().may_have_run());
     assert_eq!(peer.call(ECHO, &1).wait().unwrap(), 1);
-    eventually(|| dropped.get() == 7);
+    eventually(|| dropped.get() == 5);
 }
 
 #[test]

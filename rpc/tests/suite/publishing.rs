@@ -1,6 +1,6 @@
 //! The file through which a server tells its address.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
@@ -25,4 +25,14 @@ fn an_address_is_published_through_links_and_into_pipes() {
     let (reader, writer) = std::io::pipe().unwrap();
     engine.publish_address(format!("/dev/fd/{}", writer.as_raw_fd())).unwrap();
     assert_eq!(BufReader::new(reader).lines().next().unwrap().unwrap(), line.trim());
+}
+
+#[test]
+fn a_log_behind_a_descriptor_is_added_to_and_not_replaced() {
+    let (mut log, engine) =
+        (tempfile::NamedTempFile::new().unwrap(), Engine::listen("sm").unwrap());
+    writeln!(log, "earlier").unwrap();
+    engine.publish_address(format!("/dev/fd/{}", log.as_raw_fd())).unwrap();
+    let expected = format!("earlier\n{}\n", engine.address().unwrap());
+    assert_eq!(std::fs::read_to_string(log.path()).unwrap(), expected);
 }

@@ -259,6 +259,12 @@ fn pauses_that_add_up_to_more_than_the_timeout_do_not_end_a_stream() {
     let bytes = noise(400_000);
     let upload = engine.upload(Pausing::new(&bytes[..], ms(200), |_| true)).timeout(ms(2000));
     assert!(upload.call(|stream| peer.call(UPLOAD, &stream)).unwrap() == bytes);
+    // All eight buffers are pushed at once, and written after the handler has finished.
+    let mut written = Vec::new();
+    let download = engine.download(Pausing::new(&mut written, ms(400), |_| true));
+    let download = download.buffers(8, 50_000).timeout(ms(2000));
+    download.call(|stream| peer.call(DOWNLOAD, &(stream, bytes.len()))).unwrap();
+    assert!(written == bytes);
 }
 
 #[test]
