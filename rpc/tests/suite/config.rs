@@ -1,5 +1,7 @@
 //! Settings as JSON, and Margo's converted.
 
+use std::collections::BTreeSet;
+
 use caloris::{Config, Engine, ErrorKind, ThreadPoolConfig, WaitStrategy};
 use serde_json::{Value, json};
 
@@ -156,8 +158,10 @@ fn converts(mut margo: Value, xstreams: &[Value], expected: Value, left_out: &[&
     margo["argobots"] =
         json!({ "pools": [{ "name": "a" }, { "name": "b" }], "xstreams": xstreams });
     let (changed, listed) = converted(margo);
-    let listed: Vec<_> = listed.iter().map(|key| key.trim_start_matches("argobots.")).collect();
-    assert_eq!((changed, &listed[..]), (expected, left_out));
+    // The order of an object's keys depends on which features of serde_json a build has.
+    let listed: BTreeSet<_> =
+        listed.iter().map(|key| key.trim_start_matches("argobots.")).collect();
+    assert_eq!((changed, listed), (expected, left_out.iter().copied().collect()));
 }
 
 fn serving(pools: &[&str]) -> Value {
