@@ -107,13 +107,13 @@ impl Domain {
                 table.own(piece.slot).0.describe(self.segment(&piece.span, next));
             }
         }
-        let (notice, state) = table.own(head);
+        let (public, state) = table.own(head);
         let mut state = state.lock();
         *state = State { access, len, pieces, may_be_held, ..State::default() };
         // Checked under the slot's lock, so that `revoke_all` cannot miss the exposure.
         if !self.inner.is_closed.load(SeqCst) {
             state.generation = generation;
-            notice.publish(generation, access, len);
+            public.publish(generation, access, len);
         }
         Ok(Exposure { domain: self.clone(), key: Key { slot: head, generation }, len })
     }
@@ -140,10 +140,10 @@ impl Domain {
     /// Revokes every exposure, now and to come.
     pub(crate) fn revoke_all(&self) {
         self.inner.is_closed.store(true, SeqCst);
-        for (notice, state) in (0..).map_while(|slot| self.inner.table.get(SlotIndex(slot))) {
+        for (public, state) in (0..).map_while(|slot| self.inner.table.get(SlotIndex(slot))) {
             let mut state = state.lock();
             state.generation = 0;
-            notice.withdraw();
+            public.withdraw();
         }
     }
 }
@@ -187,11 +187,11 @@ impl Exposure {
 
     #[inline]
     fn withdraw(&self) -> MutexGuard<'_, State> {
-        let (notice, state) = self.domain.inner.table.own(self.key.slot);
+        let (public, state) = self.domain.inner.table.own(self.key.slot);
         let mut state = state.lock();
         // A forked child lacks the public half of the table.
         if std::mem::take(&mut state.generation) != 0 && !self.domain.has_forked() {
-            notice.withdraw();
+            public.withdraw();
         }
         state
     }

@@ -19,7 +19,7 @@ pub(crate) use domain::{Share, ShareKind};
 pub use exposure::{Exposure, Writes};
 pub(crate) use locked::{Hold, Intent, Locked};
 pub use registration::Registration;
-pub(crate) use slot::{Notice, Segment, SlotCopy, SlotIndex};
+pub(crate) use slot::{PublicSlot, Segment, SlotCopy, SlotIndex};
 
 /// The name of an exposure, as peers know it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -47,7 +47,7 @@ pub(crate) struct Segment {
 
 /// A slot's eight public words.
 #[derive(Clone, Copy)]
-pub(crate) struct Notice<'a>(&'a [AtomicU64; 8]);
+pub(crate) struct PublicSlot<'a>(&'a [AtomicU64; 8]);
 
 const GENERATION: usize = 0;
 const READABLE_LEN: usize = 1;
@@ -58,7 +58,7 @@ const HAS_KEY: u64 = 1 << 63;
 /// A later version sets one of these for memory that only its owner can read, such as a GPU's.
 const RESERVED: u64 = !HAS_KEY & !(u32::MAX as u64);
 
-impl<'a> Notice<'a> {
+impl<'a> PublicSlot<'a> {
     pub const BYTES: usize = 64;
 
     #[inline]

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::exposure::State;
-use super::{Arena, Notice, SlotIndex};
+use super::{Arena, PublicSlot, SlotIndex};
 use crate::{Error, ErrorKind};
 
 pub(super) struct Table {
@@ -59,7 +59,7 @@ impl Table {
         let full = || Error::new(ErrorKind::Exhausted, "too many segments are exposed at once");
         let place = self.pages.get(page).ok_or_else(full)?;
         let slots = SlotIndex::slots_in_page(page);
-        let public = Arc::new(Arena::shared(slots * Notice::BYTES)?);
+        let public = Arc::new(Arena::shared(slots * PublicSlot::BYTES)?);
         let private = (0..slots).map(|_| Mutex::default()).collect();
         Ok(&place.get_or_init(|| Page { public, private }).public)
     }
@@ -76,15 +76,15 @@ impl Table {
 
     /// Both halves of a slot, whose number may have come from a peer.
     #[inline]
-    pub fn get(&self, slot: SlotIndex) -> Option<(Notice<'_>, &Mutex<State>)> {
+    pub fn get(&self, slot: SlotIndex) -> Option<(PublicSlot<'_>, &Mutex<State>)> {
         let (page, position) = slot.locate();
         let page = self.pages.get(page)?.get()?;
-        Some((Notice::at(&page.public.mapping, position)?, &page.private[position]))
+        Some((PublicSlot::at(&page.public.mapping, position)?, &page.private[position]))
     }
 
     /// Both halves of a slot that [`Table::take`] gave out.
     #[inline]
-    pub fn own(&self, slot: SlotIndex) -> (Notice<'_>, &Mutex<State>) {
+    pub fn own(&self, slot: SlotIndex) -> (PublicSlot<'_>, &Mutex<State>) {
         self.get(slot).expect("a slot that was taken lies in a page")
     }
 }

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use caloris_fabric::Access;
 use loom::thread::spawn;
 use ring::Rings;
-use slot::Notice;
+use slot::PublicSlot;
 use stand_ins::{Error, error, sys, transport};
 
 fn pair() -> (Rings, Rings) {
@@ -74,13 +74,13 @@ fn a_read_never_succeeds_with_bytes_from_before_or_after_the_exposure() {
         let (page, memory) = (Arc::new(sys::Mapping::new(64)), Arc::new(sys::AtomicU64::new(0)));
         let (owners_page, owners_memory) = (Arc::clone(&page), Arc::clone(&memory));
         spawn(move || {
-            let notice = Notice::at(&owners_page, 0).unwrap();
+            let public = PublicSlot::at(&owners_page, 0).unwrap();
             owners_memory.store(1, Relaxed);
-            notice.publish(7, Access::Read, 8);
-            notice.withdraw();
+            public.publish(7, Access::Read, 8);
+            public.withdraw();
             owners_memory.store(2, Relaxed);
         });
-        let read = Notice::at(&page, 0).unwrap().while_live(7, || memory.load(Relaxed));
+        let read = PublicSlot::at(&page, 0).unwrap().while_live(7, || memory.load(Relaxed));
         assert!(matches!(read, None | Some(1)), "{read:?}");
     });
 }

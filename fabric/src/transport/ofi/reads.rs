@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::libfabric::{Code, GRACE, PeerIndex, Refusal, Source};
 use super::{DeviceKey, Ofi, Tag};
 use crate::error::Fault;
-use crate::memory::{Hold, Locked, Notice, SlotCopy, SlotIndex};
+use crate::memory::{Hold, Locked, PublicSlot, SlotCopy, SlotIndex};
 use crate::transport::{Cursor, KNOWN, Ready, RemoteRead, Step};
 use crate::{Key, LinkId, Time};
 
@@ -69,7 +69,7 @@ impl Sights {
         let (page, position) = slot.locate();
         let page = (*self.pages.get(page)?)?;
         Some(DeviceKey {
-            address: page.address.wrapping_add((position * Notice::BYTES) as u64),
+            address: page.address.wrapping_add((position * PublicSlot::BYTES) as u64),
             ..page
         })
     }
@@ -211,9 +211,11 @@ impl Ofi {
                     },
                 )
             }
-            Stage::Look | Stage::Check(_) => {
-                self.port.peek(Source { peer, at: errand.slot }, Notice::BYTES, Tag::Errand(index))
-            }
+            Stage::Look | Stage::Check(_) => self.port.peek(
+                Source { peer, at: errand.slot },
+                PublicSlot::BYTES,
+                Tag::Errand(index),
+            ),
         };
         posted.map(|()| self.note_posted())
     }

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use crate::Key;
 use crate::error::Fault;
-use crate::memory::{Locked, Notice, Segment, Share, ShareKind, SlotIndex};
+use crate::memory::{Locked, PublicSlot, Segment, Share, ShareKind, SlotIndex};
 use crate::sys::{self, LazyMapping, Mapping, Protection};
 use crate::transport::{Cursor, RemoteRead, SegmentCursor, Step};
 
@@ -70,7 +70,7 @@ impl Remote {
         patient: bool,
     ) -> Result<usize, Miss> {
         let key = read.source.key;
-        let (head, witness) = self.table.notice(key.slot)?;
+        let (head, witness) = self.table.slot(key.slot)?;
         let (mut touched, mut pid) = (0, self.pid);
         let outcome = head.while_live(key.generation, || {
             let allowed = head.copy().check(key.generation, read.source.offset, read.left);
@@ -133,11 +133,11 @@ fn mapped(
 
 impl Table {
     /// A slot, and its address in the peer.
-    fn notice(&self, slot: SlotIndex) -> Result<(Notice<'_>, u64), Miss> {
+    fn slot(&self, slot: SlotIndex) -> Result<(PublicSlot<'_>, u64), Miss> {
         let (page, position) = slot.locate();
         let (page, address) = self.0.get(page).and_then(Option::as_ref).ok_or(Miss::NotMapped)?;
-        let notice = Notice::at(page, position).ok_or(Miss::NotMapped)?;
-        Ok((notice, address.wrapping_add((position * Notice::BYTES) as u64)))
+        let public = PublicSlot::at(page, position).ok_or(Miss::NotMapped)?;
+        Ok((public, address.wrapping_add((position * PublicSlot::BYTES) as u64)))
     }
 
     /// The segment that holds `offset`, and how far into it that is; or `None` for "not yet".
@@ -149,7 +149,7 @@ impl Table {
         let broken = || Miss::Step(Step::Failed(Fault::OutOfRange));
         for _ in 0..STEP_HOPS {
             let SegmentCursor { slot, start, hops } = *cursor;
-            let (segment, skip) = (self.notice(slot)?.0.copy().segment(), offset - start);
+            let (segment, skip) = (self.slot(slot)?.0.copy().segment(), offset - start);
             if skip < segment.len {
                 return Ok(Some((segment, skip)));
             }
