@@ -26,13 +26,9 @@ impl Deadlines {
     /// Replaces the deadline of `index`. [`Time::NEVER`] clears it.
     #[inline]
     pub fn set(&mut self, index: usize, due: Time) {
-        if index >= self.entries.len() {
-            self.entries.resize(index + 1, Entry { due: Time::NEVER, reminder: Time::NEVER });
-        }
-        let entry = &mut self.entries[index];
-        entry.due = due;
-        if due < entry.reminder {
-            self.remind(index);
+        match self.entries.get_mut(index) {
+            Some(entry) if due >= entry.reminder => entry.due = due,
+            _ => self.set_with_reminder(index, due),
         }
     }
 
@@ -78,10 +74,14 @@ impl Deadlines {
         Time::NEVER
     }
 
-    fn remind(&mut self, index: usize) {
-        let entry = &mut self.entries[index];
-        entry.reminder = entry.due;
-        self.reminders.push(Reverse((entry.due, index)));
+    fn set_with_reminder(&mut self, index: usize, due: Time) {
+        if index >= self.entries.len() {
+            self.entries.resize(index + 1, Entry { due: Time::NEVER, reminder: Time::NEVER });
+        }
+        self.entries[index] = Entry { due, reminder: due };
+        if due != Time::NEVER {
+            self.reminders.push(Reverse((due, index)));
+        }
         if self.reminders.len() > 2 * self.entries.len() + 16 {
             self.reminders.clear();
             let set = self.entries.iter().enumerate().filter(|(_, e)| e.reminder != Time::NEVER);

@@ -40,22 +40,27 @@ pub mod fuzz;
 mod ids;
 mod link;
 mod memory;
+mod network;
+mod secret;
 mod settings;
+mod survey;
 mod sys;
 mod time;
 mod transport;
 mod unwind;
 
 pub use address::{Address, Subnet};
-pub use endpoint::{Endpoint, Event, Events};
+pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Printable};
 pub use ids::{LinkId, PeerId, TransferId};
-pub use link::{Credentials, Direction, MAX_MESSAGE, PeerInfo, SharedKey, Traffic, Transfer};
+pub use link::{Direction, Event, Events, MAX_MESSAGE, PeerInfo, Traffic, Transfer};
 pub use memory::{Access, Arena, Domain, Exposure, Key, Place, Registration, Span, Writes};
+pub use secret::SharedKey;
 pub use settings::Settings;
-pub use sys::Bell;
+pub use survey::survey;
+pub use sys::{Bell, Credentials};
 pub use time::{Time, Wait};
-pub use transport::{TransportInfo, sim, survey};
+pub use transport::{TransportInfo, sim};
 
 /// For the layers above, whose versions are tied to this one. It is not part of the API.
 #[doc(hidden)]

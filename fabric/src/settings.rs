@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::sim::Network;
+use crate::network::Network;
 use crate::{SharedKey, Subnet};
 
 /// The settings of an [`Endpoint`](crate::Endpoint). Start from `default()` and change fields.

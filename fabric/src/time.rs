@@ -38,6 +38,20 @@ impl Time {
     pub fn left(self, now: Self) -> Option<Duration> {
         (self != Self::NEVER).then(|| self - now)
     }
+
+    /// The nanoseconds since [`Time::ZERO`].
+    #[doc(hidden)]
+    #[inline]
+    pub fn as_nanos(self) -> u64 {
+        self.0
+    }
+
+    /// So many nanoseconds later.
+    #[doc(hidden)]
+    #[inline]
+    pub fn plus_nanos(self, nanos: u64) -> Self {
+        Self(self.0.saturating_add(nanos))
+    }
 }
 
 impl Add<Duration> for Time {
@@ -45,7 +59,8 @@ impl Add<Duration> for Time {
 
     #[inline]
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+        let whole_seconds = span.as_secs().saturating_mul(1_000_000_000);
+        self.plus_nanos(whole_seconds.saturating_add(span.subsec_nanos().into()))
     }
 }
 
@@ -66,4 +81,14 @@ pub enum Wait {
     Busy,
     /// Sleep until the file descriptor is readable, but no longer than this.
     Until(Time),
+}
+
+#[test]
+fn sums_are_exact_until_they_saturate() {
+    let start = Time::ZERO.plus_nanos(5);
+    assert_eq!((start + Duration::new(2, 3)).as_nanos(), 2_000_000_008);
+    assert_eq!((start + Duration::from_nanos(u64::MAX - 6)).as_nanos(), u64::MAX - 1);
+    for span in [Duration::from_nanos(u64::MAX), Duration::new(18_446_744_073, 999_999_999)] {
+        assert_eq!([start + span, start + Duration::MAX], [Time::NEVER; 2]);
+    }
 }

@@ -29,6 +29,13 @@ on_every_backend!(
     the_owner_refuses_what_the_exposure_does_not_grant,
     more_transfers_than_the_window_all_finish,
     a_push_to_a_peer_that_does_not_poll_stalls,
+    messages_that_are_sent_at_once_keep_their_place,
+    a_message_that_is_sent_at_once_needs_no_flush,
+    shards_are_one_peer_and_take_turns_to_get_clients,
+    shards_share_the_limit_on_peers,
+    each_shard_dials_for_itself,
+    shards_serve_until_they_are_dropped_in_any_order,
+    a_sleeping_shard_is_woken_for_its_client,
 );
 
 /// An endpoint and what it has been told.
@@ -46,9 +53,12 @@ impl Side {
     fn new(backend: &Backend, change: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = backend.settings();
         change(&mut settings);
-        let (backend, endpoint) = (backend.clone(), backend.listen(settings));
+        Self::of(backend, backend.listen(settings))
+    }
+
+    fn of(backend: &Backend, endpoint: Endpoint) -> Self {
         Self {
-            backend,
+            backend: backend.clone(),
             endpoint,
             link: None,
             messages: vec![],
@@ -468,4 +478,194 @@ fn a_push_to_a_peer_that_does_not_poll_stalls(backend: Backend) {
     client.start(Direction::Push, source.at(0), &target, target.at(0), 100);
     sleep_until(&mut client, || {}, |client| !client.transfers.is_empty());
     assert_eq!(client.transfers, [Err(ErrorKind::Stalled)]);
+}
+
+/// The receiver lags, so that some messages find no room, or room for only a part.
+fn messages_that_are_sent_at_once_keep_their_place(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    let (link, mut random) = (client.link.unwrap(), fastrand::Rng::with_seed(3));
+    let sizes = (0..700).chain([MAX_MESSAGE; 100]).chain((0..MAX_MESSAGE).step_by(997));
+    let messages: Vec<_> = sizes.map(noise).collect();
+    for message in &messages {
+        let parts: Vec<_> = message.chunks(random.usize(1..=message.len().max(1))).collect();
+        match random.u8(..8) {
+            0 => client.endpoint.send(link, &parts).unwrap(),
+            _ => client.endpoint.send_now(link, &parts).unwrap(),
+        }
+        if message.len() < MAX_MESSAGE && random.u8(..4) == 0 {
+            run(&mut client, &mut server, |client, _| client.endpoint.backlog(link) == 0);
+        }
+    }
+    let too_long = client.endpoint.send_now(link, &[&noise(MAX_MESSAGE), b"!"]);
+    assert_eq!(too_long.unwrap_err().kind(), ErrorKind::TooLarge);
+    run(&mut client, &mut server, |_, server| server.messages.len() == messages.len());
+    assert!(server.messages == messages);
+}
+
+fn a_message_that_is_sent_at_once_needs_no_flush(backend: Backend) {
+    let (mut client, mut server) = pair(&backend);
+    let (link, bytes) = (client.link.unwrap(), noise(1000));
+    // More parts than one write takes.
+    for parts in [vec![&bytes[..1]], bytes.chunks(400).collect(), bytes.chunks(1).collect()] {
+        client.endpoint.send_now(link, &parts).unwrap();
+        assert!(!client.endpoint.needs_flush());
+        sleep_until(&mut client, || server.poll(), |client| client.endpoint.backlog(link) == 0);
+        run(&mut client, &mut server, |_, server| !server.messages.is_empty());
+        assert_eq!(std::mem::take(&mut server.messages), [parts.concat()]);
+    }
+    drop(server);
+    client.poll_until(|client| client.end.is_some());
+    assert_eq!(client.endpoint.send_now(link, &[b"late"]).unwrap_err().kind(), ErrorKind::PeerLost);
+}
+
+/// A provider may allow fewer, and then has to say so.
+fn shards(backend: &Backend, count: usize, change: impl FnOnce(&mut Settings)) -> Vec<Side> {
+    let shards = Side::new(backend, change).endpoint.into_shards(count).unwrap();
+    let notes = shards[0].transports()[0].notes.concat();
+    assert!(
+        shards.len() == count || backend.address.starts_with("ofi") && notes.contains("shards")
+    );
+    shards.into_iter().map(|endpoint| Side::of(backend, endpoint)).collect()
+}
+
+fn run_all(client: &mut Side, shards: &mut [Side], is_done: impl Fn(&Side, &[Side]) -> bool) {
+    eventually(|| {
+        client.poll();
+        shards.iter_mut().for_each(Side::poll);
+        is_done(client, shards)
+    });
+}
+
+/// A new client, and the number of the shard that it has got.
+fn client_of(shards: &mut [Side]) -> (Side, usize) {
+    let mut client = Side::new(&shards[0].backend, |_| {});
+    shards.iter_mut().for_each(|shard| shard.link = None);
+    client.connect(&shards[0].address()).unwrap();
+    let chosen = |shards: &[Side]| shards.iter().position(|shard| shard.link.is_some());
+    run_all(&mut client, shards, |client, shards| client.link.and(chosen(shards)).is_some());
+    (client, chosen(shards).unwrap())
+}
+
+fn pull_all(client: &mut Side, shards: &mut [Side], source: &Region) -> Vec<u8> {
+    let target = client.expose(vec![0; source.bytes.len()], Access::Landing);
+    client.start(Direction::Pull, target.at(0), source, source.at(0), source.bytes.len() as u64);
+    run_all(client, shards, |client, _| !client.transfers.is_empty());
+    assert_eq!(client.transfers.pop(), Some(Ok(())));
+    target.contents().to_vec()
+}
+
+fn shards_are_one_peer_and_take_turns_to_get_clients(backend: Backend) {
+    let mut shards = shards(&backend, 3, |_| {});
+    let source = shards[0].expose(noise(100_000), Access::Read);
+    let mut clients: Vec<_> = (0..2 * shards.len()).map(|_| client_of(&mut shards)).collect();
+    for (round, (client, shard)) in clients.iter_mut().enumerate() {
+        assert_eq!(*shard, round % shards.len());
+        let peer = client.endpoint.peer(client.link.unwrap()).unwrap();
+        assert_eq!((peer.id, &peer.address), (source.owner, &Some(shards[0].address())));
+        client.send(b"which");
+        run_all(client, &mut shards, |_, shards| !shards[*shard].messages.is_empty());
+        assert_eq!(std::mem::take(&mut shards[*shard].messages), [b"which"]);
+        assert!(pull_all(client, &mut shards, &source) == noise(100_000));
+    }
+}
+
+fn shards_share_the_limit_on_peers(backend: Backend) {
+    let mut shards = shards(&backend, 3, |settings| settings.max_peers = 2);
+    let [(first, shard), _second] = [(); 2].map(|()| client_of(&mut shards));
+    let mut third = Side::new(&backend, |_| {});
+    third.connect(&shards[0].address()).unwrap();
+    run_all(&mut third, &mut shards, |third, _| third.end.is_some());
+    assert!(third.end.take().unwrap().to_string().contains("limit of 2 peers"));
+    drop(first);
+    run_all(&mut third, &mut shards, |_, shards| shards[shard].end.is_some());
+    client_of(&mut shards);
+}
+
+fn each_shard_dials_for_itself(backend: Backend) {
+    let mut server = Side::new(&backend, |_| {});
+    let client = Endpoint::new(&server.address(), backend.settings()).unwrap();
+    let (id, shards) = (client.domain().id(), client.into_shards(2).unwrap());
+    let mut shards: Vec<_> = shards.into_iter().map(|shard| Side::of(&backend, shard)).collect();
+    for shard in &mut shards {
+        server.link = None;
+        shard.connect(&server.address()).unwrap();
+        run(shard, &mut server, |shard, server| shard.link.and(server.link).is_some());
+        assert_eq!(server.endpoint.peer(server.link.unwrap()).unwrap().id, id);
+        server.send(b"yours");
+        run(shard, &mut server, |shard, _| shard.messages == [b"yours"]);
+    }
+}
+
+fn shards_serve_until_they_are_dropped_in_any_order(backend: Backend) {
+    for goes_first in 0..2 {
+        let mut shards = shards(&backend, 2, |_| {});
+        let (address, source) = (shards[0].address(), shards[0].expose(noise(100), Access::Read));
+        let mut clients: Vec<_> = (0..shards.len()).map(|_| client_of(&mut shards).0).collect();
+        if shards.len() == 2 {
+            shards.remove(goes_first);
+            clients.remove(goes_first).poll_until(|client| client.end.is_some());
+        }
+        assert!(pull_all(&mut clients[0], &mut shards, &source) == noise(100));
+        if goes_first == 1 {
+            // The turns of a shard that has gone are skipped.
+            clients.extend([(); 2].map(|()| client_of(&mut shards).0));
+        }
+        drop(shards);
+        clients.iter_mut().for_each(|client| client.poll_until(|client| client.end.is_some()));
+        if backend.can_choose_address() {
+            Endpoint::listen(&address, backend.settings()).unwrap();
+        }
+    }
+}
+
+fn a_sleeping_shard_is_woken_for_its_client(backend: Backend) {
+    let mut shards = shards(&backend, 2, |_| {});
+    let _others: Vec<_> = (1..shards.len()).map(|_| client_of(&mut shards)).collect();
+    let (mut client, mut last) = (Side::new(&backend, |_| {}), shards.pop().unwrap());
+    client.connect(&last.address()).unwrap();
+    let poll_the_others = || run_all(&mut client, &mut shards, |_, _| true);
+    sleep_until(&mut last, poll_the_others, |last| last.link.is_some());
+}
+
+/// Two shards, and a client that has been dealt to the second and is not yet accepted there.
+fn with_a_dealt_client(backend: &Backend) -> (Vec<Side>, Side) {
+    let mut shards = shards(backend, 2, |_| {});
+    let (_, mut client) = (client_of(&mut shards), Side::new(backend, |_| {}));
+    let deadline = shards[1].fall_asleep();
+    client.connect(&shards[0].address()).unwrap();
+    shards[1].endpoint.finish_wait();
+    assert!(!shards[1].has_to_wake(deadline) || backend.network.is_some());
+    eventually(|| {
+        shards[0].poll();
+        let wait = shards[1].endpoint.prepare_wait(backend.tick());
+        shards[1].endpoint.finish_wait();
+        wait == Wait::Busy
+    });
+    assert!(shards[1].has_to_wake(Time::NEVER));
+    (shards, client)
+}
+
+#[test]
+fn a_client_that_was_dealt_to_a_shard_that_then_closes_is_let_go() {
+    let backends =
+        [Backend::real("sm"), Backend::real("tcp://127.0.0.1"), Backend::simulated(false)];
+    for backend in backends.into_iter().flatten() {
+        let (mut shards, mut client) = with_a_dealt_client(&backend);
+        shards.pop();
+        client.poll_until(|client| client.end.is_some());
+        let why = client.end.unwrap();
+        assert!(why.kind() == ErrorKind::Unreachable && !why.to_string().contains("no greeting"));
+    }
+}
+
+#[test]
+fn the_listeners_of_one_endpoint_take_turns_together() {
+    let mut shards = shards(&Backend::real("sm#tcp://127.0.0.1").unwrap(), 2, |_| {});
+    let routes = shards[0].address().to_string();
+    for (shard, route) in routes.split('#').skip(1).enumerate() {
+        let mut client = Side::new(&Backend::real("sm").unwrap(), |_| {});
+        client.connect(&route.parse().unwrap()).unwrap();
+        run_all(&mut client, &mut shards, |client, _| client.link.is_some());
+        assert!(shards[shard].link.is_some(), "{route}");
+    }
 }

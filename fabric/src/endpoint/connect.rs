@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{Endpoint, Entry, entry};
+use super::{Endpoint, Pass};
 use crate::address::Route;
-use crate::link::{Context, Link, Role};
+use crate::link::{Link, Role};
 use crate::sys::Interest;
 use crate::transport::{Kind, Origin, Purpose, Ready};
-use crate::{Address, Error, ErrorKind, Events, LinkId, PeerId, Settings, Time};
+use crate::{Address, Error, ErrorKind, LinkId, PeerId, Settings, Time};
 
 const ACCEPTS_PER_POLL: usize = 64;
 /// A listener that cannot accept stays readable, so it has to rest or it would spin.
@@ -41,7 +41,7 @@ impl Endpoint {
                 })?;
             }
         }
-        endpoint.greeting.address = Some(Address::of_listener(routes));
+        endpoint.local.greeting.address = Some(Address::of_listener(routes));
         Ok(endpoint)
     }
 
@@ -50,31 +50,29 @@ impl Endpoint {
     /// An address with a host name must come from [`Address::resolve`]. A new link goes on to an
     /// [`Event::Opened`](crate::Event::Opened) or an [`Event::Closed`](crate::Event::Closed).
     pub fn connect(&mut self, address: &Address, now: Time) -> Result<LinkId, Error> {
-        self.domain.check_process()?;
+        self.local.domain.check_process()?;
         if let Some(link) = self.link_at(address).filter(|link| self.is_usable(*link, now)) {
             return Ok(link);
         }
-        let id = self.next_id();
+        let id = self.links.next_id();
         let link = self.dial(id, address.routes_from_here()?, now, now)?;
-        self.by_address.insert(address.clone(), id);
-        self.add(id, link, Some(address.clone()), now);
+        self.links.insert(id, link, Some(address), now);
+        self.activate(id);
         Ok(id)
     }
 
     /// The link that was last dialled to `address`, if it has not ended.
     pub fn link_at(&self, address: &Address) -> Option<LinkId> {
-        self.by_address.get(address).copied()
+        self.links.dialled_to(address)
     }
 
     /// A usable link to that endpoint, whichever side opened it.
     ///
     /// It is the newest, since the peer may have given an older one up unnoticed.
-    #[inline]
     pub fn link_to(&mut self, peer: PeerId, now: Time) -> Option<LinkId> {
         let mut before = LinkId::from_bits(u64::MAX);
         loop {
-            (_, before) =
-                *self.by_peer.range(..(peer, before)).next_back().filter(|(id, _)| *id == peer)?;
+            before = self.links.newest_to(peer, before)?;
             if self.is_usable(before, now) {
                 return Some(before);
             }
@@ -83,21 +81,35 @@ impl Endpoint {
 
     /// Whether `link` is open or opening, and its peer is not known to have gone.
     ///
-    /// If the link has not been polled just now this asks the system, so that a message for a
+    /// If the peer has shown no sign of life just now this asks the system, so that a message for a
     /// restarted peer is not lost on the link to its predecessor.
     #[inline]
     pub fn is_usable(&mut self, link: LinkId, now: Time) -> bool {
-        let Some(entry) = entry(&mut self.links, link) else { return false };
-        if entry.link.peer().is_none() {
-            return !entry.link.is_doomed() || !entry.link.untried.is_empty();
+        let Some(entry) = self.links.get(link) else { return false };
+        if self.local.domain.has_forked() {
+            return false;
         }
-        if now >= entry.last_polled + entry.link.habits.trusted_for {
-            if self.domain.has_forked() || self.transports.get(entry.link.kind).is_broken(link) {
-                return false;
-            }
-            entry.last_polled = now;
+        if !entry.link.is_open_and_sound() {
+            return entry.link.is_opening();
         }
-        !entry.link.is_doomed()
+        let trusted_until = match self.transports.sm(entry.link.kind) {
+            Some(sm) => match sm.trusted_until(link, entry.alive_at) {
+                Some(until) => until,
+                None => return false,
+            },
+            // On the others, a poll would have noticed the end.
+            None => entry.alive_at.max(entry.last_polled) + entry.link.habits.trusted_for,
+        };
+        now < trusted_until || self.ask_if_alive(link, now)
+    }
+
+    fn ask_if_alive(&mut self, link: LinkId, now: Time) -> bool {
+        let entry = &mut self.links[link];
+        let is_alive = !self.transports.get(entry.link.kind).is_broken(link);
+        if is_alive {
+            entry.alive_at = now;
+        }
+        is_alive
     }
 
     /// Whether the peer of an open link is known to be the one that opened it.
@@ -107,7 +119,9 @@ impl Endpoint {
     #[inline]
     pub fn is_confirmed(&mut self, link: LinkId, now: Time) -> bool {
         !self.transports.has_provider()
-            || entry(&mut self.links, link)
+            || self
+                .links
+                .get(link)
                 .is_none_or(|entry| self.transports.get(entry.link.kind).is_confirmed(link, now))
     }
 
@@ -117,14 +131,9 @@ impl Endpoint {
     /// [`Event::Quiet`](crate::Event::Quiet).
     pub fn probe(&mut self, link: LinkId, now: Time) {
         self.disown_if_forked();
-        if let Some(entry) = entry(&mut self.links, link) {
+        if let Some(entry) = self.links.get(link) {
             self.transports.get(entry.link.kind).probe(link, now);
         }
-    }
-
-    fn next_id(&mut self) -> LinkId {
-        self.next_serial = self.next_serial.checked_add(1).unwrap_or(1);
-        LinkId { index: self.links.vacant_key() as u32, serial: self.next_serial }
     }
 
     /// Takes the first route that can be dialled. One that fails only for the moment is kept for
@@ -143,11 +152,12 @@ impl Endpoint {
                 Ok(origin) => {
                     let mut link = self.new_link(Kind::of(&route), Role::Dialler, origin, now);
                     link.untried = [postponed, untried].concat();
-                    link.flush(self.transports.get(link.kind), id, &self.domain);
+                    link.flush(self.transports.get(link.kind), id, &self.local.domain);
                     return Ok(link);
                 }
                 Err(error)
-                    if error.is_transient() && now < created + self.settings.greeting_timeout =>
+                    if error.is_transient()
+                        && now < created + self.local.settings.greeting_timeout =>
                 {
                     postponed.insert(0, route)
                 }
@@ -167,31 +177,17 @@ impl Endpoint {
 
     fn new_link(&mut self, kind: Kind, role: Role, origin: Origin, now: Time) -> Link {
         let habits = self.transports.get(kind).habits();
-        Link::new(kind, habits, role, origin, &self.greeting, &self.settings, now)
-    }
-
-    fn add(&mut self, id: LinkId, link: Link, dialled: Option<Address>, now: Time) {
-        let (last_polled, last_worked) = (now, now);
-        self.links.insert(Entry {
-            id,
-            link,
-            dialled,
-            created: now,
-            is_active: false,
-            is_unflushed: false,
-            last_polled,
-            last_worked,
-        });
-        self.activate(id);
+        Link::new(kind, habits, role, origin, &self.local, now)
     }
 
     pub(super) fn accept(&mut self, kind: Kind, now: Time) {
         for _ in 0..ACCEPTS_PER_POLL {
-            let id = self.next_id();
+            let id = self.links.next_id();
             match self.transports.get(kind).accept(id) {
                 Ok(Some(origin)) => {
                     let link = self.new_link(kind, Role::Listener, origin, now);
-                    self.add(id, link, None, now);
+                    self.links.insert(id, link, None, now);
+                    self.activate(id);
                 }
                 Ok(None) => return,
                 Err(error) => {
@@ -215,55 +211,34 @@ impl Endpoint {
         }
     }
 
-    /// Ends a link that failed, unless it was still opening and has another route to try.
+    /// Ends a link that failed. Returns true if it was still opening, and goes on to another route.
     #[cold]
-    pub(super) fn retire(&mut self, id: LinkId, mut error: Error, now: Time, events: &mut Events) {
+    pub(super) fn end_link(&mut self, id: LinkId, mut error: Error, pass: &mut Pass<'_>) -> bool {
+        pass.has_worked = true;
         if error.kind() == ErrorKind::Unreachable
             && let Err(cause) = self.bell.check_descriptors()
         {
             error = Error::os(ErrorKind::Exhausted, error, cause);
         }
-        let link = &mut self.links[id.index()].link;
+        let link = &mut self.links[id].link;
         let (kind, untried) = (link.kind, std::mem::take(&mut link.untried));
         // Last words, such as a refusal, go out if there is room.
-        while link.flush(self.transports.get(kind), id, &self.domain) && link.backlog() > 0 {}
+        while link.flush(self.transports.get(kind), id, &self.local.domain) && link.backlog() > 0 {}
         self.transports.get(kind).close(id);
         if !untried.is_empty() {
-            match self.dial(id, untried, self.links[id.index()].created, now) {
+            match self.dial(id, untried, self.links[id].created, pass.now) {
                 Ok(next) => {
-                    let link = &mut self.links[id.index()].link;
+                    let link = &mut self.links[id].link;
                     let failed = std::mem::replace(link, next);
-                    link.succeed(failed);
-                    return self.active.push_back(id);
+                    link.inherit_transfers(failed);
+                    return true;
                 }
                 Err(last) => error = last,
             }
         }
-        let Entry { link, dialled, .. } = self.links.remove(id.index());
+        self.with_context(id, pass, |link, cx| link.end(error, cx));
+        self.links.remove(id);
         self.deadlines.set(id.index(), Time::NEVER);
-        if let Some(peer) = link.peer() {
-            self.by_peer.remove(&(peer.id, id));
-        }
-        if let Some(address) = dialled.filter(|address| self.by_address.get(address) == Some(&id)) {
-            self.by_address.remove(&address);
-        }
-        let (domain, settings, greeting) = (&self.domain, &self.settings, &self.greeting);
-        let (transport, open_links, budget) =
-            (self.transports.get(kind), self.by_peer.len(), &mut 0);
-        link.end(
-            error,
-            &mut Context {
-                link: id,
-                now,
-                transport,
-                domain,
-                settings,
-                greeting,
-                open_links,
-                events,
-                traffic: &mut self.traffic,
-                budget,
-            },
-        );
+        false
     }
 }

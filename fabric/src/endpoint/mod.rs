@@ -2,23 +2,23 @@
 
 mod connect;
 mod drive;
-mod events;
 mod lookout;
+mod scan;
+mod table;
 
-use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use slab::Slab;
-
-pub use self::events::{Event, Events};
+use self::drive::Pass;
 pub use self::lookout::Lookout;
+use self::scan::ScanTimer;
+use self::table::LinkTable;
 use crate::address::Route;
-use crate::link::{Greeting, Link, MAX_HELLO};
+use crate::link::{Greeting, Link, Local, MAX_HELLO};
 use crate::transport::{Kind, Opened, Purpose, Ready, TransportInfo, Transports};
 use crate::{
-    Address, Bell, Deadlines, Domain, Error, ErrorKind, LinkId, MAX_MESSAGE, PeerId, PeerInfo,
-    Settings, Time, Traffic, Transfer, TransferId, sys,
+    Address, Bell, Deadlines, Domain, Error, ErrorKind, Events, LinkId, MAX_MESSAGE, PeerId,
+    PeerInfo, Settings, Time, Traffic, Transfer, TransferId, sys,
 };
 
 /// One party on the fabric. It starts no thread, and only making one can block.
@@ -26,45 +26,33 @@ use crate::{
 /// Drive it with [`Endpoint::poll`]. To sleep in between, call [`Endpoint::prepare_wait`], wait on
 /// the [`Bell`], and call [`Endpoint::finish_wait`]. Dropping it closes its links and revokes its
 /// exposures. In a forked child it has no links, and dropping it leaves those of the parent alone.
+// Aligned so that two shards that lie side by side share no cache line.
+#[repr(align(128))]
 pub struct Endpoint {
-    settings: Settings,
-    greeting: Greeting,
-    domain: Domain,
+    local: Local,
+    /// Each shard has one until it shuts down, and the last to do so revokes the exposures.
+    domain_user: Option<Arc<()>>,
     bell: Bell,
     transports: Transports,
     described: Vec<TransportInfo>,
-    links: Slab<Entry>,
-    next_serial: u32,
-    by_peer: BTreeSet<(PeerId, LinkId)>,
-    by_address: foldhash::HashMap<Address, LinkId>,
+    links: LinkTable,
     /// The links that each poll looks at. The rest wait for the bell.
-    active: VecDeque<LinkId>,
+    active: Vec<LinkId>,
     unflushed: Vec<LinkId>,
     /// Those of the links that are not active.
     deadlines: Deadlines,
     ready: Vec<Ready>,
-    next_scan: Time,
-    scan_always_until: Time,
+    scans: ScanTimer,
     /// Listeners that rest because the process is out of descriptors, and until when.
     paused: Vec<(Kind, Time)>,
     sleepers: usize,
     traffic: Traffic,
 }
 
-struct Entry {
-    id: LinkId,
-    link: Link,
-    dialled: Option<Address>,
-    created: Time,
-    is_active: bool,
-    is_unflushed: bool,
-    last_polled: Time,
-    last_worked: Time,
-}
-
-#[inline]
-fn entry(links: &mut Slab<Entry>, link: LinkId) -> Option<&mut Entry> {
-    links.get_mut(link.index()).filter(|entry| entry.id == link)
+#[cold]
+fn too_large(len: usize) -> Error {
+    let message = format_args!("a message of {len} bytes is over the limit of {MAX_MESSAGE}");
+    Error::new(ErrorKind::TooLarge, message)
 }
 
 #[cold]
@@ -112,32 +100,63 @@ impl Endpoint {
         for route in routes {
             transports.for_route(route)?;
         }
-        Ok(Self {
-            greeting: Greeting { id, address: None, hello: settings.hello.clone() },
-            settings,
-            domain,
+        let greeting = Greeting { id, address: None, hello: settings.hello.clone() };
+        let local = Local { settings, greeting, domain, open_links: Arc::default() };
+        let mut endpoint = Self::with_parts(local, bell, transports);
+        endpoint.described = described;
+        Ok(endpoint)
+    }
+
+    fn with_parts(local: Local, bell: Bell, transports: Transports) -> Self {
+        Self {
+            local,
+            domain_user: Some(Arc::default()),
             bell,
             transports,
-            described,
-            links: Slab::new(),
-            next_serial: 0,
-            by_peer: BTreeSet::new(),
-            by_address: Default::default(),
-            active: VecDeque::new(),
+            described: Vec::new(),
+            links: LinkTable::default(),
+            active: Vec::new(),
             unflushed: Vec::new(),
             deadlines: Deadlines::default(),
             ready: Vec::new(),
-            next_scan: Time::ZERO,
-            scan_always_until: Time::ZERO,
+            scans: ScanTimer::default(),
             paused: Vec::new(),
             sleepers: 0,
             traffic: Traffic::default(),
-        })
+        }
+    }
+
+    /// Makes `count` endpoints of a fresh one, this one first, for as many threads to poll.
+    ///
+    /// They are one peer, with one address, one [`Domain`] and one count of `max_peers`. Each has
+    /// its own bell and links, and dials for itself. The first accepts, and deals the connections
+    /// out in turn. Shutting it down frees the address, and the last to shut down revokes the
+    /// exposures. There are fewer only if a provider allows no more, as its notes then say.
+    #[doc(hidden)]
+    pub fn into_shards(mut self, count: usize) -> Result<Vec<Self>, Error> {
+        self.local.domain.check_process()?;
+        let (Local { settings, domain, .. }, mut others) = (&self.local, Vec::new());
+        for made in 1..count {
+            let bell = Bell::new()
+                .map_err(|cause| Error::os(ErrorKind::Io, "cannot create a shard", cause))?;
+            let Some(transports) = self.transports.new_shard(settings, domain, &bell)? else {
+                let note = format!("it allows only {made} of the {count} shards");
+                let providers = self.described.iter_mut().filter(|it| it.name.starts_with("ofi"));
+                providers.for_each(|provider| provider.notes.push(note.clone()));
+                break;
+            };
+            let mut shard = Self::with_parts(self.local.clone(), bell, transports);
+            shard.domain_user.clone_from(&self.domain_user);
+            others.push(shard);
+        }
+        others.iter_mut().for_each(|shard| shard.described.clone_from(&self.described));
+        others.insert(0, self);
+        Ok(others)
     }
 
     /// The address that peers can use, if it listens.
     pub fn address(&self) -> Option<&Address> {
-        self.greeting.address.as_ref()
+        self.local.greeting.address.as_ref()
     }
 
     /// The transports that it was created with.
@@ -147,7 +166,7 @@ impl Endpoint {
 
     /// The handle through which memory is exposed.
     pub fn domain(&self) -> &Domain {
-        &self.domain
+        &self.local.domain
     }
 
     /// The handle to sleep on.
@@ -179,23 +198,47 @@ impl Endpoint {
     pub fn send(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
         let len = parts.iter().map(|part| part.len()).sum();
         if len > MAX_MESSAGE {
-            let message =
-                format_args!("a message of {len} bytes is over the limit of {MAX_MESSAGE}");
-            return Err(Error::new(ErrorKind::TooLarge, message));
+            return Err(too_large(len));
         }
         self.disown_if_forked();
-        let entry = entry(&mut self.links, link)
+        let entry = self
+            .links
+            .get_mut(link)
             .filter(|entry| entry.link.peer().is_some())
             .ok_or_else(not_open)?;
         let before = entry.link.backlog();
         entry.link.queue(parts, len);
         if (before..entry.link.backlog()).contains(&entry.link.habits.batch_bytes) {
-            entry.link.flush(self.transports.get(entry.link.kind), link, &self.domain);
+            entry.link.flush(self.transports.get(entry.link.kind), link, &self.local.domain);
         }
         if !std::mem::replace(&mut entry.is_unflushed, true) {
             self.unflushed.push(link);
         }
         Ok(())
+    }
+
+    /// [`Endpoint::send`] and then [`Endpoint::flush`]. If nothing is queued, the message goes
+    /// straight to where it is sent from.
+    #[doc(hidden)]
+    #[inline]
+    pub fn send_now(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
+        let len = parts.iter().map(|part| part.len()).sum();
+        let may_skip_queue =
+            len <= MAX_MESSAGE && !self.needs_flush() && !self.local.domain.has_forked();
+        let Some(entry) = self.links.get_mut(link).filter(|it| may_skip_queue && it.link.is_idle())
+        else {
+            return self.send_and_flush(link, parts);
+        };
+        entry.link.write_through(&mut self.transports, link, &self.local.domain, (parts, len));
+        entry.expects_answer = true;
+        if !entry.is_active {
+            self.activate_after_write(link);
+        }
+        Ok(())
+    }
+
+    fn send_and_flush(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
+        self.send(link, parts).map(|()| self.flush())
     }
 
     /// How many bytes of messages `link` has yet to write.
@@ -204,19 +247,19 @@ impl Endpoint {
         self.link(link).map_or(0, Link::backlog)
     }
 
-    /// Asks for an [`Event::Drained`] once what is queued on `link` now has been written.
+    /// Asks for an [`Event::Drained`](crate::Event::Drained) once what is queued on `link` now has been written.
     pub fn watch_drain(&mut self, link: LinkId) {
         self.with_link(link, Link::watch_drain);
     }
 
     /// Whether dropping the endpoint now would lose no message that was sent.
     pub fn is_flushed(&mut self) -> bool {
-        self.links.iter().filter(|(_, entry)| entry.link.peer().is_some()).all(|(_, entry)| {
+        self.links.iter().filter(|entry| entry.link.peer().is_some()).all(|entry| {
             entry.link.backlog() == 0 && self.transports.get(entry.link.kind).is_delivered(entry.id)
         })
     }
 
-    /// Starts a transfer, which ends with an [`Event::Transferred`]. The link need not be open yet.
+    /// Starts a transfer, which ends with an [`Event::Transferred`](crate::Event::Transferred). The link need not be open yet.
     ///
     /// Both sides' memory is checked at each step, so either may be revoked at any time. After a
     /// failed pull, [`Writes::extent`](crate::Writes::extent) tells what may have been written.
@@ -236,9 +279,9 @@ impl Endpoint {
         self.with_link(transfer.link, |link| link.cancel(transfer.serial));
     }
 
-    /// Closes a link, for the reason that its [`Event::Closed`] will give.
+    /// Closes a link, for the reason that its [`Event::Closed`](crate::Event::Closed) will give.
     pub fn close(&mut self, link: LinkId, why: Error) {
-        self.with_link(link, |link| link.condemn(why));
+        self.with_link(link, |link| link.close(why));
     }
 
     /// Revokes every exposure, closes every link and frees the address, for good.
@@ -249,15 +292,18 @@ impl Endpoint {
         if self.disown_if_forked() {
             return;
         }
-        self.domain.revoke_all();
-        for link in self.links.iter().map(|(_, entry)| entry.id).collect::<Vec<_>>() {
-            self.links[link.index()].link.untried.clear();
-            self.retire(link, why.clone(), Time::ZERO, events);
+        if self.domain_user.take().and_then(Arc::into_inner).is_some() {
+            self.local.domain.revoke_all();
+        }
+        let pass = &mut Pass { now: Time::ZERO, events, budget: 0, has_worked: false };
+        for link in self.links.iter().map(|entry| entry.id).collect::<Vec<_>>() {
+            self.links[link].link.untried.clear();
+            self.end_link(link, why.clone(), pass);
         }
         self.active.clear();
         self.paused.clear();
         self.transports.close();
-        events.released = self.domain.take_released();
+        events.released = self.local.domain.take_released();
     }
 
     /// Whether a message has been sent since the last flush.
@@ -268,13 +314,13 @@ impl Endpoint {
 
     #[inline]
     fn link(&self, link: LinkId) -> Option<&Link> {
-        self.links.get(link.index()).filter(|entry| entry.id == link).map(|entry| &entry.link)
+        self.links.get(link).map(|entry| &entry.link)
     }
 
     /// In a forked child, lets go of the links without disturbing them, and returns true.
     #[inline(always)]
     fn disown_if_forked(&mut self) -> bool {
-        let has_forked = self.domain.has_forked();
+        let has_forked = self.local.domain.has_forked();
         if has_forked {
             self.disown();
         }
@@ -284,14 +330,14 @@ impl Endpoint {
     #[cold]
     fn disown(&mut self) {
         self.transports.disown();
-        (self.links, self.by_peer, self.by_address) = Default::default();
+        self.links = LinkTable::default();
         (self.active, self.unflushed, self.paused, self.deadlines) = Default::default();
     }
 
     /// Changes a link in a way that the next poll has to act on.
     fn with_link<T>(&mut self, link: LinkId, change: impl FnOnce(&mut Link) -> T) -> Option<T> {
         self.disown_if_forked();
-        let result = change(&mut entry(&mut self.links, link)?.link);
+        let result = change(&mut self.links.get_mut(link)?.link);
         self.activate(link);
         Some(result)
     }
@@ -307,7 +353,7 @@ impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut endpoint = f.debug_struct("Endpoint");
         endpoint
-            .field("id", &self.greeting.id)
+            .field("id", &self.local.greeting.id)
             .field("address", &self.address())
             .finish_non_exhaustive()
     }

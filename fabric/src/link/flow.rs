@@ -1,4 +1,22 @@
 //! One transfer, as either of its two sides sees it.
+//!
+//! The side that starts a transfer has a flow that is `Ours`, and the owner of the remote memory
+//! one that is `Theirs`, unless it never learns of the transfer. A flow goes through these phases:
+//!
+//! | flow | starts in | goes on | ends |
+//! |---|---|---|---|
+//! | our pull | `Read` | to `Receive` if it cannot read, and sends `Pull` | with the last byte read, or the owner's `End` |
+//! | their pull | `Send` | | when its `End` is queued |
+//! | our short push | `Send` | to `Sent` when its `End` is queued | with the owner's `End` |
+//! | our long push | `Offered` | to `Send` on `Resume`, then as above | with the owner's `End` |
+//! | their short push | `Receive` | | with the pusher's `End`, which it answers |
+//! | their long push | `Read` | to `Receive` if it cannot read, and sends `Resume` | with the last byte read, or as above; it sends `End` |
+//!
+//! - In `Read` and `Send` this side does the work. In the other phases the flow waits for the peer,
+//!   and only a frame ends it, so that the peer's frames always find their flow.
+//! - A fault is final, and after it the flow touches no memory. A reader then ends at once, a sender
+//!   pads its chunk and sends `End`, and a flow that waits sends `Stop` and discards what arrives.
+//! - The memory is locked and its key checked for each step, and never between steps.
 
 use super::frame::{Control, FlowId};
 use super::outbox::Outbox;
@@ -15,7 +33,7 @@ pub(super) struct Flow {
     pub phase: Phase,
     /// Once set, this side touches its memory no more, and only sees the flow to its end.
     pub fault: Option<Fault>,
-    /// Whether the user still expects to hear of it.
+    /// Whether the user still expects its result.
     pub is_wanted: bool,
     /// Whether it outlasts a stall.
     pub is_patient: bool,
@@ -33,8 +51,8 @@ pub(super) enum Phase {
     Sent,
 }
 
-/// What one turn of a flow came to.
-pub(super) enum Turn {
+/// What one step of a flow came to.
+pub(super) enum FlowStatus {
     Unfinished,
     Finished,
 }
@@ -132,21 +150,21 @@ impl Flow {
         self.fault
     }
 
-    /// Call only if the flow has work.
-    pub fn turn(
+    /// Does one bounded step. Call it only if the flow has work.
+    pub fn run(
         &mut self,
         transport: &mut dyn Transport,
         link: LinkId,
         domain: &Domain,
         outbox: &mut Outbox,
-    ) -> Turn {
+    ) -> FlowStatus {
         match self.phase {
             Phase::Send => self.send(domain, outbox),
             _ => self.read(transport, link, domain, outbox),
         }
     }
 
-    fn send(&mut self, domain: &Domain, outbox: &mut Outbox) -> Turn {
+    fn send(&mut self, domain: &Domain, outbox: &mut Outbox) -> FlowStatus {
         self.fault = self.fault.or(outbox.take_fault(self.id));
         self.fault = self.fault.or_else(|| domain.lock(self.local, self.left, Intent::Read).err());
         let len = if self.fault.is_some() { 0 } else { self.left.min(outbox.next_chunk_len()) };
@@ -159,10 +177,10 @@ impl Flow {
         if len == 0 || self.left == 0 {
             match self.id {
                 FlowId::Ours(_) => self.phase = Phase::Sent,
-                FlowId::Theirs(_) => return Turn::Finished,
+                FlowId::Theirs(_) => return FlowStatus::Finished,
             }
         }
-        Turn::Unfinished
+        FlowStatus::Unfinished
     }
 
     fn read(
@@ -171,9 +189,9 @@ impl Flow {
         link: LinkId,
         domain: &Domain,
         outbox: &mut Outbox,
-    ) -> Turn {
-        let Some(mut target) = self.lock(domain, outbox) else { return Turn::Finished };
-        let Phase::Read(read) = &mut self.phase else { return Turn::Unfinished };
+    ) -> FlowStatus {
+        let Some(mut target) = self.lock(domain, outbox) else { return FlowStatus::Finished };
+        let Phase::Read(read) = &mut self.phase else { return FlowStatus::Unfinished };
         // With nothing to copy, the owner still has to say whether the key is good.
         let step = if read.left == 0 {
             Step::Unavailable
@@ -189,20 +207,20 @@ impl Flow {
         match step {
             Step::Copied(bytes) => {
                 self.advance(bytes);
-                if self.left == 0 { Turn::Finished } else { Turn::Unfinished }
+                if self.left == 0 { FlowStatus::Finished } else { FlowStatus::Unfinished }
             }
-            Step::Pending => Turn::Unfinished,
+            Step::Pending => FlowStatus::Unfinished,
             Step::Unavailable => {
                 outbox.control(match self.id {
                     FlowId::Ours(serial) => Control::Pull { serial, source, len: self.left },
                     FlowId::Theirs(serial) => Control::Resume { serial, left: self.left },
                 });
                 self.phase = Phase::Receive;
-                Turn::Unfinished
+                FlowStatus::Unfinished
             }
             Step::Failed(fault) => {
                 self.fault = Some(fault);
-                Turn::Finished
+                FlowStatus::Finished
             }
         }
     }

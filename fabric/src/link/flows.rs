@@ -1,10 +1,10 @@
-//! All the transfers on one link: which may start, whose turn it is, and when they have stalled.
+//! All the transfers on one link: which may start, which goes next, and when they have stalled.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::Context;
-use super::flow::{Flow, Phase, Turn};
+use super::flow::{Flow, FlowStatus, Phase};
 use super::frame::{Control, FlowId};
 use super::outbox::{Mark, Outbox};
 use crate::error::Fault;
@@ -139,21 +139,21 @@ impl Flows {
         }
     }
 
-    /// Gives the next flow that has work one turn. Returns false if none has.
-    pub fn turn(&mut self, outbox: &mut Outbox, cx: &mut Context<'_>) -> bool {
+    /// Runs one step of the next flow that has work. Returns false if none has.
+    pub fn run_next(&mut self, outbox: &mut Outbox, cx: &mut Context<'_>) -> bool {
         let Some(index) = self.running.iter().position(|flow| flow.has_work(outbox)) else {
             return false;
         };
         let mut flow = self.running.remove(index).expect("the index was just found");
         let (before, is_reading) = (flow.left, matches!(flow.phase, Phase::Read(_)));
-        let turn = flow.turn(cx.transport, cx.link, cx.domain, outbox);
+        let status = flow.run(cx.transport, cx.link, &cx.local.domain, outbox);
         let moved = before - flow.left;
         cx.charge(moved as usize);
         *if is_reading { &mut cx.traffic.read_bytes } else { &mut cx.traffic.sent_bytes } += moved;
         if moved > 0 {
             self.progressed(cx.now);
         }
-        if matches!(turn, Turn::Finished) {
+        if matches!(status, FlowStatus::Finished) {
             self.finish(flow, outbox, cx);
             return true;
         }
@@ -167,7 +167,7 @@ impl Flows {
     }
 
     fn finish(&mut self, mut flow: Flow, outbox: &mut Outbox, cx: &mut Context<'_>) {
-        let fault = flow.conclude(cx.domain);
+        let fault = flow.conclude(&cx.local.domain);
         match flow.id {
             FlowId::Ours(serial) => {
                 self.ours_running -= 1;
@@ -188,7 +188,7 @@ impl Flows {
     }
 
     /// Acts on a frame from the peer, other than the bytes after a `Data`.
-    pub fn hear(
+    pub fn on_control(
         &mut self,
         control: Control,
         outbox: &mut Outbox,
@@ -202,7 +202,7 @@ impl Flows {
             Control::Push { serial, target, len, source } => {
                 let phase = source.map_or(Phase::Receive, |source| Phase::read(source, len));
                 let mut flow = Flow::new(FlowId::Theirs(serial), target, len, phase);
-                flow.check(cx.domain, outbox);
+                flow.check(&cx.local.domain, outbox);
                 self.admit(flow, outbox)?;
             }
             Control::Resume { serial, left } => {

@@ -62,6 +62,7 @@ mod kind {
     pub const PROOF: u8 = 13;
 }
 
+#[inline]
 fn header(kind: u8, len: usize) -> [u8; HEADER] {
     (u32::from(kind) | (len as u32) << 8).to_le_bytes()
 }
@@ -69,6 +70,12 @@ fn header(kind: u8, len: usize) -> [u8; HEADER] {
 #[inline]
 pub(super) fn message_header(len: usize) -> [u8; HEADER] {
     header(kind::MESSAGE, len)
+}
+
+/// The length of the body after `header`, if that starts a message.
+#[inline]
+pub(super) fn message_len(header: [u8; HEADER]) -> Option<usize> {
+    (header[0] == kind::MESSAGE).then_some(u32::from_le_bytes(header) as usize >> 8)
 }
 
 impl<'a> Frame<'a> {

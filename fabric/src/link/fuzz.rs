@@ -32,7 +32,7 @@ impl Victim {
         let address = "sim://victim".parse().unwrap();
         let domain = Domain::new(STRANGER, 0, &settings, None);
         let endpoint = Endpoint::listen(&address, settings).unwrap();
-        let mut stranger = Box::new(network.attach(&domain, endpoint.bell()));
+        let mut stranger = Box::new(sim::Node::new(&network, &domain, endpoint.bell()));
         stranger.dial(WIRE, &address.routes[0]).unwrap();
         Self { endpoint, network, stranger, link: None }
     }

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::{Address, Error, ErrorKind, PeerId};
+use crate::{Address, Credentials, Error, ErrorKind, PeerId};
 
 const MAGIC: &[u8; 8] = b"caloris\0";
 /// The newest and the oldest wire version that this code speaks.
@@ -27,32 +27,6 @@ pub struct PeerInfo {
     pub hello: Vec<u8>,
 }
 
-/// The process and user behind a local peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Credentials {
-    /// The process id, or 0 if the process is in another pid namespace.
-    pub pid: u32,
-    /// The effective user id.
-    pub uid: u32,
-    /// The effective group id.
-    pub gid: u32,
-}
-
-impl Credentials {
-    pub(crate) fn is_own_user(self) -> bool {
-        crate::sys::is_own_user(self.uid)
-    }
-
-    /// Why a link to this peer may not be, if so.
-    pub(crate) fn objection(self, allow_other_users: bool) -> Option<String> {
-        (!allow_other_users && !self.is_own_user()).then(|| {
-            let own = rustix::process::geteuid().as_raw();
-            format!("sm joins users {own} and {} only if both set `allow_other_users`", self.uid)
-        })
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Dialler = 0,
@@ -74,7 +48,7 @@ pub(super) fn met_itself() -> Error {
 }
 
 /// What an endpoint says of itself.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Greeting {
     pub id: PeerId,
     pub address: Option<Address>,

@@ -1,5 +1,25 @@
 //! The protocol of one connection, the same on every back end.
+//!
+//! A link goes through its states in one direction, and can end in any of them:
+//!
+//! | state | waits for | and then |
+//! |---|---|---|
+//! | `Preamble` | the peer's magic and versions | `Handshake` |
+//! | `Handshake` | with a key, a challenge and a proof; then the hello | `Open`, if the peer is admitted |
+//! | `Open` | messages, and the frames of transfers | stays |
+//!
+//! It ends when [`Link::poll`] fails: because the stream has ended or broken the protocol, the
+//! handshake took too long, or the user closed it. A failed write ends it only once nothing is left
+//! to read, so that the peer's last messages or its refusal are not lost.
+//!
+//! - Before `Open` no message is sent or accepted, and transfers only wait.
+//! - `Opened` is a link's first event and `Closed` its last, after the ends of its transfers. An
+//!   accepted link that never opens has no events.
+//! - A link counts against `max_peers` exactly while it is `Open`.
+//! - While it [`is_idle`](Link::is_idle), it has no work of its own and no deadline, and both
+//!   directions stand between two frames. So the endpoint may move messages past it.
 
+mod events;
 mod flow;
 mod flows;
 mod frame;
@@ -13,21 +33,26 @@ mod receive;
 mod transfer;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
+pub use self::events::{Event, Events};
 pub use self::frame::MAX_MESSAGE;
-pub use self::greeting::{Credentials, PeerInfo};
+pub use self::greeting::PeerInfo;
 pub(crate) use self::greeting::{Greeting, MAX_HELLO, Role};
-pub use self::key::SharedKey;
-pub(crate) use self::receive::ROOM_TO_READ;
 pub use self::transfer::{Direction, Traffic, Transfer};
 
 use self::flows::Flows;
+use self::frame::{HEADER, message_header};
 use self::open::Expected;
 use self::outbox::{Mark, Outbox};
 use self::receive::Inbox;
 use crate::address::Route;
-use crate::transport::{Habits, Kind, Origin, Transport};
-use crate::{Domain, Error, ErrorKind, Event, Events, LinkId, Settings, Time, TransferId};
+use crate::transport::{Habits, Kind, Origin, Transport, Transports};
+use crate::{Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
+
+/// Copying a message of up to this length costs less than having the kernel gather its parts.
+const MAX_COPIED: usize = 512;
 
 pub(crate) struct Link {
     pub kind: Kind,
@@ -36,7 +61,7 @@ pub(crate) struct Link {
     origin: Origin,
     /// If it is not open by then, it fails or goes on to its next route.
     pub greet_by: Time,
-    stage: Stage,
+    state: State,
     /// The routes to try if this one fails, last first.
     pub untried: Vec<Route>,
     inbox: Inbox,
@@ -47,24 +72,42 @@ pub(crate) struct Link {
     /// Reported only when nothing is left to read.
     write_error: Option<Error>,
     /// The user has closed the link.
-    verdict: Option<Error>,
+    close_reason: Option<Error>,
+    /// It is open, and has no transfer, drain mark, failure or half-read frame. Whatever brings one
+    /// of those clears this, and only the end of a poll sets it.
+    has_only_messages: bool,
 }
 
-enum Stage {
+enum State {
     Preamble(Box<Expected>),
-    Greeting(Box<Expected>),
+    Handshake(Box<Expected>),
     Open(Arc<PeerInfo>),
 }
 
-/// What a link borrows from its endpoint for one turn.
+/// This side of every link. The shards of an endpoint each have a clone.
+#[derive(Clone)]
+pub(crate) struct Local {
+    pub settings: Settings,
+    pub greeting: Greeting,
+    pub domain: Domain,
+    pub open_links: Arc<AtomicUsize>,
+}
+
+/// What a poll of a link came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Activity {
+    None,
+    Worked,
+    /// Bytes came from the peer, too.
+    Received,
+}
+
+/// What a link borrows from its endpoint for one poll.
 pub(crate) struct Context<'a> {
     pub link: LinkId,
     pub now: Time,
     pub transport: &'a mut dyn Transport,
-    pub domain: &'a Domain,
-    pub settings: &'a Settings,
-    pub greeting: &'a Greeting,
-    pub open_links: usize,
+    pub local: &'a Local,
     pub events: &'a mut Events,
     pub traffic: &'a mut Traffic,
     /// How many more bytes this poll may copy.
@@ -91,8 +134,8 @@ impl Context<'_> {
 impl Link {
     #[inline]
     pub fn peer(&self) -> Option<&Arc<PeerInfo>> {
-        match &self.stage {
-            Stage::Open(peer) => Some(peer),
+        match &self.state {
+            State::Open(peer) => Some(peer),
             _ => None,
         }
     }
@@ -101,16 +144,68 @@ impl Link {
         self.peer().map_or(&self.origin.label, |peer| &peer.label)
     }
 
-    pub fn is_doomed(&self) -> bool {
-        self.verdict.is_some() || self.write_error.is_some()
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.has_only_messages && self.outbox.is_empty()
+    }
+
+    #[inline]
+    pub fn is_open_and_sound(&self) -> bool {
+        self.has_only_messages || self.peer().is_some() && !self.has_failed()
+    }
+
+    /// Whether it may yet open, over this route or another.
+    pub fn is_opening(&self) -> bool {
+        self.peer().is_none() && !(self.has_failed() && self.untried.is_empty())
+    }
+
+    #[inline]
+    fn has_failed(&self) -> bool {
+        self.close_reason.is_some() || self.write_error.is_some()
     }
 
     #[inline(always)]
     pub fn queue(&mut self, parts: &[&[u8]], len: usize) {
-        if !self.flows.is_empty() {
+        if !self.has_only_messages && !self.flows.is_empty() {
             self.outbox.make_way_for_messages();
         }
         self.outbox.message(parts, len);
+    }
+
+    /// Writes a message of `len` bytes without queueing it, as far as there is room.
+    /// Call it only while the link is idle.
+    #[inline(always)]
+    pub fn write_through(
+        &mut self,
+        transports: &mut Transports,
+        link: LinkId,
+        domain: &Domain,
+        (parts, len): (&[&[u8]], usize),
+    ) {
+        let sm = transports.sm(self.kind);
+        if !sm.is_some_and(|sm| sm.write_small(link, &message_header(len), parts, HEADER + len)) {
+            self.write_to_stream(transports.get(self.kind), link, domain, (parts, len));
+        }
+    }
+
+    fn write_to_stream(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: LinkId,
+        domain: &Domain,
+        (parts, len): (&[&[u8]], usize),
+    ) {
+        if len <= MAX_COPIED {
+            self.outbox.message(parts, len);
+            self.flush(transport, link, domain);
+        } else if let Err(error) = self.outbox.write_through(transport, link, parts, len) {
+            self.on_write_error(error);
+        }
+    }
+
+    #[cold]
+    fn on_write_error(&mut self, error: Error) {
+        (self.write_error, self.has_only_messages) = (Some(error), false);
     }
 
     #[inline]
@@ -132,10 +227,12 @@ impl Link {
     }
 
     pub fn watch_drain(&mut self) {
+        self.has_only_messages = false;
         self.drain_mark.get_or_insert(self.outbox.mark());
     }
 
     pub fn submit(&mut self, transfer: Transfer) -> u64 {
+        self.has_only_messages = false;
         self.flows.submit(transfer)
     }
 
@@ -143,30 +240,31 @@ impl Link {
         self.flows.cancel(serial, &mut self.outbox);
     }
 
-    pub fn condemn(&mut self, why: Error) {
-        self.verdict.get_or_insert(why);
+    pub fn close(&mut self, why: Error) {
+        self.has_only_messages = false;
+        self.close_reason.get_or_insert(why);
         self.untried.clear();
     }
 
-    /// Whether [`Link::serve`] would do something even if the peer did nothing.
+    /// Whether [`Link::poll`] would do something even if the peer did nothing.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.is_doomed()
+        self.has_failed()
             || self.drain_mark.is_some_and(|mark| self.outbox.has_written(mark))
             || self.peer().is_some() && self.flows.has_work(&self.outbox)
     }
 
     #[inline]
     pub fn deadline(&self, settings: &Settings) -> Time {
-        match self.stage {
-            Stage::Open(_) => self.flows.stalls_at(settings.stall_timeout),
+        match self.state {
+            State::Open(_) => self.flows.stalls_at(settings.stall_timeout),
             _ => self.greet_by,
         }
     }
 
-    pub fn slim(&mut self) {
-        self.inbox.slim();
-        self.outbox.slim();
+    pub fn shrink(&mut self) {
+        self.inbox.shrink();
+        self.outbox.shrink();
     }
 
     /// Returns whether anything was written.
@@ -177,37 +275,53 @@ impl Link {
         }
         self.outbox
             .flush(transport, link, domain)
-            .map_err(|error| self.write_error = Some(error))
+            .map_err(|error| self.on_write_error(error))
             .is_ok_and(|bytes| bytes > 0)
     }
 
-    /// Does a bounded amount of work, and returns whether there was any. An error ends the link.
-    #[inline]
-    pub fn serve(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
-        if let Some(verdict) = self.verdict.take() {
-            return Err(verdict);
+    /// Does a bounded amount of work. An error ends the link.
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Result<Activity, Error> {
+        if let Some(reason) = self.close_reason.take() {
+            return Err(reason);
         }
-        let mut worked = self.transmit(cx);
+        let mut activity = if self.transmit(cx) { Activity::Worked } else { Activity::None };
         let (could_read, events) = (cx.has_budget(), cx.events.len());
-        let heard = self.receive(cx).map_err(|error| self.write_error.take().unwrap_or(error))?;
-        if heard {
-            // What was heard is handed over before anything more is copied.
-            if cx.events.len() == events {
-                self.transmit(cx);
-            } else {
-                self.flush(cx.transport, cx.link, cx.domain);
-            }
-            worked = true;
+        if self.receive(cx).map_err(|error| self.write_error.take().unwrap_or(error))? {
+            self.respond(cx.events.len() > events, cx);
+            activity = Activity::Received;
         } else if let Some(error) = self.write_error.take_if(|_| could_read) {
             return Err(error);
         }
         if self.drain_mark.take_if(|mark| self.outbox.has_written(*mark)).is_some() {
             cx.events.push(Event::Drained(cx.link));
         }
-        if could_read && cx.now >= self.deadline(cx.settings) {
+        if could_read && cx.now >= self.deadline(&cx.local.settings) {
             self.time_out(cx)?;
         }
-        Ok(worked)
+        self.has_only_messages = self.peer().is_some()
+            && self.flows.is_empty()
+            && self.inbox.is_empty()
+            && self.drain_mark.is_none()
+            && !self.has_failed();
+        Ok(activity)
+    }
+
+    /// Takes the `len` bytes that [`Events::read_messages`] has left of what it read past the link.
+    pub fn on_read(&mut self, len: usize, cx: &mut Context<'_>) -> Result<Activity, Error> {
+        self.has_only_messages = false;
+        cx.charge(len);
+        self.parse_spare(len, cx)?;
+        self.respond(!cx.events.is_empty(), cx);
+        Ok(Activity::Received)
+    }
+
+    /// Acts on the frames that were just read. Events are handed over before more is copied.
+    fn respond(&mut self, has_events: bool, cx: &mut Context<'_>) {
+        if has_events {
+            self.flush(cx.transport, cx.link, &cx.local.domain);
+        } else {
+            self.transmit(cx);
+        }
     }
 
     #[inline(always)]
@@ -217,39 +331,43 @@ impl Link {
 
     fn advance_and_flush(&mut self, cx: &mut Context<'_>) -> bool {
         let mut worked = false;
-        if let (false, Stage::Open(peer)) = (self.flows.is_empty(), &self.stage) {
+        if let (false, State::Open(peer)) = (self.flows.is_empty(), &self.state) {
             self.flows.start_waiting(peer.id, self.habits, &mut self.outbox, cx);
             // Half of the budget is left for reading, so that a long transfer delays no message.
             let floor = *cx.budget / 2;
             loop {
                 if self.outbox.has_chunk() {
-                    worked |= self.flush(cx.transport, cx.link, cx.domain);
+                    worked |= self.flush(cx.transport, cx.link, &cx.local.domain);
                 }
-                if *cx.budget <= floor || !self.flows.turn(&mut self.outbox, cx) {
+                if *cx.budget <= floor || !self.flows.run_next(&mut self.outbox, cx) {
                     break;
                 }
                 worked = true;
             }
             *cx.budget = floor.max(*cx.budget);
         }
-        self.flush(cx.transport, cx.link, cx.domain) | worked
+        self.flush(cx.transport, cx.link, &cx.local.domain) | worked
     }
 
     #[cold]
     fn time_out(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
         if self.peer().is_none() {
             let message =
-                format_args!("no greeting came within {:?}", cx.settings.greeting_timeout);
+                format_args!("no greeting came within {:?}", cx.local.settings.greeting_timeout);
             return Err(Error::new(ErrorKind::Unreachable, message));
         }
-        let message = format!("the transfer made no progress for {:?}", cx.settings.stall_timeout);
+        let message =
+            format!("the transfer made no progress for {:?}", cx.local.settings.stall_timeout);
         let error = Error::new(ErrorKind::Stalled, message);
         self.flows.fail(|is_patient| !is_patient, &error, &mut self.outbox, cx);
         Ok(())
     }
 
     /// Reports the link's end, and that of its transfers.
-    pub fn end(mut self, error: Error, cx: &mut Context<'_>) {
+    pub fn end(&mut self, error: Error, cx: &mut Context<'_>) {
+        if self.peer().is_some() {
+            cx.local.open_links.fetch_sub(1, Relaxed);
+        }
         let error = match (error.kind(), self.peer()) {
             (ErrorKind::PeerLost | ErrorKind::Forgotten, None) => {
                 error.recast(ErrorKind::Unreachable, "cannot connect")

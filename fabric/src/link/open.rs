@@ -1,14 +1,15 @@
 //! A link's life until it is open: dialling, proving the key, greeting and admission.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::frame::Frame;
 use super::greeting::{self, Greeting, Role};
 use super::key::{Challenge, Challenges};
 use super::outbox::Outbox;
-use super::{Context, Link, PeerInfo, SharedKey, Stage};
+use super::{Context, Link, Local, PeerInfo, State};
 use crate::transport::{Habits, Kind, Origin};
-use crate::{Error, ErrorKind, Settings, Time};
+use crate::{Error, ErrorKind, SharedKey, Time};
 
 const MAX_REFUSAL: usize = 256;
 
@@ -27,18 +28,18 @@ impl Link {
         habits: Habits,
         role: Role,
         origin: Origin,
-        own: &Greeting,
-        settings: &Settings,
+        local: &Local,
         now: Time,
     ) -> Self {
-        let (mut outbox, mut verdict) = (Outbox::starting_with(greeting::preamble()), None);
+        let Local { settings, greeting: own, .. } = local;
+        let (mut outbox, mut close_reason) = (Outbox::starting_with(greeting::preamble()), None);
         let mut expected = Expected::Hello;
         match settings.key.clone().map(|key| (key, Challenge::fresh())) {
             Some((key, Ok(challenge))) => {
                 outbox.frame(Frame::Challenge(&challenge.0));
                 expected = Expected::Challenge(key, challenge);
             }
-            Some((_, Err(error))) => verdict = Some(error),
+            Some((_, Err(error))) => close_reason = Some(error),
             None if role == Role::Dialler => outbox.frame(Frame::Hello(&own.encode(role))),
             None => {}
         }
@@ -48,43 +49,44 @@ impl Link {
             role,
             origin,
             greet_by: now + settings.greeting_timeout,
-            stage: Stage::Preamble(Box::new(expected)),
+            state: State::Preamble(Box::new(expected)),
             untried: Vec::new(),
             inbox: Default::default(),
             outbox,
             flows: Default::default(),
             drain_mark: None,
             write_error: None,
-            verdict,
+            close_reason,
+            has_only_messages: false,
         }
     }
 
     /// Carries on over another route what `failed` was asked to do.
-    pub fn succeed(&mut self, failed: Self) {
+    pub fn inherit_transfers(&mut self, failed: Self) {
         self.flows = failed.flows;
     }
 
-    pub(super) fn hear_greeting(
+    pub(super) fn on_handshake(
         &mut self,
         frame: Frame<'_>,
         cx: &mut Context<'_>,
     ) -> Result<(), Error> {
         let out_of_turn = || Error::protocol("a frame came out of turn");
-        let Stage::Greeting(expected) = &self.stage else { return Err(out_of_turn()) };
+        let State::Handshake(expected) = &self.state else { return Err(out_of_turn()) };
         let next = match (frame, Expected::clone(expected)) {
             (Frame::Hello(body), Expected::Hello) => {
                 return self.admit(Greeting::decode(body, self.role)?, cx);
             }
             (Frame::Challenge(theirs), Expected::Challenge(key, own)) => {
                 let theirs = Challenge(*theirs.first_chunk().ok_or_else(out_of_turn)?);
-                self.take_challenge(key, own, theirs, cx)?
+                self.on_challenge(key, own, theirs, cx)?
             }
             (Frame::Proof(proof), Expected::Proof(key, challenges)) => {
-                if !key.accepts(proof, self.role.other(), challenges) {
+                if !challenges.verify(&key, self.role.other(), proof) {
                     return Err(self.refuse("the two sides have different keys"));
                 }
                 if self.role == Role::Listener {
-                    self.outbox.frame(Frame::Proof(&key.prove(self.role, challenges)));
+                    self.outbox.frame(Frame::Proof(&challenges.proof(&key, self.role)));
                 }
                 Expected::Hello
             }
@@ -101,11 +103,11 @@ impl Link {
             }
             _ => return Err(out_of_turn()),
         };
-        self.stage = Stage::Greeting(Box::new(next));
+        self.state = State::Handshake(Box::new(next));
         Ok(())
     }
 
-    fn take_challenge(
+    fn on_challenge(
         &mut self,
         key: SharedKey,
         own: Challenge,
@@ -119,18 +121,18 @@ impl Link {
             return Ok(Expected::Proof(key, Challenges { dialler: theirs, listener: own }));
         }
         let challenges = Challenges { dialler: own, listener: theirs };
-        self.outbox.frame(Frame::Proof(&key.prove(self.role, challenges)));
-        self.outbox.frame(Frame::Hello(&cx.greeting.encode(self.role)));
+        self.outbox.frame(Frame::Proof(&challenges.proof(&key, self.role)));
+        self.outbox.frame(Frame::Hello(&cx.local.greeting.encode(self.role)));
         Ok(Expected::Proof(key, challenges))
     }
 
     fn admit(&mut self, theirs: Greeting, cx: &mut Context<'_>) -> Result<(), Error> {
-        if let Some(why) = self.objection(cx) {
+        if let Err(why) = self.take_place(cx.local) {
             return Err(self.refuse(&why));
         }
         cx.transport.admit(cx.link);
         if self.role == Role::Listener {
-            self.outbox.frame(Frame::Hello(&cx.greeting.encode(self.role)));
+            self.outbox.frame(Frame::Hello(&cx.local.greeting.encode(self.role)));
         }
         let label = match (&theirs.address, self.role) {
             (Some(address), Role::Listener) => address.to_string(),
@@ -140,19 +142,22 @@ impl Link {
         let peer =
             Arc::new(PeerInfo { id, address, label, credentials: self.origin.credentials, hello });
         cx.events.push_opened(cx.link, Arc::clone(&peer));
-        self.stage = Stage::Open(peer);
+        self.state = State::Open(peer);
         self.untried = Vec::new();
         Ok(())
     }
 
-    fn objection(&self, cx: &Context<'_>) -> Option<String> {
-        let allow_other_users = cx.settings.allow_other_users;
-        let limit = cx.settings.max_peers;
-        let is_full = self.role == Role::Listener && cx.open_links >= limit;
-        let of_user = self.origin.credentials.and_then(|peer| peer.objection(allow_other_users));
-        of_user.or_else(|| {
-            is_full.then(|| format!("the limit of {limit} peers (`max_peers`) is reached"))
-        })
+    /// Counts the link among the open ones, or says why the peer is turned away.
+    fn take_place(&self, local: &Local) -> Result<(), String> {
+        let Local { settings, open_links, .. } = local;
+        if let Some(peer) = self.origin.credentials {
+            peer.objection(settings.allow_other_users).map_or(Ok(()), Err)?;
+        }
+        let limit = if self.role == Role::Listener { settings.max_peers } else { usize::MAX };
+        open_links
+            .fetch_update(Relaxed, Relaxed, |open| (open < limit).then(|| open + 1))
+            .map(drop)
+            .map_err(|_| format!("the limit of {limit} peers (`max_peers`) is reached"))
     }
 
     fn refuse_lacking_key(&mut self, lacking: Role) -> Error {

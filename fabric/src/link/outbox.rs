@@ -2,6 +2,8 @@
 
 use std::io::IoSlice;
 
+use smallvec::SmallVec;
+
 use super::frame::{Control, FlowId, Frame, message_header};
 use crate::error::Fault;
 use crate::memory::Intent;
@@ -25,8 +27,8 @@ pub(super) struct Outbox {
     /// How many bytes of frames came before `frames[0]`.
     dropped: u64,
     chunk: Option<Chunk>,
-    short_chunks_owed: u8,
-    /// The flows of which a chunk before the last was padded, until their next turn ends them.
+    short_chunks_left: u8,
+    /// The flows of which a chunk before the last was padded, until their next step ends them.
     faults: Vec<(FlowId, Fault)>,
 }
 
@@ -59,6 +61,26 @@ impl Outbox {
         }
     }
 
+    /// Writes a message from where its parts lie, and queues only what finds no room.
+    /// Call it only while the outbox is empty.
+    pub fn write_through(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: LinkId,
+        parts: &[&[u8]],
+        len: usize,
+    ) -> Result<(), Error> {
+        let header = message_header(len);
+        let slices = std::iter::once(&header[..]).chain(parts.iter().copied()).map(IoSlice::new);
+        let mut slices: SmallVec<[_; 4]> = slices.collect();
+        let written = transport.write(link, &slices[..slices.len().min(MAX_PIECES)])?;
+        self.dropped += written as u64;
+        let mut rest = &mut slices[..];
+        IoSlice::advance_slices(&mut rest, written);
+        rest.iter().for_each(|slice| self.frames.extend_from_slice(slice));
+        Ok(())
+    }
+
     pub fn frame(&mut self, frame: Frame<'_>) {
         frame.encode(&mut self.frames);
     }
@@ -68,12 +90,12 @@ impl Outbox {
     }
 
     pub fn make_way_for_messages(&mut self) {
-        self.short_chunks_owed = SHORT_CHUNKS;
+        self.short_chunks_left = SHORT_CHUNKS;
     }
 
     pub fn next_chunk_len(&mut self) -> u64 {
-        self.short_chunks_owed = self.short_chunks_owed.saturating_sub(1);
-        if self.short_chunks_owed > 0 { SHORT_CHUNK } else { LONG_CHUNK }
+        self.short_chunks_left = self.short_chunks_left.saturating_sub(1);
+        if self.short_chunks_left > 0 { SHORT_CHUNK } else { LONG_CHUNK }
     }
 
     /// Queues `len` bytes of an exposure, and after the last chunk the flow's `End`.
@@ -117,7 +139,8 @@ impl Outbox {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.backlog() == 0 && self.chunk.is_none()
+        // A chunk's `Data` frame stays until the chunk is out.
+        self.frames.is_empty()
     }
 
     /// The end of what is queued now.
@@ -193,7 +216,7 @@ impl Outbox {
             Err(fault) => return Ok(Err(fault)),
         };
         let before = &self.frames[self.sent..chunk.at];
-        let mut parts = smallvec::SmallVec::<[IoSlice<'_>; 4]>::from_elem(IoSlice::new(before), 1);
+        let mut parts = SmallVec::<[IoSlice<'_>; 4]>::from_elem(IoSlice::new(before), 1);
         match &source {
             Some(source) => parts.extend(source.pieces().take(MAX_PIECES).map(IoSlice::new)),
             None => parts.push(IoSlice::new(&PADDING[..chunk.left.min(PADDING.len())])),
@@ -218,7 +241,7 @@ impl Outbox {
     }
 
     /// An idle link keeps only a little memory.
-    pub fn slim(&mut self) {
+    pub fn shrink(&mut self) {
         if self.frames.is_empty() && self.frames.capacity() > 4 << 10 {
             self.frames = Vec::new();
         }

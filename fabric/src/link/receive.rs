@@ -1,15 +1,13 @@
 //! Reading a link's stream: cutting it into frames, and landing data in exposures.
 
-use super::frame::{Control, FlowId, Frame, HEADER, MAX_MESSAGE};
-use super::{Context, Link, Stage, greeting};
+use super::events::READ;
+use super::frame::{Control, FlowId, Frame, HEADER};
+use super::{Context, Link, State, greeting};
 use crate::error::Fault;
 use crate::{Error, ErrorKind};
 
-const READ: usize = 64 << 10;
 /// Ahead of a long chunk, reading little spares copying it twice.
 const SHORT_READ: usize = 1 << 10;
-/// The room that a read needs in the batch of events.
-pub(crate) const ROOM_TO_READ: usize = READ + HEADER + MAX_MESSAGE;
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -20,7 +18,12 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    pub fn slim(&mut self) {
+    /// Whether the next byte starts a frame.
+    pub fn is_empty(&self) -> bool {
+        self.partial.is_empty() && self.chunk.is_none()
+    }
+
+    pub fn shrink(&mut self) {
         if self.partial.is_empty() {
             self.partial = Vec::new();
         }
@@ -29,7 +32,6 @@ impl Inbox {
 
 impl Link {
     /// Reads a bounded amount, and returns whether there was anything.
-    #[inline]
     pub(super) fn receive(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
         let (mut has_read, events) = (false, cx.events.len());
         while cx.has_budget() {
@@ -46,7 +48,6 @@ impl Link {
         Ok(has_read)
     }
 
-    #[inline]
     fn read_frames(&mut self, cx: &mut Context<'_>) -> Result<usize, Error> {
         let kept = self.inbox.partial.len();
         let wanted = if kept == 0 && self.flows.expects_data() { SHORT_READ } else { READ };
@@ -59,14 +60,18 @@ impl Link {
             cx.events.spare()[..kept].copy_from_slice(&self.inbox.partial);
             self.inbox.partial.clear();
         }
+        self.parse_spare(kept + read, cx).map(|()| read)
+    }
+
+    /// Parses the first `len` of the spare bytes in the batch of events.
+    pub(super) fn parse_spare(&mut self, len: usize, cx: &mut Context<'_>) -> Result<(), Error> {
         let (bytes, start) = cx.events.lend_bytes();
-        let parsed = self.parse(&bytes[start..start + kept + read], start, cx);
+        let parsed = self.parse(&bytes[start..start + len], start, cx);
         cx.events.return_bytes(bytes);
-        parsed.map(|()| read)
+        parsed
     }
 
     /// `offset` is where `bytes` lie in the batch of events.
-    #[inline]
     fn parse(&mut self, bytes: &[u8], offset: usize, cx: &mut Context<'_>) -> Result<(), Error> {
         let mut at = 0;
         while at < bytes.len() {
@@ -77,18 +82,18 @@ impl Link {
                     into[..len].copy_from_slice(&rest[..len]);
                     Ok(len)
                 })?
-            } else if let Stage::Preamble(first) = &self.stage {
+            } else if let State::Preamble(first) = &self.state {
                 let Some(len) = greeting::check_preamble(rest)? else { break };
-                self.stage = Stage::Greeting(first.clone());
+                self.state = State::Handshake(first.clone());
                 len
             } else {
                 let Some((frame, len)) = Frame::decode(rest)? else { break };
-                match (frame, &self.stage) {
-                    (Frame::Message(_), Stage::Open(_)) => {
+                match (frame, &self.state) {
+                    (Frame::Message(_), State::Open(_)) => {
                         cx.events.push_message(cx.link, offset + at + HEADER..offset + at + len);
                     }
-                    (Frame::Transfer(control), Stage::Open(_)) => self.hear(control, cx)?,
-                    _ => self.hear_greeting(frame, cx)?,
+                    (Frame::Transfer(control), State::Open(_)) => self.on_control(control, cx)?,
+                    _ => self.on_handshake(frame, cx)?,
                 }
                 len
             };
@@ -98,8 +103,8 @@ impl Link {
         Ok(())
     }
 
-    fn hear(&mut self, control: Control, cx: &mut Context<'_>) -> Result<(), Error> {
-        self.flows.hear(control, &mut self.outbox, cx)?;
+    fn on_control(&mut self, control: Control, cx: &mut Context<'_>) -> Result<(), Error> {
+        self.flows.on_control(control, &mut self.outbox, cx)?;
         if let Control::Data { flow, len: len @ 1.. } = control {
             self.inbox.chunk = Some((flow, len as usize));
         }
@@ -120,7 +125,7 @@ impl Link {
     ) -> Result<usize, Error> {
         let (id, left) = self.inbox.chunk.expect("the caller checked");
         let flow = self.flows.find(id).expect("a receiving flow ends only by a frame");
-        let landed = match flow.lock(cx.domain, &mut self.outbox) {
+        let landed = match flow.lock(&cx.local.domain, &mut self.outbox) {
             Some(mut target) => {
                 let into = target.first_mut();
                 let len = into.len().min(left);

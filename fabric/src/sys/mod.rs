@@ -16,7 +16,8 @@ pub(crate) use interfaces::interfaces;
 pub(crate) use mapping::{LazyMapping, Mapping, Protection, check_file_size, sealed_memfd};
 pub use poller::Bell;
 pub(crate) use poller::{Interest, Token, has_hung_up};
-pub(crate) use process::{Process, credentials, is_own_user, read_process};
+pub use process::Credentials;
+pub(crate) use process::{Process, credentials, read_process};
 pub use stack::is_stack_low;
 pub(crate) use tcp::{unacknowledged_bytes, unanswered_for};
 

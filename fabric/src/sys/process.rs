@@ -2,38 +2,71 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::Advice;
 
 use super::{Mapping, page_size};
-use crate::Credentials;
 
 /// Remembers the process that made it, so that a forked child can leave its parent's things alone.
 #[derive(Debug)]
 pub(crate) struct Process {
     id: u32,
     /// A page that `fork` zeroes, which spares a system call. Linux has them since 4.14.
-    mark: Option<Mapping>,
+    page: Option<Mapping>,
+    /// The first word of that page, or else a word that is always zero.
+    mark: &'static AtomicU64,
 }
 
 impl Process {
     /// The calling process.
     pub fn current() -> Self {
-        let mark = Mapping::private(page_size()).ok().filter(|page| {
+        static ZERO: AtomicU64 = AtomicU64::new(0);
+        let page = Mapping::private(page_size()).ok().filter(|page| {
             page.word(0).store(1, Relaxed);
             page.advise(Advice::LinuxWipeOnFork).is_ok()
         });
-        Self { id: std::process::id(), mark }
+        // SAFETY: the page is aligned, and mapped while `self` lives, which `mark` never leaves.
+        let mark = page.as_ref().map_or(&ZERO, |page| unsafe { page.start().cast().as_ref() });
+        Self { id: std::process::id(), page, mark }
     }
 
     /// Whether the caller is a forked child of that process.
     #[inline]
     pub fn has_forked(&self) -> bool {
-        match &self.mark {
-            Some(page) => page.word(0).load(Relaxed) == 0,
-            None => std::process::id() != self.id,
-        }
+        self.mark.load(Relaxed) == 0 && self.confirm_fork()
+    }
+
+    #[cold]
+    fn confirm_fork(&self) -> bool {
+        self.page.is_some() || std::process::id() != self.id
+    }
+}
+
+/// The process and user behind a local peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The process id, or 0 if the process is in another pid namespace.
+    pub pid: u32,
+    /// The effective user id.
+    pub uid: u32,
+    /// The effective group id.
+    pub gid: u32,
+}
+
+impl Credentials {
+    pub(crate) fn is_own_user(self) -> bool {
+        is_own_user(self.uid)
+    }
+
+    /// Why a link to this peer may not be, if so.
+    pub(crate) fn objection(self, allow_other_users: bool) -> Option<String> {
+        (!allow_other_users && !self.is_own_user()).then(|| {
+            let own = rustix::process::geteuid().as_raw();
+            format!("sm joins users {own} and {} only if both set `allow_other_users`", self.uid)
+        })
     }
 }
 
@@ -50,7 +83,7 @@ pub(crate) fn credentials(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
 }
 
 /// In a user namespace, all the users that it does not map look like one, which is nobody's own.
-pub(crate) fn is_own_user(uid: u32) -> bool {
+fn is_own_user(uid: u32) -> bool {
     const UNMAPPED: u32 = 65534;
     let maps_everyone = || {
         std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"))

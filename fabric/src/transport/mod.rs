@@ -2,6 +2,7 @@
 //!
 //! Framing, greeting and transfers are the same on all of them, and live in `link`.
 
+mod dealer;
 mod info;
 pub mod ofi;
 pub mod sim;
@@ -14,17 +15,30 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use self::info::{TransportInfo, survey};
+pub use self::info::TransportInfo;
 pub(crate) use self::ofi::{Device, DeviceKey, MIN_READ, Opened, Purpose, Region};
+use self::{dealer::Dealer, sim::Node, sm::Sm, tcp::Tcp, unconnected::Unconnected};
 use crate::address::Route;
 use crate::error::Fault;
 use crate::memory::{Locked, SlotIndex};
-use crate::sys::{Mapping, Token};
+use crate::sys::Token;
 use crate::{Bell, Credentials, Domain, Error, ErrorKind, LinkId, Place, Settings, Time, Wait};
 
 /// A back end. No method blocks. Every `link` is one that it dialled or accepted and has not closed.
 pub(crate) trait Transport: Send {
     fn habits(&self) -> Habits;
+
+    /// For a provider: the back end of another shard, which sleeps on `bell`, or `None` if it allows
+    /// no more. It is called on the first shard's, after `listen` and before there is any link.
+    /// The back ends see to it that accepted peers are spread evenly among them.
+    fn sibling(
+        &mut self,
+        _settings: &Settings,
+        _domain: &Domain,
+        _bell: &Bell,
+    ) -> Result<Option<Box<dyn Transport>>, Error> {
+        Ok(None)
+    }
 
     /// Returns the route that peers can use.
     fn listen(&mut self, route: &Route) -> Result<Route, Error>;
@@ -80,14 +94,11 @@ pub(crate) trait Transport: Send {
     fn arm(&mut self, link: LinkId, writing: bool) -> bool;
     /// The link is polled again.
     fn disarm(&mut self, _link: LinkId) {}
-    /// A word that changes when bytes arrive, unless some have.
-    fn tripwire(&mut self, _link: LinkId) -> Option<Tripwire> {
-        None
-    }
     /// The link's own descriptor is ready.
-    fn notice(&mut self, _link: LinkId) {}
+    fn on_readable(&mut self, _link: LinkId) {}
 
-    /// For back ends whose links have no descriptors of their own.
+    /// Names the work that no descriptor tells of. A back end whose links have no descriptors is
+    /// asked at each poll, and the others now and then.
     fn poll(&mut self, _now: Time, _ready: &mut Vec<Ready>) {}
     fn prepare_wait(&mut self, _now: Time) -> Wait {
         Wait::Until(Time::NEVER)
@@ -125,7 +136,7 @@ pub(crate) struct Habits {
     pub batch_bytes: usize,
     /// A longer push asks the owner to read it, rather than sending the bytes.
     pub carried_push: u64,
-    /// How long after a poll a link is still taken to be alive without asking.
+    /// How long after a sign of life a link is still taken to be alive without asking.
     pub trusted_for: Duration,
 }
 
@@ -136,13 +147,6 @@ pub(crate) enum Polling {
     SystemCall,
     /// [`Transport::poll`] names the links that have work.
     Needless,
-}
-
-#[derive(Debug)]
-pub(crate) struct Tripwire {
-    pub mapping: Arc<Mapping>,
-    pub offset: usize,
-    pub at_rest: u64,
 }
 
 /// What a back end knows of a peer before it has greeted.
@@ -213,8 +217,16 @@ pub(crate) enum Step {
     Failed(Fault),
 }
 
-/// The back ends of one endpoint.
-pub(crate) struct Transports([Option<Box<dyn Transport>>; Kind::ALL.len()]);
+/// The back ends of one shard. They are known by type, so that the way of a message on `sm` needs
+/// no indirect call.
+#[derive(Default)]
+pub(crate) struct Transports {
+    unconnected: Unconnected,
+    sm: Option<Box<Sm>>,
+    tcp: Option<Box<Tcp>>,
+    sim: Option<Box<Node>>,
+    provider: Option<Box<dyn Transport>>,
+}
 
 impl Transports {
     pub fn new(
@@ -223,32 +235,51 @@ impl Transports {
         bell: &Bell,
         provider: Option<Opened>,
     ) -> Result<Self, Error> {
-        let mut all = Self(Default::default());
-        let mut add =
-            |kind: Kind, transport: Box<dyn Transport>| all.0[kind as usize] = Some(transport);
-        add(Kind::Unconnected, Box::new(unconnected::Unconnected));
+        let mut all = Self::default();
         if let Some(network) = &settings.network {
-            add(Kind::Sim, Box::new(network.attach(domain, bell)));
+            all.sim = Some(Box::new(Node::new(network, domain, bell)));
         } else {
-            add(Kind::Sm, Box::new(sm::Sm::new(settings, domain, bell)));
-            add(Kind::Tcp, Box::new(tcp::Tcp::new(settings, bell)));
+            let dealer = Dealer::new(bell);
+            all.tcp = Some(Box::new(Tcp::new(settings, bell, dealer.for_next_listener())));
+            all.sm = Some(Box::new(Sm::new(settings, domain, bell, dealer)));
         }
         if let Some(provider) = provider {
-            add(Kind::Ofi, Box::new(ofi::Ofi::new(provider, settings, domain, bell)?));
+            all.provider = Some(Box::new(ofi::Ofi::new(provider, settings, domain, bell)?));
         }
         Ok(all)
+    }
+
+    /// The back ends of another shard, unless the provider allows no more.
+    pub fn new_shard(
+        &mut self,
+        settings: &Settings,
+        domain: &Domain,
+        bell: &Bell,
+    ) -> Result<Option<Self>, Error> {
+        let provider = self.provider.as_mut().map(|it| it.sibling(settings, domain, bell));
+        let provider = match provider.transpose()? {
+            Some(None) => return Ok(None),
+            sibling => sibling.flatten(),
+        };
+        Ok(Some(Self {
+            unconnected: Unconnected,
+            sm: self.sm.as_mut().map(|sm| Box::new(sm.new_shard(settings, bell))),
+            tcp: self.tcp.as_mut().map(|tcp| Box::new(tcp.new_shard(settings, bell))),
+            sim: self.sim.as_mut().map(|node| Box::new(node.new_shard(bell))),
+            provider,
+        }))
     }
 
     /// Whether a back end finds its own work, so that an empty poll need not look at descriptors.
     #[inline]
     pub fn has_provider(&self) -> bool {
-        self.0[Kind::Ofi as usize].is_some()
+        self.provider.is_some()
     }
 
     pub fn for_route(&mut self, route: &Route) -> Result<&mut dyn Transport, Error> {
-        let is_closed = self.0.iter().all(Option::is_none);
-        match &mut self.0[Kind::of(route) as usize] {
-            Some(transport) => Ok(&mut **transport),
+        let is_closed = self.iter_mut().next().is_none();
+        match self.find(Kind::of(route)) {
+            Some(transport) => Ok(transport),
             None if is_closed => {
                 Err(Error::new(ErrorKind::Unreachable, "the endpoint has shut down"))
             }
@@ -268,28 +299,89 @@ impl Transports {
     }
 
     #[inline]
-    pub fn get(&mut self, kind: Kind) -> &mut dyn Transport {
-        &mut **self.0[kind as usize].as_mut().expect("links and listeners come from a back end")
+    fn find(&mut self, kind: Kind) -> Option<&mut dyn Transport> {
+        Some(match kind {
+            Kind::Unconnected => &mut self.unconnected,
+            Kind::Sm => self.sm.as_deref_mut()?,
+            Kind::Tcp => self.tcp.as_deref_mut()?,
+            Kind::Sim => self.sim.as_deref_mut()?,
+            Kind::Ofi => self.provider.as_deref_mut()?,
+        })
     }
 
-    /// Those that have a [`Transport::poll`] of their own.
     #[inline]
-    pub fn self_polling(&mut self) -> impl Iterator<Item = &mut Box<dyn Transport>> {
-        self.0[Kind::Sim as usize..].iter_mut().flatten()
+    pub fn get(&mut self, kind: Kind) -> &mut dyn Transport {
+        self.find(kind).expect(PRESENT)
+    }
+
+    /// `sm` by its own type, if that is the `kind`.
+    #[inline]
+    pub fn sm(&mut self, kind: Kind) -> Option<&mut Sm> {
+        self.sm.as_deref_mut().filter(|_| kind == Kind::Sm)
+    }
+
+    #[inline]
+    pub fn read(&mut self, kind: Kind, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
+        match self.sm(kind) {
+            Some(sm) => sm.read(link, into),
+            None => self.get(kind).read(link, into),
+        }
+    }
+
+    /// Whether only a scan of the descriptors can find the bytes of some link.
+    pub fn has_sockets(&self) -> bool {
+        self.tcp.as_ref().is_some_and(|tcp| tcp.has_links())
+    }
+
+    /// Whether a back end has links without descriptors, and has to be asked at each poll.
+    #[inline]
+    pub fn needs_polling(&self) -> bool {
+        self.sim.is_some() || self.provider.is_some()
+    }
+
+    /// Asks the back ends of which [`Transports::needs_polling`] speaks.
+    #[inline]
+    pub fn poll(&mut self, now: Time, ready: &mut Vec<Ready>) {
+        self.sim.iter_mut().for_each(|node| node.poll(now, ready));
+        self.provider.iter_mut().for_each(|provider| provider.poll(now, ready));
+    }
+
+    /// Asks the other back ends.
+    #[inline]
+    pub fn poll_listeners(&mut self, now: Time, ready: &mut Vec<Ready>) {
+        self.sm.iter_mut().for_each(|sm| sm.poll(now, ready));
+        self.tcp.iter_mut().for_each(|tcp| tcp.poll(now, ready));
+    }
+
+    /// Stands in for a scan of the descriptors, as far as the links on `sm` go.
+    #[inline]
+    pub fn sweep(&mut self, ready: &mut Vec<Ready>) {
+        self.sm.iter_mut().for_each(|sm| sm.sweep(ready));
     }
 
     pub fn close(&mut self) {
-        self.0 = Default::default();
+        *self = Self::default();
     }
 
     pub fn disown(&mut self) {
-        self.0.iter_mut().filter_map(Option::take).for_each(Transport::disown);
+        let Self { unconnected: _, sm, tcp, sim, provider } = std::mem::take(self);
+        sm.into_iter().for_each(Transport::disown);
+        tcp.into_iter().for_each(Transport::disown);
+        sim.into_iter().for_each(Transport::disown);
+        provider.into_iter().for_each(Transport::disown);
     }
 
     #[inline]
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Box<dyn Transport>> {
-        self.0.iter_mut().flatten()
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn Transport> {
+        let all: [Option<&mut dyn Transport>; 4] = [
+            self.sm.as_deref_mut().map(|it| it as _),
+            self.tcp.as_deref_mut().map(|it| it as _),
+            self.sim.as_deref_mut().map(|it| it as _),
+            self.provider.as_deref_mut().map(|it| it as _),
+        ];
+        all.into_iter().flatten()
     }
 }
 
+const PRESENT: &str = "links and listeners come from a back end";
 const KNOWN: &str = "the endpoint names only links that the back end holds";

@@ -10,11 +10,12 @@ use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt,
 };
 
-use super::{Habits, KNOWN, Origin, Polling, Ready, Transport};
+use super::dealer::{accept, cannot_accept};
+use super::{Dealer, Habits, KNOWN, Kind, Origin, Polling, Ready, Transport};
 use crate::address::{Route, TcpRoute, outward_address};
 use crate::error::Fault;
 use crate::sys::{self, Interest};
-use crate::{Bell, ByLink, Error, ErrorKind, LinkId, Settings, Subnet, Time};
+use crate::{Bell, ByLink, Error, ErrorKind, LinkId, Settings, Subnet, Time, Wait};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 /// Longer than a healthy peer delays its acknowledgement.
@@ -25,9 +26,12 @@ pub(super) struct Tcp {
     silence_timeout: Duration,
     subnet: Option<Subnet>,
     listener: Option<OwnedFd>,
+    dealer: Dealer<OwnedFd>,
     connections: ByLink<Connection>,
+    links: usize,
 }
 
+#[repr(align(64))]
 struct Connection {
     socket: OwnedFd,
     interest: Interest,
@@ -39,15 +43,25 @@ struct Connection {
 }
 
 impl Tcp {
-    pub fn new(settings: &Settings, bell: &Bell) -> Self {
+    pub fn new(settings: &Settings, bell: &Bell, dealer: Dealer<OwnedFd>) -> Self {
         let Settings { silence_timeout, subnet, .. } = *settings;
         Self {
             bell: bell.clone(),
             silence_timeout,
             subnet,
             listener: None,
+            dealer,
             connections: ByLink::default(),
+            links: 0,
         }
+    }
+
+    pub fn new_shard(&mut self, settings: &Settings, bell: &Bell) -> Self {
+        Self::new(settings, bell, self.dealer.new_shard(bell))
+    }
+
+    pub fn has_links(&self) -> bool {
+        self.links > 0
     }
 
     fn adopt(&mut self, link: LinkId, socket: OwnedFd) -> io::Result<()> {
@@ -67,6 +81,7 @@ impl Tcp {
             next_check: None,
         };
         self.connections.insert(link, connection);
+        self.links += 1;
         Ok(())
     }
 
@@ -148,14 +163,11 @@ impl Transport for Tcp {
     }
 
     fn accept(&mut self, link: LinkId) -> Result<Option<Origin>, Error> {
-        let failed = |cause| Error::os(ErrorKind::Io, "cannot accept a connection", cause);
-        let Some(listener) = &self.listener else { return Ok(None) };
-        let (socket, from) = match net::acceptfrom_with(listener, FLAGS) {
-            Ok(accepted) => accepted,
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(None),
-            Err(cause) => return Err(failed(io::Error::from(cause))),
+        let Some(socket) = self.dealer.next(|| accept(self.listener.as_ref()))? else {
+            return Ok(None);
         };
-        self.adopt(link, socket).map_err(failed)?;
+        let from = net::getpeername(&socket).ok().flatten();
+        self.adopt(link, socket).map_err(cannot_accept)?;
         let from = from.and_then(|from| SocketAddr::try_from(from).ok());
         let label = from.map_or("tcp".into(), |from| TcpRoute::from(from).to_string());
         Ok(Some(Origin { label, credentials: None }))
@@ -163,6 +175,7 @@ impl Transport for Tcp {
 
     fn close(&mut self, link: LinkId) {
         let connection = self.connections.remove(link).expect(KNOWN);
+        self.links -= 1;
         self.bell.unwatch(connection.socket.as_fd());
         let _ = net::shutdown(&connection.socket, Shutdown::Both);
     }
@@ -237,6 +250,17 @@ impl Transport for Tcp {
             connection.interest = interest;
         }
         connection.interest == interest
+    }
+
+    #[inline]
+    fn poll(&mut self, _now: Time, ready: &mut Vec<Ready>) {
+        if self.dealer.has_waiting() {
+            ready.push(Ready::Listener(Kind::Tcp));
+        }
+    }
+
+    fn prepare_wait(&mut self, _now: Time) -> Wait {
+        if self.dealer.has_waiting() { Wait::Busy } else { Wait::Until(Time::NEVER) }
     }
 }
 

@@ -10,6 +10,7 @@ use crate::{Error, LinkId};
 
 const NO_ROUTE: &str = "no route is of this kind";
 
+#[derive(Default)]
 pub(super) struct Unconnected;
 
 impl Transport for Unconnected {

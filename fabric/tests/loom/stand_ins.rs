@@ -22,12 +22,6 @@ pub mod transport {
         pub key: u64,
         pub address: u64,
     }
-
-    pub struct Tripwire {
-        pub mapping: std::sync::Arc<super::sys::Mapping>,
-        pub offset: usize,
-        pub at_rest: u64,
-    }
 }
 
 pub mod sys {
@@ -45,7 +39,7 @@ pub mod sys {
     }
 
     /// Only the lines that the models touch exist, and a copy moves only its first word.
-    #[derive(Clone)]
+    #[derive(Clone, Debug)]
     pub struct Mapping {
         lines: Arc<BTreeMap<usize, [AtomicU64; 8]>>,
         len: usize,

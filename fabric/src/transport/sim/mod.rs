@@ -4,165 +4,293 @@
 //! addresses. As long as one thread drives all its endpoints, a seed replays exactly. Dropping an
 //! endpoint is a crash.
 
-mod node;
-mod wire;
-
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fmt;
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use slab::Slab;
-
-use self::node::Node;
-use self::wire::{End, Wire};
+use super::dealer::Dealer;
 pub use crate::Time;
-use crate::{Bell, Domain, PeerId};
+use crate::address::Route;
+use crate::error::Fault;
+use crate::memory::{Hold, Intent, Locked};
+use crate::network::{End, Host, Side, Sleeper, State, Wire};
+pub use crate::network::{Network, Weather};
+use crate::transport::{
+    Cursor, Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport,
+};
+use crate::{Bell, ByLink, Domain, Error, ErrorKind, LinkId, PeerId, Place, Wait};
 
-/// A simulated network. Clones refer to the same one.
-#[derive(Clone)]
-pub struct Network(Arc<Mutex<State>>);
-
-/// How badly a [`Network`] behaves. Start from `default()`, which is flawless, and change fields.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Weather {
-    /// Each write and each remote read takes a random time up to this.
-    pub max_delay: Duration,
-    /// Reads and writes stop short at random, and connections hold little.
-    pub choppy: bool,
-    /// Transfers are remote reads by a device that cannot be cancelled, as with RDMA.
-    pub remote_reads: bool,
+/// One shard's attachment to a simulated network.
+pub(crate) struct Node {
+    network: Network,
+    id: PeerId,
+    /// Its place among the network's sleepers.
+    sleeper: usize,
+    is_listening: bool,
+    dealer: Dealer<End>,
+    ports: ByLink<Port>,
+    reads: Vec<DeviceRead>,
 }
 
-struct State {
-    now: Time,
-    random: fastrand::Rng,
-    weather: Weather,
-    hosts: BTreeMap<PeerId, Host>,
-    names: BTreeMap<String, PeerId>,
-    wires: Slab<Wire>,
-    /// Each pair in both orders.
-    partitions: BTreeSet<(PeerId, PeerId)>,
+struct Port {
+    end: End,
+    writing: bool,
 }
 
-struct Host {
-    domain: Domain,
-    bell: Bell,
-    is_asleep: bool,
-    callers: VecDeque<End>,
+/// A remote read. Once begun, it lands whatever happens to its link or its transfer.
+struct DeviceRead {
+    link: LinkId,
+    owner: PeerId,
+    source: Place,
+    target: Hold,
+    due: Time,
+    result: Arc<OnceLock<Step>>,
 }
 
-impl Network {
-    /// A flawless network, whose chance events follow from `seed`.
-    pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            now: Time::ZERO,
-            random: fastrand::Rng::with_seed(seed),
-            weather: Weather::default(),
-            hosts: BTreeMap::new(),
-            names: BTreeMap::new(),
-            wires: Slab::new(),
-            partitions: BTreeSet::new(),
-        })))
+impl Node {
+    pub fn new(network: &Network, domain: &Domain, bell: &Bell) -> Self {
+        let host = Host { domain: domain.clone(), shards: 0, callers: VecDeque::new() };
+        network.lock().hosts.insert(domain.id(), host);
+        Self::attach(network, domain.id(), bell, Dealer::new(bell))
     }
 
-    /// Changes how the network behaves from now on.
-    pub fn set_weather(&self, weather: Weather) {
-        self.0.lock().weather = weather;
+    pub fn new_shard(&mut self, bell: &Bell) -> Self {
+        Self::attach(&self.network, self.id, bell, self.dealer.new_shard(bell))
     }
 
-    /// The virtual time.
-    pub fn now(&self) -> Time {
-        self.0.lock().now
+    fn attach(network: &Network, id: PeerId, bell: &Bell, dealer: Dealer<End>) -> Self {
+        let mut state = network.lock();
+        state.host(id).shards += 1;
+        Self {
+            network: network.clone(),
+            id,
+            sleeper: state.sleepers.insert(Sleeper { bell: bell.clone(), is_asleep: false }),
+            is_listening: false,
+            dealer,
+            ports: ByLink::default(),
+            reads: Vec::new(),
+        }
     }
 
-    /// Moves the virtual time on. Nothing else does.
-    pub fn advance(&self, span: Duration) {
-        let mut state = self.0.lock();
-        state.now = state.now + span;
-        state.wake_all();
+    fn has_callers(&self, state: &mut State) -> bool {
+        self.dealer.has_waiting() || self.is_listening && !state.host(self.id).callers.is_empty()
     }
 
-    /// Holds back all traffic between two endpoints, silently, until [`Network::heal`].
-    pub fn partition(&self, one: PeerId, other: PeerId) {
-        self.0.lock().partitions.extend([(one, other), (other, one)]);
+    fn end(&self, link: LinkId) -> End {
+        self.ports.get(link).expect(KNOWN).end
     }
 
-    /// Ends every partition.
-    pub fn heal(&self) {
-        let mut state = self.0.lock();
-        state.partitions.clear();
-        state.wake_all();
-    }
-
-    /// Breaks the connections between two endpoints, and loses what was on its way.
-    pub fn reset(&self, one: PeerId, other: PeerId) {
-        let mut state = self.0.lock();
-        state
-            .wires
-            .iter_mut()
-            .filter(|(_, wire)| wire.joins(one, other))
-            .for_each(|(_, wire)| wire.reset());
-        state.wake_all();
-    }
-
-    pub(crate) fn random(&self) -> u64 {
-        self.0.lock().random.u64(..)
-    }
-
-    pub(crate) fn attach(&self, domain: &Domain, bell: &Bell) -> Node {
-        let host = Host {
-            domain: domain.clone(),
-            bell: bell.clone(),
-            is_asleep: false,
-            callers: VecDeque::new(),
-        };
-        self.0.lock().hosts.insert(domain.id(), host);
-        Node::new(self.clone(), domain.id())
+    fn read_due(&self, state: &State, read: &DeviceRead) -> Time {
+        if state.partitions.contains(&(self.id, read.owner)) { Time::NEVER } else { read.due }
     }
 }
 
 impl State {
-    fn arrival(&mut self) -> Time {
-        self.now
-            + Duration::from_nanos(self.random.u64(..=self.weather.max_delay.as_nanos() as u64))
+    fn host(&mut self, id: PeerId) -> &mut Host {
+        self.hosts.get_mut(&id).expect("a host is attached while any of its nodes lives")
     }
 
-    /// Cuts a length short now and then.
-    fn chop(&mut self, len: usize) -> usize {
-        if self.weather.choppy && len > 1 && self.random.u8(..4) == 0 {
-            self.random.usize(1..len)
+    fn room(&mut self, end: End) -> usize {
+        let capacity: usize = if self.weather.choppy { 3000 } else { 1 << 20 };
+        capacity.saturating_sub(self.wires[end.wire].inbox(end.side.other()).bytes)
+    }
+
+    fn next_work(&mut self, port: &Port) -> Time {
+        if port.writing && self.room(port.end) > 0 {
+            Time::ZERO
+        } else if self.is_cut(port.end) {
+            Time::NEVER
         } else {
-            len
+            self.wires[port.end.wire].inbox(port.end.side).next_news()
         }
-    }
-
-    fn is_cut(&self, end: End) -> bool {
-        let [one, other] = self.wires[end.wire].hosts;
-        self.partitions.contains(&(one, other))
-    }
-
-    fn wake_all(&mut self) {
-        for host in self.hosts.values_mut() {
-            if std::mem::take(&mut host.is_asleep) {
-                host.bell.ring();
-            }
-        }
-    }
-
-    fn hang_up(&mut self, end: End) {
-        let at = self.arrival();
-        if self.wires[end.wire].hang_up(end.side, at) {
-            self.wires.remove(end.wire);
-        }
-        self.wake_all();
     }
 }
 
-impl fmt::Debug for Network {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Network").field("now", &self.now()).finish_non_exhaustive()
+impl DeviceRead {
+    /// It takes the slots' locks, which come before the network's, so that must not be held.
+    fn land(mut self, owner: Option<&Domain>) {
+        let (len, owner) = (self.target.len(), owner.ok_or(Fault::Revoked));
+        let source = owner
+            .and_then(|owner| owner.lock(self.source, len as u64, Intent::Read))
+            .and_then(|source| source.check_backed(usize::MAX));
+        let mut bytes = source.map(|source| source.pieces().collect::<Vec<_>>().concat());
+        self.target.write(|into| match &bytes {
+            Ok(_) if into.len() < len => bytes = Err(Fault::Truncated),
+            Ok(bytes) => into.copy_from_slice(bytes),
+            Err(_) => into.fill(0),
+        });
+        let _ = self.result.set(bytes.map_or_else(Step::Failed, |_| Step::Copied(len)));
+    }
+}
+
+impl Transport for Node {
+    fn habits(&self) -> Habits {
+        Habits {
+            polling: Polling::Needless,
+            batch_bytes: 1 << 10,
+            carried_push: 64,
+            trusted_for: Duration::ZERO,
+        }
+    }
+
+    fn listen(&mut self, route: &Route) -> Result<Route, Error> {
+        let Route::Sim(name) = route else { unreachable!("routes are sorted by kind") };
+        let name = name.clone().unwrap_or_else(|| format!("{:?}", self.id));
+        if *self.network.lock().names.entry(name.clone()).or_insert(self.id) != self.id {
+            let message = format_args!("cannot listen on {route}: the name is already in use");
+            return Err(Error::new(ErrorKind::AddressInUse, message));
+        }
+        self.is_listening = true;
+        Ok(Route::Sim(Some(name)))
+    }
+
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn dial(&mut self, link: LinkId, route: &Route) -> Result<Origin, Error> {
+        let Route::Sim(Some(name)) = route else {
+            unreachable!("routes are checked before dialling")
+        };
+        let state = &mut *self.network.lock();
+        let Some(host) = state.names.get(name).and_then(|id| state.hosts.get_mut(id)) else {
+            return Err(Error::new(ErrorKind::Unreachable, "cannot connect: Connection refused"));
+        };
+        let wire = state.wires.insert(Wire::new(self.id, host.domain.id()));
+        host.callers.push_back(End { wire, side: Side::Listener });
+        self.ports.insert(link, Port { end: End { wire, side: Side::Dialler }, writing: false });
+        state.wake_all();
+        Ok(Origin { label: route.to_string(), credentials: None })
+    }
+
+    fn accept(&mut self, link: LinkId) -> Result<Option<Origin>, Error> {
+        let accept = || self.network.lock().host(self.id).callers.pop_front();
+        let caller = self.dealer.next(|| Ok(self.is_listening.then(accept).flatten()))?;
+        Ok(caller.map(|end| {
+            self.ports.insert(link, Port { end, writing: false });
+            let dialler = self.network.lock().wires[end.wire].hosts[Side::Dialler as usize];
+            let label = format!("{dialler:?} on sim");
+            Origin { label, credentials: None }
+        }))
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let port = self.ports.remove(link).expect(KNOWN);
+        self.network.lock().hang_up(port.end);
+    }
+
+    fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
+        let (end, mut state) = (self.end(link), self.network.lock());
+        if state.is_cut(end) {
+            return Ok(0);
+        }
+        let (now, len) = (state.now, state.chop(into.len()));
+        let taken = state.wires[end.wire].inbox(end.side).take(now, &mut into[..len]);
+        if taken.is_some_and(|bytes| bytes > 0) {
+            state.wake_all();
+        }
+        taken.ok_or_else(Error::hung_up)
+    }
+
+    fn write(&mut self, link: LinkId, parts: &[IoSlice<'_>]) -> Result<usize, Error> {
+        let (end, mut state) = (self.end(link), self.network.lock());
+        let fits = state.room(end).min(parts.iter().map(|part| part.len()).sum());
+        let (len, arrival) = (state.chop(fits), state.arrival());
+        let mut packet = VecDeque::with_capacity(len);
+        for part in parts {
+            packet.extend(&part[..part.len().min(len - packet.len())]);
+        }
+        state.wires[end.wire].inbox(end.side.other()).put(arrival, packet);
+        state.wake_all();
+        Ok(len)
+    }
+
+    fn read_remote(&mut self, link: LinkId, read: &mut RemoteRead, into: &mut Locked<'_>) -> Step {
+        if let Cursor::Device(result) = &read.cursor {
+            let Some(&step) = result.get() else { return Step::Pending };
+            read.cursor = Cursor::Start;
+            return step;
+        }
+        let (end, mut state) = (self.end(link), self.network.lock());
+        let Some(target) = state.weather.remote_reads.then(|| into.hold(usize::MAX)).flatten()
+        else {
+            return Step::Unavailable;
+        };
+        let (owner, result) =
+            (state.wires[end.wire].hosts[end.side.other() as usize], Arc::default());
+        read.cursor = Cursor::Device(Arc::clone(&result));
+        self.reads.push(DeviceRead {
+            link,
+            owner,
+            source: read.source,
+            target,
+            due: state.arrival(),
+            result,
+        });
+        Step::Pending
+    }
+
+    fn is_broken(&mut self, link: LinkId) -> bool {
+        let (end, mut state) = (self.end(link), self.network.lock());
+        let now = state.now;
+        !state.is_cut(end)
+            && state.wires[end.wire].inbox(end.side).ends_at.is_some_and(|at| at <= now)
+    }
+
+    fn arm(&mut self, link: LinkId, writing: bool) -> bool {
+        self.ports.get_mut(link).expect(KNOWN).writing = writing;
+        true
+    }
+
+    fn poll(&mut self, _now: Time, ready: &mut Vec<Ready>) {
+        let (mut state, mut due) = (self.network.lock(), Vec::new());
+        for read in std::mem::take(&mut self.reads) {
+            if self.read_due(&state, &read) <= state.now {
+                ready.push(Ready::Link(read.link));
+                due.push((state.hosts.get(&read.owner).map(|host| host.domain.clone()), read));
+            } else {
+                self.reads.push(read);
+            }
+        }
+        if self.has_callers(&mut state) {
+            ready.push(Ready::Listener(Kind::Sim));
+        }
+        let busy = self.ports.iter().filter(|(_, port)| state.next_work(port) <= state.now);
+        ready.extend(busy.map(|(link, _)| Ready::Link(link)));
+        drop(state);
+        due.into_iter().for_each(|(owner, read)| read.land(owner.as_ref()));
+    }
+
+    fn prepare_wait(&mut self, _now: Time) -> Wait {
+        let mut state = self.network.lock();
+        let reads = self.reads.iter().map(|read| self.read_due(&state, read)).min();
+        let ports = self.ports.iter().map(|(_, port)| state.next_work(port)).min();
+        let (now, next) = (state.now, reads.into_iter().chain(ports).min().unwrap_or(Time::NEVER));
+        let is_asleep = next > now && !self.has_callers(&mut state);
+        state.sleepers[self.sleeper].is_asleep = is_asleep;
+        if is_asleep { Wait::Until(next) } else { Wait::Busy }
+    }
+
+    fn finish_wait(&mut self) {
+        self.network.lock().sleepers[self.sleeper].is_asleep = false;
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut callers: Vec<_> = std::iter::from_fn(|| self.dealer.take()).collect();
+        let mut state = self.network.lock();
+        state.sleepers.remove(self.sleeper);
+        if self.is_listening {
+            state.names.retain(|_, id| *id != self.id);
+            callers.extend(state.host(self.id).callers.drain(..));
+        }
+        state.host(self.id).shards -= 1;
+        if state.host(self.id).shards == 0 {
+            state.hosts.remove(&self.id);
+        }
+        callers.into_iter().for_each(|end| state.hang_up(end));
     }
 }

@@ -42,7 +42,12 @@ pub fn ring(data: &[u8]) {
                 assert!(rings.read(into).map_or(0, |moved| moved.bytes) <= into.len());
             }
             4 => drop(rings.write(&[IoSlice::new(&vec![7; at % 100_000])])),
-            5 => drop((rings.arm(at % 2 == 0), rings.tripwire())),
+            5 => drop((
+                rings.arm(at % 2 == 0),
+                rings.aim(&mut rings.new_watch()),
+                rings.was_woken(),
+                rings.peer(),
+            )),
             _ => {
                 let key = Key { slot: crate::memory::SlotIndex(a.into()), generation: b.into() };
                 let (source, left) = (Place { key, offset: word }, u64::from(c) + 1);

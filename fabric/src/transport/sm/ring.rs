@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::Error;
 use crate::sys::{AtomicU64, Mapping, Protection, fence, sealed_memfd};
-use crate::transport::Tripwire;
 
 pub(super) const LINE: u64 = 64;
 const HEADER: u64 = 8;
@@ -33,6 +32,8 @@ struct Layout {
     consumed: usize,
     reader_sleeps: usize,
     writer_sleeps: usize,
+    /// The [`Side`] of the writer.
+    writer_state: usize,
     data: usize,
 }
 
@@ -42,9 +43,16 @@ impl Layout {
 
     const fn nth(ring: usize) -> Self {
         let (control, data) = (ring * 512, CONTROL_BYTES + ring * CAPACITY as usize);
-        Self { consumed: control, reader_sleeps: control + 128, writer_sleeps: control + 256, data }
+        Self {
+            consumed: control,
+            reader_sleeps: control + 128,
+            writer_sleeps: control + 256,
+            writer_state: control + 384,
+            data,
+        }
     }
 
+    #[inline]
     fn at(self, position: u64) -> usize {
         self.data + (position % CAPACITY) as usize
     }
@@ -55,13 +63,40 @@ pub(super) struct Rings {
     mapping: Arc<Mapping>,
     outgoing: Layout,
     pub(super) written: u64,
-    /// The last that was heard of the peer's position.
+    /// The peer's position when it was last loaded.
     consumed: u64,
     incoming: Layout,
     read: u64,
     /// How much of the record at `read` has been taken.
     taken: usize,
     reported: u64,
+    /// Whether it has asked to be woken for room.
+    awaits_room: bool,
+}
+
+/// What a side says of itself, so that its peer need not ask the kernel before each call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Side {
+    /// Release 0.1.0 says nothing.
+    Unknown = 0,
+    /// It will say when it closes, unless it is killed.
+    Open = 1,
+    Closed = 2,
+}
+
+/// The word at which the next incoming record will start. Any thread can look at it.
+#[derive(Debug)]
+pub(crate) struct RingWatch {
+    mapping: Arc<Mapping>,
+    offset: usize,
+    before: u64,
+}
+
+impl RingWatch {
+    #[inline]
+    pub fn has_changed(&self) -> bool {
+        self.mapping.word(self.offset).load(Relaxed) != self.before
+    }
 }
 
 /// The result of a read or a write.
@@ -71,21 +106,25 @@ pub(super) struct Moved {
     pub wake_peer: bool,
 }
 
+#[inline]
 pub(super) fn header(position: u64, len: u32) -> u64 {
     (position / LINE) << 32 | u64::from(len)
 }
 
 /// The length in `word`, if it is the header of a record at `position`.
+#[inline]
 fn length(word: u64, position: u64) -> Option<u32> {
     (word as u32 != 0 && word == header(position, word as u32)).then_some(word as u32)
 }
 
+#[inline]
 fn footprint(len: u64) -> u64 {
     (HEADER + len).next_multiple_of(LINE)
 }
 
 /// Call after publishing. Pairs with the fence in [`Rings::arm`]: either the sleeper sees what was
 /// published, or this sees the sleeper.
+#[inline]
 fn take_sleeper(flag: &AtomicU64) -> bool {
     fence(SeqCst);
     flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0
@@ -106,6 +145,7 @@ impl Rings {
         if mapping.len() != MAPPING_BYTES {
             return Err(io::Error::other("the rings have the wrong size"));
         }
+        mapping.word(outgoing.writer_state).store(Side::Open as u64, Relaxed);
         Ok(Self {
             mapping,
             outgoing,
@@ -115,31 +155,62 @@ impl Rings {
             read: 0,
             taken: 0,
             reported: 0,
+            awaits_room: false,
         })
+    }
+
+    pub fn close(&self) {
+        self.mapping.word(self.outgoing.writer_state).store(Side::Closed as u64, Relaxed);
+    }
+
+    #[inline]
+    pub fn peer(&self) -> Side {
+        match self.mapping.word(self.incoming.writer_state).load(Relaxed) {
+            1 => Side::Open,
+            2 => Side::Closed,
+            _ => Side::Unknown,
+        }
     }
 
     #[inline]
     pub fn write(&mut self, parts: &[IoSlice<'_>]) -> Result<Moved, Error> {
-        let bytes = match parts {
-            [only] if self.fits_warm(only.len()) => self.write_record(only),
-            _ => self.write_records(parts)?,
-        };
-        Ok(Moved { bytes, wake_peer: take_sleeper(self.mapping.word(self.outgoing.reader_sleeps)) })
+        if let [only] = parts
+            && let Some(moved) = self.write_small(only, &[], only.len())
+        {
+            return Ok(moved);
+        }
+        self.write_records(parts).map(|bytes| self.written_now(bytes))
     }
 
-    /// The common case, which needs no look at the reader.
-    #[inline]
-    fn fits_warm(&self, len: usize) -> bool {
+    /// The common case, which needs no look at the reader: one record of `first` and `rest`, which
+    /// have `len` bytes together, in the warm part of the ring.
+    #[inline(always)]
+    pub fn write_small(&mut self, first: &[u8], rest: &[&[u8]], len: usize) -> Option<Moved> {
         let needed = footprint(len as u64);
-        len > 0 && self.written % CAPACITY + needed <= WARM && needed <= self.room()
+        if len == 0 || self.written % CAPACITY + needed > WARM || needed > self.room() {
+            return None;
+        }
+        let mut at = self.outgoing.at(self.written) + HEADER as usize;
+        self.copy_in(at, first);
+        at += first.len();
+        for part in rest {
+            self.copy_in(at, part);
+            at += part.len();
+        }
+        self.publish(len as u32, self.written + needed);
+        Some(self.written_now(len))
+    }
+
+    /// `at` lies in the outgoing ring.
+    #[inline(always)]
+    fn copy_in(&mut self, at: usize, bytes: &[u8]) {
+        // SAFETY: only `&mut self` touches the outgoing ring; a `RingWatch` looks at the other.
+        unsafe { self.mapping.copy_in(at, bytes) }
     }
 
     #[inline]
-    fn write_record(&mut self, bytes: &[u8]) -> usize {
-        // SAFETY: only `&mut self` touches the outgoing ring; tripwires watch the other.
-        unsafe { self.mapping.copy_in(self.outgoing.at(self.written) + HEADER as usize, bytes) };
-        self.publish(bytes.len() as u32, self.written + footprint(bytes.len() as u64));
-        bytes.len()
+    fn written_now(&self, bytes: usize) -> Moved {
+        Moved { bytes, wake_peer: take_sleeper(self.mapping.word(self.outgoing.reader_sleeps)) }
     }
 
     #[inline(never)]
@@ -160,8 +231,7 @@ impl Rings {
                 }
                 let now;
                 (now, part) = part.split_at(part.len().min(len - filled));
-                // SAFETY: only `&mut self` touches the outgoing ring; tripwires watch the other.
-                unsafe { self.mapping.copy_in(start + filled, now) };
+                self.copy_in(start + filled, now);
                 filled += now.len();
             }
             self.publish(len as u32, self.written + footprint(len as u64));
@@ -176,7 +246,7 @@ impl Rings {
         let needed = footprint(wanted).min(MAX_RECORD);
         let is_cold = self.written % CAPACITY >= WARM && needed <= WARM / 4;
         if is_cold || self.room() < needed {
-            self.hear_of_reader()?;
+            self.load_consumed()?;
         }
         if is_cold && self.written - self.consumed <= WARM / 2 {
             self.publish(WRAP, self.written.next_multiple_of(CAPACITY));
@@ -185,11 +255,12 @@ impl Rings {
         Ok(record.saturating_sub(HEADER).min(wanted))
     }
 
+    #[inline]
     fn room(&self) -> u64 {
         CAPACITY - (self.written - self.consumed)
     }
 
-    fn hear_of_reader(&mut self) -> Result<(), Error> {
+    fn load_consumed(&mut self) -> Result<(), Error> {
         let consumed = self.mapping.word(self.outgoing.consumed).load(Acquire);
         if !(self.consumed..=self.written).contains(&consumed) || !consumed.is_multiple_of(LINE) {
             return Err(Error::protocol("its position in the ring is impossible"));
@@ -244,21 +315,37 @@ impl Rings {
         Ok(Moved { bytes, wake_peer })
     }
 
-    pub fn tripwire(&self) -> Option<Tripwire> {
-        let offset = self.incoming.at(self.read);
-        let at_rest = self.mapping.word(offset).load(Relaxed);
-        let wire = || Tripwire { mapping: Arc::clone(&self.mapping), offset, at_rest };
-        length(at_rest, self.read).is_none().then(wire)
+    pub fn new_watch(&self) -> RingWatch {
+        RingWatch { mapping: Arc::clone(&self.mapping), offset: 0, before: 0 }
+    }
+
+    /// Points `watch` at the next record. Returns false if that has arrived.
+    #[inline]
+    pub fn aim(&self, watch: &mut RingWatch) -> bool {
+        if !Arc::ptr_eq(&watch.mapping, &self.mapping) {
+            *watch = self.new_watch();
+        }
+        watch.offset = self.incoming.at(self.read);
+        watch.before = self.mapping.word(watch.offset).load(Relaxed);
+        length(watch.before, self.read).is_none()
+    }
+
+    /// Whether the peer has sent a doorbell since [`Rings::arm`], or is about to.
+    pub fn was_woken(&self) -> bool {
+        let is_taken = |flag| self.mapping.word(flag).load(Relaxed) == 0;
+        is_taken(self.incoming.reader_sleeps)
+            || self.awaits_room && is_taken(self.outgoing.writer_sleeps)
     }
 
     /// Asks to be woken for bytes, and for room if `writing`. Returns false if either is there.
     pub fn arm(&mut self, writing: bool) -> bool {
         self.mapping.word(self.incoming.reader_sleeps).store(1, Relaxed);
+        self.awaits_room = writing;
         if writing {
             self.mapping.word(self.outgoing.writer_sleeps).store(1, Relaxed);
         }
         fence(SeqCst);
-        let can_write = writing && (self.hear_of_reader().is_err() || self.room() > 0);
+        let can_write = writing && (self.load_consumed().is_err() || self.room() > 0);
         !can_write && self.next_length().is_none()
     }
 

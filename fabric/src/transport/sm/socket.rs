@@ -15,13 +15,13 @@ use rustix::net::{
 use crate::Error;
 use crate::memory::ShareKind;
 
-pub(super) const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 /// How long a child process may take from `fork` to `exec`, on a busy host.
 const CHILD_START: Duration = Duration::from_secs(5);
 
 /// One packet. All but the doorbell come with a descriptor.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Note {
+pub(super) enum Packet {
     Doorbell,
     Rings,
     /// `address` is where the sender has it mapped.
@@ -32,7 +32,7 @@ pub(super) enum Note {
     },
 }
 
-impl Note {
+impl Packet {
     fn to_bytes(self) -> [u8; 11] {
         let (tag, number, address) = match self {
             Self::Doorbell => (0, 0, 0),
@@ -123,30 +123,34 @@ fn refuses(name: &str) -> bool {
     connect_exactly(name).is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
 }
 
-pub(super) fn send(socket: &OwnedFd, note: Note, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+pub(super) fn send(
+    socket: &OwnedFd,
+    packet: Packet,
+    file: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if file.is_some() {
         control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
     }
-    net::sendmsg(socket, &[IoSlice::new(&note.to_bytes())], &mut control, SendFlags::NOSIGNAL)?;
+    net::sendmsg(socket, &[IoSlice::new(&packet.to_bytes())], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
 /// The next packet, if there is one. Its descriptor is missing if this process has too many.
-pub(super) fn receive(socket: &OwnedFd) -> Result<Option<(Note, Option<OwnedFd>)>, Error> {
+pub(super) fn receive(socket: &OwnedFd) -> Result<Option<(Packet, Option<OwnedFd>)>, Error> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut bytes = [0; 11];
     let into = &mut [IoSliceMut::new(&mut bytes)];
     match net::recvmsg(socket.as_fd(), into, &mut control, RecvFlags::CMSG_CLOEXEC) {
         Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-        Ok(packet) if packet.bytes > 0 => {}
+        Ok(received) if received.bytes > 0 => {}
         _ => return Err(Error::hung_up()),
     }
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    Ok(Some((Note::from_bytes(bytes), file)))
+    Ok(Some((Packet::from_bytes(bytes), file)))
 }

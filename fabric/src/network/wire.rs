@@ -6,13 +6,13 @@ use crate::{PeerId, Time};
 
 /// One end of a wire.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct End {
+pub(crate) struct End {
     pub wire: usize,
     pub side: Side,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Side {
+pub(crate) enum Side {
     Dialler,
     Listener,
 }
@@ -27,13 +27,13 @@ impl Side {
 }
 
 /// Both arrays are indexed by [`Side`].
-pub(super) struct Wire {
+pub(crate) struct Wire {
     pub hosts: [PeerId; 2],
     inboxes: [Inbox; 2],
 }
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     packets: VecDeque<(Time, VecDeque<u8>)>,
     pub bytes: usize,
     /// When the reader can see that nothing more will come.
