@@ -34,28 +34,32 @@ impl fmt::Display for PeerId {
 
 /// One connection of an endpoint. A new connection to the same peer has another id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LinkId {
-    /// First, so that ids sort by age.
-    pub(crate) serial: u32,
-    pub(crate) index: u32,
-}
+pub struct LinkId(u64);
 
 impl LinkId {
+    /// No link has it.
+    pub(crate) const NONE: Self = Self(0);
+
+    /// The serial number, which is never zero, is the high half, so that ids sort by age.
+    pub(crate) const fn new(serial: u32, index: usize) -> Self {
+        Self((serial as u64) << 32 | index as u64)
+    }
+
     /// The id as one word, for an atomic.
     #[inline]
     pub fn to_bits(self) -> u64 {
-        u64::from(self.serial) << 32 | u64::from(self.index)
+        self.0
     }
 
     /// Undoes [`LinkId::to_bits`]. Zero names no link.
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
-        Self { index: bits as u32, serial: (bits >> 32) as u32 }
+        Self(bits)
     }
 
     #[inline]
     pub(crate) fn index(self) -> usize {
-        self.index as usize
+        self.0 as u32 as usize
     }
 }
 

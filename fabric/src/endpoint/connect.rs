@@ -70,13 +70,11 @@ impl Endpoint {
     ///
     /// It is the newest, since the peer may have given an older one up unnoticed.
     pub fn link_to(&mut self, peer: PeerId, now: Time) -> Option<LinkId> {
-        let mut before = LinkId::from_bits(u64::MAX);
-        loop {
-            before = self.links.newest_to(peer, before)?;
-            if self.is_usable(before, now) {
-                return Some(before);
-            }
+        let mut link = self.links.newest_to(peer)?;
+        while !self.is_usable(link, now) {
+            link = self.links.next_older_to(peer, link)?;
         }
+        Some(link)
     }
 
     /// Whether `link` is open or opening, and its peer is not known to have gone.
@@ -85,31 +83,27 @@ impl Endpoint {
     /// restarted peer is not lost on the link to its predecessor.
     #[inline]
     pub fn is_usable(&mut self, link: LinkId, now: Time) -> bool {
-        let Some(entry) = self.links.get(link) else { return false };
-        if self.local.domain.has_forked() {
-            return false;
-        }
-        if !entry.link.is_open_and_sound() {
-            return entry.link.is_opening();
-        }
-        let trusted_until = match self.transports.sm(entry.link.kind) {
-            Some(sm) => match sm.trusted_until(link, entry.alive_at) {
-                Some(until) => until,
-                None => return false,
-            },
-            // On the others, a poll would have noticed the end.
-            None => entry.alive_at.max(entry.last_polled) + entry.link.habits.trusted_for,
-        };
-        now < trusted_until || self.ask_if_alive(link, now)
+        !self.local.domain.has_forked()
+            && (self.transports.sm().is_some_and(|sm| sm.is_direct_and_trusted(link, now))
+                || self.ask_if_usable(link, now))
     }
 
-    fn ask_if_alive(&mut self, link: LinkId, now: Time) -> bool {
-        let entry = &mut self.links[link];
-        let is_alive = !self.transports.get(entry.link.kind).is_broken(link);
-        if is_alive {
-            entry.alive_at = now;
+    fn ask_if_usable(&mut self, link: LinkId, now: Time) -> bool {
+        let Some(entry) = self.links.get_mut(link) else { return false };
+        if entry.link.peer().is_none() {
+            return !entry.link.has_failed() || !entry.link.untried.is_empty();
         }
-        is_alive
+        if let (Kind::Sm, Some(sm)) = (entry.link.kind, self.transports.sm()) {
+            return !entry.link.has_failed() && sm.connection(link).is_alive(now);
+        }
+        // On the other back ends, a poll would have noticed the end.
+        if now >= entry.last_polled + entry.link.habits.trusted_for {
+            if self.transports.get(entry.link.kind).is_broken(link) {
+                return false;
+            }
+            entry.last_polled = now;
+        }
+        !entry.link.has_failed()
     }
 
     /// Whether the peer of an open link is known to be the one that opened it.

@@ -1,22 +1,25 @@
 //! Polling, and the two halves of the wait contract.
 //!
-//! Each link is either *active* or *resting*. An active link is looked at by every poll. A resting
-//! one is armed, so that its peer makes the bell readable, and has its deadline in the endpoint's
-//! heap. A link rests once it has no work and polling it does not pay, or when the endpoint is about
-//! to sleep. It turns active when its back end names it, its deadline comes, or the user gives it
-//! work. While any thread sleeps, whoever makes a link active outside a poll rings the bell.
-
-use std::time::Duration;
+//! A link is in one of three modes:
+//!
+//! | mode | each poll | becomes |
+//! |---|---|---|
+//! | resting | skips it: it is armed, so that its peer makes the bell readable, and its deadline is in the heap | active, when its back end names it, its deadline comes, or the user gives it work |
+//! | active | lets the link read, write and run its transfers | resting, once it has no work and polling does not pay; direct, on `sm`, once it has only messages |
+//! | direct | takes messages from its ring | active, for anything else: other bytes, an unfinished write, the user's work, a packet on its socket, a quiet spell, or a sleep |
+//!
+//! An endpoint sleeps only while all its links rest. Meanwhile, whoever activates one outside a
+//! poll rings the bell.
 
 use super::Endpoint;
+use super::direct::{Interruption, LINGER};
+use super::table::Mode;
 use crate::link::{Activity, Context, Link};
-use crate::transport::{Polling, Ready};
-use crate::{Error, Event, Events, LinkId, Time, Wait};
+use crate::transport::{Kind, Polling, Ready};
+use crate::{Event, Events, LinkId, Time, Wait};
 
 /// How much one poll copies for transfers before it returns.
 const BUDGET: usize = 1 << 20;
-/// How long a link that has gone quiet is still polled directly.
-const LINGER: Duration = Duration::from_millis(1);
 
 /// What the links of one poll share.
 pub(super) struct Pass<'a> {
@@ -38,28 +41,27 @@ impl Endpoint {
         if self.needs_flush() {
             self.flush();
         }
-        if self.scans.is_check_due(now) || self.active.is_empty() || self.transports.needs_polling()
+        if self.scans.is_check_due(now)
+            || self.direct.links().is_empty()
+            || self.transports.needs_polling()
         {
             self.find_work(now, events);
         }
-        let (mut pass, mut at) = (Pass { now, events, budget: BUDGET, has_worked: false }, 0);
-        while let Some(&link) = self.active.get(at) {
-            if pass.budget == 0 || !pass.events.has_room() {
-                // The next poll starts with those that were left out.
-                self.active.rotate_left(at);
-                break;
-            }
-            if self.poll_link(link, &mut pass) {
-                at += 1;
-            } else {
-                self.active.swap_remove(at);
-            }
+        let mut has_worked = false;
+        if let Some(sm) = self.transports.sm()
+            && let Some(interruption) = self.direct.poll(sm, now, events)
+        {
+            self.on_interruption(interruption, now, events);
+            has_worked = true;
+        }
+        if !self.active.is_empty() {
+            has_worked |= self.poll_active(now, events);
         }
         if self.local.domain.has_released() {
-            pass.events.released = self.local.domain.take_released();
-            return true;
+            events.released = self.local.domain.take_released();
+            has_worked = true;
         }
-        pass.has_worked || !pass.events.is_empty()
+        has_worked || !events.is_empty()
     }
 
     /// Writes the messages that were sent, as far as there is room. The rest goes with later polls.
@@ -68,12 +70,23 @@ impl Endpoint {
         while let Some(link) = self.unflushed.pop() {
             let Some(entry) = self.links.get_mut(link) else { continue };
             entry.is_unflushed = false;
-            entry.link.flush(self.transports.get(entry.link.kind), link, &self.local.domain);
-            entry.expects_answer = true;
-            if !entry.is_active {
-                self.activate_after_write(link);
+            let is_written = self.transports.sm().is_some_and(|sm| {
+                entry.mode == Mode::Direct
+                    && entry
+                        .link
+                        .flush_messages(|bytes| sm.write_direct(link, bytes, &[], bytes.len()))
+            });
+            if !is_written {
+                self.flush_link(link);
             }
         }
+    }
+
+    #[inline(never)]
+    fn flush_link(&mut self, id: LinkId) {
+        let link = &mut self.links[id].link;
+        link.flush(self.transports.get(link.kind), id, &self.local.domain);
+        self.on_written(id);
     }
 
     /// Flushes, and says whether the caller may sleep on the [`Bell`](crate::Bell), and until when.
@@ -82,6 +95,7 @@ impl Endpoint {
     /// leaves work or an earlier deadline rings the bell; only a caller that polls has to ring it.
     pub fn prepare_wait(&mut self, now: Time) -> Wait {
         self.flush();
+        self.activate_direct_links();
         let mut active = std::mem::take(&mut self.active);
         active.retain(|link| !self.try_to_rest(*link, now));
         self.active = active;
@@ -110,39 +124,82 @@ impl Endpoint {
 
     /// An answer is likely, and polling for it is faster; but not worth waking a sleeper, unless
     /// that has work to do or a timer to set.
-    pub(super) fn activate_after_write(&mut self, id: LinkId) {
-        let link = &self.links[id].link;
-        if self.sleepers == 0
-            || link.is_writing()
-            || link.has_work()
-            || self.transports.get(link.kind).check_delivery(id, Time::recent())
-                < self.deadlines.get(id.index())
-        {
+    #[inline]
+    pub(super) fn on_written(&mut self, id: LinkId) {
+        let entry = &mut self.links[id];
+        entry.expects_answer = true;
+        let link = &entry.link;
+        let needs_poll = match entry.mode {
+            Mode::Active => false,
+            Mode::Direct => link.is_writing() || link.has_failed(),
+            Mode::Resting => {
+                self.sleepers == 0
+                    || link.is_writing()
+                    || link.has_work()
+                    || self.transports.get(link.kind).check_delivery(id, Time::recent())
+                        < self.deadlines.get(id.index())
+            }
+        };
+        if needs_poll {
             self.activate(id);
         }
     }
 
     /// Returns whether the link was resting.
     fn add_to_active(&mut self, link: LinkId) -> bool {
-        let Some(entry) = self.links.get_mut(link).filter(|entry| !entry.is_active) else {
-            return false;
-        };
-        entry.is_active = true;
-        self.transports.get(entry.link.kind).disarm(link);
-        self.deadlines.set(link.index(), Time::NEVER);
+        let Some(entry) = self.links.get_mut(link) else { return false };
+        let before = std::mem::replace(&mut entry.mode, Mode::Active);
+        match (before, self.transports.sm()) {
+            (Mode::Active, _) => return false,
+            (Mode::Direct, Some(sm)) => {
+                self.direct.remove(sm, link);
+                (entry.last_polled, entry.expects_answer) = (self.direct.last_polled(), true);
+            }
+            _ => {
+                self.transports.get(entry.link.kind).disarm(link);
+                self.deadlines.set(link.index(), Time::NEVER);
+            }
+        }
         self.active.push(link);
-        true
+        before == Mode::Resting
+    }
+
+    fn activate_direct_links(&mut self) {
+        let (Some(sm), last_polled) = (self.transports.sm(), self.direct.last_polled()) else {
+            return;
+        };
+        for link in self.direct.drain(sm) {
+            let entry = &mut self.links[link];
+            (entry.mode, entry.last_polled, entry.expects_answer) =
+                (Mode::Active, last_polled, true);
+            self.active.push(link);
+        }
+    }
+
+    fn polled_links(&self) -> usize {
+        self.active.len() + self.direct.links().len()
     }
 
     /// Accepts peers, and activates the resting links that have work.
     #[inline(never)]
     fn find_work(&mut self, now: Time, events: &mut Events) {
-        let has_nothing_to_poll = self.active.is_empty() && !self.transports.has_provider();
+        let has_nothing_to_poll = self.polled_links() == 0 && !self.transports.has_provider();
         if has_nothing_to_poll || self.scans.is_check_due(now) {
-            if has_nothing_to_poll || self.scans.is_scan_due(now) {
+            let needs_scan = has_nothing_to_poll || self.scans.is_scan_due(now);
+            if needs_scan {
                 self.scan(now);
-            } else {
-                self.transports.sweep(&mut self.ready);
+            }
+            if let Some(sm) = self.transports.sm() {
+                if !needs_scan {
+                    sm.sweep(&mut self.ready);
+                }
+                let last_polled = self.direct.last_polled();
+                self.direct.remove_quiet(sm, now, |link| {
+                    let entry = &mut self.links[link];
+                    (entry.mode, entry.last_polled) = (Mode::Active, last_polled);
+                    entry.expects_answer = false;
+                    self.active.push(link);
+                });
             }
             self.transports.poll_listeners(now, &mut self.ready);
             self.scans.checked(now);
@@ -179,59 +236,76 @@ impl Endpoint {
         self.transports.get(entry.link.kind).on_readable(link);
         let is_socket = entry.link.habits.polling == Polling::SystemCall;
         // With several sockets in use, one scan finds them all for less than polling each.
-        if self.add_to_active(link) && is_socket && self.active.len() > 1 {
+        if self.add_to_active(link) && is_socket && self.polled_links() > 1 {
             self.scans.scan_always(now + LINGER);
         }
     }
 
+    #[cold]
+    fn on_interruption(&mut self, interruption: Interruption, now: Time, events: &mut Events) {
+        let Interruption { link, rest } = interruption;
+        let pass = &mut Pass { now, events, budget: BUDGET, has_worked: true };
+        self.with_context(link, pass, |link, cx| {
+            rest.and_then(|len| link.parse_spare(len, cx)).unwrap_or_else(|error| link.close(error))
+        });
+        if !events.has_room() {
+            // They wait behind the active links, which would otherwise never find room.
+            self.activate_direct_links();
+        }
+        self.add_to_active(link);
+    }
+
+    /// Returns whether anything moved.
+    #[inline(never)]
+    fn poll_active(&mut self, now: Time, events: &mut Events) -> bool {
+        let (mut pass, mut at) = (Pass { now, events, budget: BUDGET, has_worked: false }, 0);
+        while let Some(&link) = self.active.get(at) {
+            if pass.budget == 0 || !pass.events.has_room() {
+                // The next poll starts with those that were left out.
+                self.active.rotate_left(at);
+                break;
+            }
+            if self.poll_link(link, &mut pass) {
+                at += 1;
+            } else {
+                self.active.swap_remove(at);
+            }
+        }
+        pass.has_worked
+    }
+
     /// Polls an active link, and returns whether it stays so.
-    #[inline(always)]
     fn poll_link(&mut self, id: LinkId, pass: &mut Pass<'_>) -> bool {
-        let activity = match self.read_or_work(id, pass) {
+        let (was_open, now) = (self.links[id].link.peer().is_some(), pass.now);
+        let activity = match self.with_context(id, pass, Link::poll) {
             Ok(activity) => activity,
             Err(error) => return self.end_link(id, error, pass),
         };
-        let (entry, now) = (&mut self.links[id], pass.now);
-        if activity == Activity::Received {
-            // A ring keeps what a dead peer wrote, so the bytes say no more than that the peer was
-            // there after the last look.
-            entry.alive_at = entry.alive_at.max(entry.last_polled);
-        }
-        entry.last_polled = now;
-        if activity != Activity::None || entry.expects_answer {
-            (entry.rests_at, entry.expects_answer) = (now + LINGER, false);
-            pass.has_worked |= activity != Activity::None;
-        }
-        let is_worth_polling = match entry.link.habits.polling {
-            Polling::Load => true,
-            Polling::SystemCall => self.active.len() == 1,
-            Polling::Needless => false,
-        };
-        is_worth_polling && now < entry.rests_at || !self.try_to_rest(id, now)
-    }
-
-    /// The messages of an idle link go straight into the events. It sees only what else comes.
-    #[inline(always)]
-    fn read_or_work(&mut self, id: LinkId, pass: &mut Pass<'_>) -> Result<Activity, Error> {
-        let link = &self.links[id].link;
-        if !link.is_idle() {
-            return self.work(id, pass);
-        }
-        match pass.events.read_messages(id, |into| self.transports.read(link.kind, id, into))? {
-            None => Ok(Activity::None),
-            Some(0) => Ok(Activity::Received),
-            Some(rest) => self.with_context(id, pass, |link, cx| link.on_read(rest, cx)),
-        }
-    }
-
-    #[inline(never)]
-    fn work(&mut self, id: LinkId, pass: &mut Pass<'_>) -> Result<Activity, Error> {
-        let was_open = self.links[id].link.peer().is_some();
-        let activity = self.with_context(id, pass, Link::poll)?;
         if !was_open {
             self.links.index_by_peer(id);
         }
-        Ok(activity)
+        let (is_alone, entry) = (self.polled_links() == 1, &mut self.links[id]);
+        let last_polled = std::mem::replace(&mut entry.last_polled, now);
+        if std::mem::take(&mut entry.expects_answer) || activity != Activity::None {
+            entry.rests_at = now + LINGER;
+        }
+        pass.has_worked |= activity != Activity::None;
+        let is_worth_polling = now < entry.rests_at
+            && match entry.link.habits.polling {
+                Polling::Load => true,
+                Polling::SystemCall => is_alone,
+                Polling::Needless => false,
+            };
+        if let (Kind::Sm, Some(sm)) = (entry.link.kind, self.transports.sm()) {
+            if activity == Activity::Received {
+                sm.connection(id).on_received(last_polled);
+            }
+            if is_worth_polling && entry.link.has_only_messages() && self.direct.insert(sm, id) {
+                entry.mode = Mode::Direct;
+                return false;
+            }
+        }
+        is_worth_polling || !self.try_to_rest(id, now)
     }
 
     pub(super) fn with_context<T>(
@@ -265,7 +339,7 @@ impl Endpoint {
             transport.disarm(link);
             return false;
         }
-        entry.is_active = false;
+        entry.mode = Mode::Resting;
         entry.link.shrink();
         let deadline = entry.link.deadline(&self.local.settings);
         self.deadlines.set(link.index(), deadline.min(transport.check_delivery(link, now)));

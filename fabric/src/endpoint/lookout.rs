@@ -24,13 +24,13 @@ impl Endpoint {
     #[doc(hidden)]
     pub fn post(&mut self, lookout: &mut Lookout) {
         let Lookout { watches, is_posted } = lookout;
-        watches.truncate(self.active.len());
-        *is_posted = (1..=MAX_RINGS).contains(&self.active.len())
+        let count = self.direct.links().len() + self.active.len();
+        let mut links = self.direct.links().iter().chain(&self.active).enumerate();
+        watches.truncate(count);
+        *is_posted = (1..=MAX_RINGS).contains(&count)
             && !self.local.domain.has_forked()
-            && self.active.iter().enumerate().all(|(index, &link)| {
-                let sm = self.transports.sm(self.links[link].link.kind);
-                sm.is_some_and(|sm| sm.watch(link, watches, index))
-            });
+            && (self.transports.sm())
+                .is_some_and(|sm| links.all(|(index, link)| sm.watch(*link, watches, index)));
     }
 }
 

@@ -1,6 +1,7 @@
 //! The endpoint: its links, and what a user can ask of them.
 
 mod connect;
+mod direct;
 mod drive;
 mod lookout;
 mod scan;
@@ -9,12 +10,13 @@ mod table;
 use std::fmt;
 use std::sync::Arc;
 
+use self::direct::DirectLinks;
 use self::drive::Pass;
 pub use self::lookout::Lookout;
 use self::scan::ScanTimer;
-use self::table::LinkTable;
+use self::table::{Entry, LinkTable};
 use crate::address::Route;
-use crate::link::{Greeting, Link, Local, MAX_HELLO};
+use crate::link::{Greeting, Link, Local, MAX_HELLO, message_header};
 use crate::transport::{Kind, Opened, Purpose, Ready, TransportInfo, Transports};
 use crate::{
     Address, Bell, Deadlines, Domain, Error, ErrorKind, Events, LinkId, MAX_MESSAGE, PeerId,
@@ -36,10 +38,10 @@ pub struct Endpoint {
     transports: Transports,
     described: Vec<TransportInfo>,
     links: LinkTable,
-    /// The links that each poll looks at. The rest wait for the bell.
     active: Vec<LinkId>,
+    direct: DirectLinks,
     unflushed: Vec<LinkId>,
-    /// Those of the links that are not active.
+    /// Those of the resting links.
     deadlines: Deadlines,
     ready: Vec<Ready>,
     scans: ScanTimer,
@@ -47,6 +49,14 @@ pub struct Endpoint {
     paused: Vec<(Kind, Time)>,
     sleepers: usize,
     traffic: Traffic,
+}
+
+#[inline(always)]
+fn entry_to_send(links: &mut LinkTable, link: LinkId, len: usize) -> Result<&mut Entry, Error> {
+    if len > MAX_MESSAGE {
+        return Err(too_large(len));
+    }
+    links.get_mut(link).filter(|entry| entry.link.peer().is_some()).ok_or_else(not_open)
 }
 
 #[cold]
@@ -116,6 +126,7 @@ impl Endpoint {
             described: Vec::new(),
             links: LinkTable::default(),
             active: Vec::new(),
+            direct: DirectLinks::default(),
             unflushed: Vec::new(),
             deadlines: Deadlines::default(),
             ready: Vec::new(),
@@ -197,15 +208,8 @@ impl Endpoint {
     #[inline(always)]
     pub fn send(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
         let len = parts.iter().map(|part| part.len()).sum();
-        if len > MAX_MESSAGE {
-            return Err(too_large(len));
-        }
         self.disown_if_forked();
-        let entry = self
-            .links
-            .get_mut(link)
-            .filter(|entry| entry.link.peer().is_some())
-            .ok_or_else(not_open)?;
+        let entry = entry_to_send(&mut self.links, link, len)?;
         let before = entry.link.backlog();
         entry.link.queue(parts, len);
         if (before..entry.link.backlog()).contains(&entry.link.habits.batch_bytes) {
@@ -223,22 +227,30 @@ impl Endpoint {
     #[inline]
     pub fn send_now(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
         let len = parts.iter().map(|part| part.len()).sum();
-        let may_skip_queue =
-            len <= MAX_MESSAGE && !self.needs_flush() && !self.local.domain.has_forked();
-        let Some(entry) = self.links.get_mut(link).filter(|it| may_skip_queue && it.link.is_idle())
-        else {
-            return self.send_and_flush(link, parts);
-        };
-        entry.link.write_through(&mut self.transports, link, &self.local.domain, (parts, len));
-        entry.expects_answer = true;
-        if !entry.is_active {
-            self.activate_after_write(link);
+        let header = message_header(len);
+        if !self.needs_flush()
+            && !self.disown_if_forked()
+            && let Some(sm) = self.transports.sm()
+            && sm.write_direct(link, &header, parts, header.len() + len)
+        {
+            return Ok(());
         }
-        Ok(())
+        self.send_through_link(link, parts, len)
     }
 
-    fn send_and_flush(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
-        self.send(link, parts).map(|()| self.flush())
+    fn send_through_link(
+        &mut self,
+        link: LinkId,
+        parts: &[&[u8]],
+        len: usize,
+    ) -> Result<(), Error> {
+        self.disown_if_forked();
+        let entry = entry_to_send(&mut self.links, link, len)?;
+        let transport = self.transports.get(entry.link.kind);
+        entry.link.send(transport, link, &self.local.domain, (parts, len));
+        self.on_written(link);
+        self.flush();
+        Ok(())
     }
 
     /// How many bytes of messages `link` has yet to write.
@@ -300,7 +312,7 @@ impl Endpoint {
             self.links[link].link.untried.clear();
             self.end_link(link, why.clone(), pass);
         }
-        self.active.clear();
+        (self.active, self.direct) = Default::default();
         self.paused.clear();
         self.transports.close();
         events.released = self.local.domain.take_released();
@@ -330,7 +342,7 @@ impl Endpoint {
     #[cold]
     fn disown(&mut self) {
         self.transports.disown();
-        self.links = LinkTable::default();
+        (self.links, self.direct) = Default::default();
         (self.active, self.unflushed, self.paused, self.deadlines) = Default::default();
     }
 

@@ -14,6 +14,8 @@ pub(super) struct LinkTable {
     last_serial: u32,
     /// The open links.
     by_peer: BTreeSet<(PeerId, LinkId)>,
+    /// The last answer of [`LinkTable::newest_to`], until `by_peer` changes.
+    last_found: Option<(PeerId, LinkId)>,
     /// The link that was last dialled to each address.
     by_address: foldhash::HashMap<Address, LinkId>,
 }
@@ -25,23 +27,28 @@ pub(super) struct Entry {
     pub link: Link,
     dialled: Option<Address>,
     pub created: Time,
-    /// Whether it is in [`Endpoint::active`](super::Endpoint).
-    pub is_active: bool,
+    pub mode: Mode,
     pub is_unflushed: bool,
     /// It has been added or written to since it was last polled, so an answer is likely.
     pub expects_answer: bool,
     pub last_polled: Time,
-    /// The peer is known to have been there at this time.
-    pub alive_at: Time,
     /// If it stays quiet until then, it is no longer polled.
     pub rests_at: Time,
+}
+
+/// How a link is driven. [`drive`](super::drive) tells when that changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mode {
+    Resting,
+    Active,
+    Direct,
 }
 
 impl LinkTable {
     /// The id that the next link to be inserted has to have.
     pub fn next_id(&mut self) -> LinkId {
         self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
-        LinkId { index: self.entries.vacant_key() as u32, serial: self.last_serial }
+        LinkId::new(self.last_serial, self.entries.vacant_key())
     }
 
     pub fn insert(&mut self, id: LinkId, link: Link, dialled: Option<&Address>, now: Time) {
@@ -51,23 +58,24 @@ impl LinkTable {
             link,
             dialled: dialled.cloned(),
             created: now,
-            is_active: false,
+            mode: Mode::Resting,
             is_unflushed: false,
             expects_answer: true,
             last_polled: now,
-            alive_at: now,
             rests_at: now,
         });
     }
 
     /// Lets a link be found by its peer, if it has opened.
     pub fn index_by_peer(&mut self, id: LinkId) {
+        self.last_found = None;
         self.by_peer.extend(self.entries[id.index()].link.peer().map(|peer| (peer.id, id)));
     }
 
     pub fn remove(&mut self, id: LinkId) {
         let Entry { link, dialled, .. } = self.entries.remove(id.index());
         if let Some(peer) = link.peer() {
+            self.last_found = None;
             self.by_peer.remove(&(peer.id, id));
         }
         if let Some(address) = dialled.filter(|address| self.dialled_to(address) == Some(id)) {
@@ -93,8 +101,16 @@ impl LinkTable {
         self.by_address.get(address).copied()
     }
 
+    /// The newest open link to `peer`.
+    pub fn newest_to(&mut self, peer: PeerId) -> Option<LinkId> {
+        if self.last_found.is_none_or(|(last, _)| last != peer) {
+            self.last_found = Some((peer, self.next_older_to(peer, LinkId::from_bits(u64::MAX))?));
+        }
+        self.last_found.map(|(_, link)| link)
+    }
+
     /// The newest open link to `peer` that is older than `before`.
-    pub fn newest_to(&self, peer: PeerId, before: LinkId) -> Option<LinkId> {
+    pub fn next_older_to(&self, peer: PeerId, before: LinkId) -> Option<LinkId> {
         let &(found, link) = self.by_peer.range(..(peer, before)).next_back()?;
         (found == peer).then_some(link)
     }

@@ -36,14 +36,11 @@ pub enum Event<'a> {
 
 /// It owns nothing, so that a batch of messages is cleared in one step.
 #[derive(Clone, Copy)]
-enum Entry {
-    Message {
-        link: LinkId,
-        start: u32,
-        end: u32,
-    },
-    /// An index into [`Events::others`].
-    Other(usize),
+struct Entry {
+    /// Without one, the event is not a message, and `start` is its index in [`Events::others`].
+    link: LinkId,
+    start: u32,
+    end: u32,
 }
 
 enum Other {
@@ -93,12 +90,12 @@ impl Events {
 
     #[inline]
     fn event(&self, entry: Entry) -> Event<'_> {
-        match entry {
-            Entry::Message { link, start, end } => {
-                let bytes = self.bytes.as_ref().expect("the message was read into them");
+        let Entry { link, start, end } = entry;
+        match &self.bytes {
+            Some(bytes) if link != LinkId::NONE => {
                 Event::Message(link, &bytes[start as usize..end as usize])
             }
-            Entry::Other(index) => match &self.others[index] {
+            _ => match &self.others[start as usize] {
                 Other::Opened(link, peer) => Event::Opened(*link, peer),
                 Other::Plain(event) => *event,
                 Other::Transferred(transfer, result) => Event::Transferred(*transfer, result),
@@ -126,10 +123,11 @@ impl Events {
         }
     }
 
-    #[cold]
     fn drop_owned(&mut self) {
         self.others.clear();
-        self.released.clear();
+        if !self.released.is_empty() {
+            self.released.clear();
+        }
     }
 
     #[inline]
@@ -144,26 +142,25 @@ impl Events {
     }
 
     /// Lets `read` fill the spare bytes from the start of a frame, and adds the whole messages that
-    /// they begin with. Returns `None` if nothing was read, and otherwise how many bytes are left,
-    /// which are then the first spare ones.
+    /// they begin with. Returns how many bytes are left, which are then the first spare ones.
     #[inline(always)]
     pub(crate) fn read_messages(
         &mut self,
         link: LinkId,
         read: impl FnOnce(&mut [u8]) -> Result<usize, Error>,
-    ) -> Result<Option<usize>, Error> {
+    ) -> Result<usize, Error> {
         let spare = &mut self.bytes.get_or_insert_with(allocate)[self.used..][..READ];
-        let len @ 1.. = read(spare)? else { return Ok(None) };
+        let len = read(spare)?;
         let mut rest = &spare[..len];
-        while let Some((header, after)) = rest.split_first_chunk()
+        while let Some((header, after)) = rest.split_first_chunk::<HEADER>()
             && let Some(len) = message_len(*header).filter(|len| *len <= after.len())
         {
             let start = self.used + HEADER;
             self.used = start + len;
-            self.entries.push(Entry::Message { link, start: start as u32, end: self.used as u32 });
+            self.entries.push(Entry { link, start: start as u32, end: self.used as u32 });
             rest = &after[len..];
         }
-        Ok(Some(rest.len()))
+        Ok(rest.len())
     }
 
     /// Takes the bytes out, so that they can be parsed while events are added, and says where
@@ -181,11 +178,7 @@ impl Events {
     #[inline]
     pub(super) fn push_message(&mut self, link: LinkId, range: Range<usize>) {
         self.used = range.end;
-        self.entries.push(Entry::Message {
-            link,
-            start: range.start as u32,
-            end: range.end as u32,
-        });
+        self.entries.push(Entry { link, start: range.start as u32, end: range.end as u32 });
     }
 
     pub(super) fn push_opened(&mut self, link: LinkId, peer: Arc<PeerInfo>) {
@@ -205,7 +198,7 @@ impl Events {
     }
 
     fn push_other(&mut self, other: Other) {
-        self.entries.push(Entry::Other(self.others.len()));
+        self.entries.push(Entry { link: LinkId::NONE, start: self.others.len() as u32, end: 0 });
         self.others.push(other);
     }
 }

@@ -22,6 +22,8 @@ pub(super) struct Flows {
     waiting: BTreeMap<u64, Transfer>,
     next_serial: u64,
     ours_running: usize,
+    /// The user waits for a transfer whose clock the next poll has to start.
+    has_new: bool,
     /// A peer's flow counts against its window until its `End` is out.
     unsent_ends: VecDeque<Mark>,
     /// `None` while the user waits for nothing.
@@ -32,10 +34,27 @@ pub(super) struct Flows {
 }
 
 impl Flows {
-    pub fn submit(&mut self, transfer: Transfer) -> u64 {
+    /// `peer` is that of the link, once it is open.
+    pub fn submit(&mut self, transfer: Transfer, peer: Option<PeerId>) -> u64 {
         self.next_serial += 1;
-        self.waiting.insert(self.next_serial, transfer);
+        self.has_new = true;
+        // A pull sends nothing before its first step, so it need not wait for a poll to start.
+        let can_start = transfer.direction == Direction::Pull
+            && Some(transfer.owner) == peer
+            && self.ours_running < WINDOW
+            && self.waiting.is_empty();
+        if can_start {
+            self.start(self.next_serial, &transfer, Phase::read(transfer.remote, transfer.len));
+        } else {
+            self.waiting.insert(self.next_serial, transfer);
+        }
         self.next_serial
+    }
+
+    fn start(&mut self, serial: u64, transfer: &Transfer, phase: Phase) {
+        self.ours_running += 1;
+        let flow = Flow::new(FlowId::Ours(serial), transfer.local, transfer.len, phase);
+        self.running.push_back_mut(flow).is_patient = transfer.is_patient;
     }
 
     pub fn cancel(&mut self, serial: u64, outbox: &mut Outbox) {
@@ -75,7 +94,7 @@ impl Flows {
 
     fn rest_if_idle(&mut self) {
         if self.waiting.is_empty() && !self.running.iter().any(|flow| flow.is_wanted) {
-            (self.last_progress, self.has_stalled) = (None, false);
+            (self.last_progress, self.has_stalled, self.has_new) = (None, false, false);
         }
     }
 
@@ -111,13 +130,13 @@ impl Flows {
         outbox: &mut Outbox,
         cx: &mut Context<'_>,
     ) {
-        if self.waiting.is_empty() {
+        if !std::mem::take(&mut self.has_new) && self.waiting.is_empty() {
             return;
         }
         self.last_progress.get_or_insert(cx.now);
-        while self.ours_running < WINDOW {
+        while self.ours_running < WINDOW && !self.waiting.is_empty() {
             let Some((serial, transfer)) = self.waiting.pop_first() else { break };
-            let Transfer { direction, local, remote, owner, len, is_patient } = transfer;
+            let Transfer { direction, local, remote, owner, len, .. } = transfer;
             if owner != peer {
                 let message = "the memory was revoked: its owner has restarted";
                 cx.report(serial, Err(Error::new(ErrorKind::Revoked, message)));
@@ -132,10 +151,7 @@ impl Flows {
                     if source.is_some() { Phase::Offered } else { Phase::Send }
                 }
             };
-            self.ours_running += 1;
-            let flow =
-                self.running.push_back_mut(Flow::new(FlowId::Ours(serial), local, len, phase));
-            flow.is_patient = is_patient;
+            self.start(serial, &transfer, phase);
         }
     }
 
@@ -144,20 +160,22 @@ impl Flows {
         let Some(index) = self.running.iter().position(|flow| flow.has_work(outbox)) else {
             return false;
         };
-        let mut flow = self.running.remove(index).expect("the index was just found");
+        let flow = &mut self.running[index];
         let (before, is_reading) = (flow.left, matches!(flow.phase, Phase::Read(_)));
         let status = flow.run(cx.transport, cx.link, &cx.local.domain, outbox);
         let moved = before - flow.left;
         cx.charge(moved as usize);
         *if is_reading { &mut cx.traffic.read_bytes } else { &mut cx.traffic.sent_bytes } += moved;
+        let is_push = is_reading && matches!(flow.id, FlowId::Theirs(_));
         if moved > 0 {
             self.progressed(cx.now);
         }
+        let flow = if index == 0 { self.running.pop_front() } else { self.running.remove(index) };
+        let flow = flow.expect("the index was just found");
         if matches!(status, FlowStatus::Finished) {
             self.finish(flow, outbox, cx);
             return true;
         }
-        let is_push = is_reading && matches!(flow.id, FlowId::Theirs(_));
         if is_push && moved > 0 && outbox.is_empty() && cx.now >= self.last_report + REPORT_EVERY {
             self.last_report = cx.now;
             outbox.control(Control::Progress);

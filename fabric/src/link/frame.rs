@@ -68,14 +68,15 @@ fn header(kind: u8, len: usize) -> [u8; HEADER] {
 }
 
 #[inline]
-pub(super) fn message_header(len: usize) -> [u8; HEADER] {
+pub(crate) fn message_header(len: usize) -> [u8; HEADER] {
     header(kind::MESSAGE, len)
 }
 
 /// The length of the body after `header`, if that starts a message.
 #[inline]
 pub(super) fn message_len(header: [u8; HEADER]) -> Option<usize> {
-    (header[0] == kind::MESSAGE).then_some(u32::from_le_bytes(header) as usize >> 8)
+    let word = u32::from_le_bytes(header);
+    (word as u8 == kind::MESSAGE).then_some(word as usize >> 8)
 }
 
 impl<'a> Frame<'a> {

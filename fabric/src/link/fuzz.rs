@@ -18,7 +18,7 @@ struct Victim {
 }
 
 const STRANGER: PeerId = PeerId(7);
-const WIRE: LinkId = LinkId { index: 0, serial: 1 };
+const WIRE: LinkId = LinkId::new(1, 0);
 const LEN: usize = 200;
 
 impl Victim {

@@ -16,8 +16,8 @@
 //! - `Opened` is a link's first event and `Closed` its last, after the ends of its transfers. An
 //!   accepted link that never opens has no events.
 //! - A link counts against `max_peers` exactly while it is `Open`.
-//! - While it [`is_idle`](Link::is_idle), it has no work of its own and no deadline, and both
-//!   directions stand between two frames. So the endpoint may move messages past it.
+//! - While it [has only messages](Link::has_only_messages), it has no work of its own and no
+//!   deadline, and both directions stand between two frames. So the endpoint may move messages past it.
 
 mod events;
 mod flow;
@@ -38,17 +38,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use self::events::{Event, Events};
 pub use self::frame::MAX_MESSAGE;
+pub(crate) use self::frame::message_header;
 pub use self::greeting::PeerInfo;
 pub(crate) use self::greeting::{Greeting, MAX_HELLO, Role};
 pub use self::transfer::{Direction, Traffic, Transfer};
 
 use self::flows::Flows;
-use self::frame::{HEADER, message_header};
 use self::open::Expected;
 use self::outbox::{Mark, Outbox};
 use self::receive::Inbox;
 use crate::address::Route;
-use crate::transport::{Habits, Kind, Origin, Transport, Transports};
+use crate::transport::{Habits, Kind, Origin, Transport};
 use crate::{Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
 
 /// Copying a message of up to this length costs less than having the kernel gather its parts.
@@ -73,9 +73,6 @@ pub(crate) struct Link {
     write_error: Option<Error>,
     /// The user has closed the link.
     close_reason: Option<Error>,
-    /// It is open, and has no transfer, drain mark, failure or half-read frame. Whatever brings one
-    /// of those clears this, and only the end of a poll sets it.
-    has_only_messages: bool,
 }
 
 enum State {
@@ -144,68 +141,44 @@ impl Link {
         self.peer().map_or(&self.origin.label, |peer| &peer.label)
     }
 
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.has_only_messages && self.outbox.is_empty()
+    /// Whether it is open, and has nothing to write and no transfer, drain mark, failure or
+    /// half-read frame.
+    pub fn has_only_messages(&self) -> bool {
+        self.flows.is_empty()
+            && self.outbox.is_empty()
+            && self.inbox.is_empty()
+            && self.drain_mark.is_none()
+            && self.peer().is_some()
+            && !self.has_failed()
     }
 
     #[inline]
-    pub fn is_open_and_sound(&self) -> bool {
-        self.has_only_messages || self.peer().is_some() && !self.has_failed()
-    }
-
-    /// Whether it may yet open, over this route or another.
-    pub fn is_opening(&self) -> bool {
-        self.peer().is_none() && !(self.has_failed() && self.untried.is_empty())
-    }
-
-    #[inline]
-    fn has_failed(&self) -> bool {
+    pub fn has_failed(&self) -> bool {
         self.close_reason.is_some() || self.write_error.is_some()
     }
 
     #[inline(always)]
     pub fn queue(&mut self, parts: &[&[u8]], len: usize) {
-        if !self.has_only_messages && !self.flows.is_empty() {
+        if !self.flows.is_empty() {
             self.outbox.make_way_for_messages();
         }
         self.outbox.message(parts, len);
     }
 
-    /// Writes a message of `len` bytes without queueing it, as far as there is room.
-    /// Call it only while the link is idle.
-    #[inline(always)]
-    pub fn write_through(
-        &mut self,
-        transports: &mut Transports,
-        link: LinkId,
-        domain: &Domain,
-        (parts, len): (&[&[u8]], usize),
-    ) {
-        let sm = transports.sm(self.kind);
-        if !sm.is_some_and(|sm| sm.write_small(link, &message_header(len), parts, HEADER + len)) {
-            self.write_to_stream(transports.get(self.kind), link, domain, (parts, len));
-        }
-    }
-
-    fn write_to_stream(
+    /// Queues a message and flushes. If nothing is queued, a long one is written from where it lies.
+    pub fn send(
         &mut self,
         transport: &mut dyn Transport,
         link: LinkId,
         domain: &Domain,
         (parts, len): (&[&[u8]], usize),
     ) {
-        if len <= MAX_COPIED {
-            self.outbox.message(parts, len);
+        if len <= MAX_COPIED || self.is_writing() || self.has_transfers() || self.has_failed() {
+            self.queue(parts, len);
             self.flush(transport, link, domain);
-        } else if let Err(error) = self.outbox.write_through(transport, link, parts, len) {
-            self.on_write_error(error);
+        } else {
+            self.write_error = self.outbox.write_through(transport, link, parts, len).err();
         }
-    }
-
-    #[cold]
-    fn on_write_error(&mut self, error: Error) {
-        (self.write_error, self.has_only_messages) = (Some(error), false);
     }
 
     #[inline]
@@ -227,13 +200,11 @@ impl Link {
     }
 
     pub fn watch_drain(&mut self) {
-        self.has_only_messages = false;
         self.drain_mark.get_or_insert(self.outbox.mark());
     }
 
     pub fn submit(&mut self, transfer: Transfer) -> u64 {
-        self.has_only_messages = false;
-        self.flows.submit(transfer)
+        self.flows.submit(transfer, self.peer().map(|peer| peer.id))
     }
 
     pub fn cancel(&mut self, serial: u64) {
@@ -241,7 +212,6 @@ impl Link {
     }
 
     pub fn close(&mut self, why: Error) {
-        self.has_only_messages = false;
         self.close_reason.get_or_insert(why);
         self.untried.clear();
     }
@@ -267,6 +237,13 @@ impl Link {
         self.outbox.shrink();
     }
 
+    /// For a link that had only messages before those that are queued: offers them to `write` in
+    /// one piece, and returns whether that took them.
+    #[inline(always)]
+    pub fn flush_messages(&mut self, write: impl FnOnce(&[u8]) -> bool) -> bool {
+        self.write_error.is_none() && self.outbox.flush_whole(write)
+    }
+
     /// Returns whether anything was written.
     #[inline(always)]
     pub fn flush(&mut self, transport: &mut dyn Transport, link: LinkId, domain: &Domain) -> bool {
@@ -275,11 +252,12 @@ impl Link {
         }
         self.outbox
             .flush(transport, link, domain)
-            .map_err(|error| self.on_write_error(error))
+            .map_err(|error| self.write_error = Some(error))
             .is_ok_and(|bytes| bytes > 0)
     }
 
     /// Does a bounded amount of work. An error ends the link.
+    #[inline]
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Result<Activity, Error> {
         if let Some(reason) = self.close_reason.take() {
             return Err(reason);
@@ -287,7 +265,12 @@ impl Link {
         let mut activity = if self.transmit(cx) { Activity::Worked } else { Activity::None };
         let (could_read, events) = (cx.has_budget(), cx.events.len());
         if self.receive(cx).map_err(|error| self.write_error.take().unwrap_or(error))? {
-            self.respond(cx.events.len() > events, cx);
+            // What has come is handed over before anything more is copied.
+            if cx.events.len() == events {
+                self.transmit(cx);
+            } else {
+                self.flush(cx.transport, cx.link, &cx.local.domain);
+            }
             activity = Activity::Received;
         } else if let Some(error) = self.write_error.take_if(|_| could_read) {
             return Err(error);
@@ -298,30 +281,7 @@ impl Link {
         if could_read && cx.now >= self.deadline(&cx.local.settings) {
             self.time_out(cx)?;
         }
-        self.has_only_messages = self.peer().is_some()
-            && self.flows.is_empty()
-            && self.inbox.is_empty()
-            && self.drain_mark.is_none()
-            && !self.has_failed();
         Ok(activity)
-    }
-
-    /// Takes the `len` bytes that [`Events::read_messages`] has left of what it read past the link.
-    pub fn on_read(&mut self, len: usize, cx: &mut Context<'_>) -> Result<Activity, Error> {
-        self.has_only_messages = false;
-        cx.charge(len);
-        self.parse_spare(len, cx)?;
-        self.respond(!cx.events.is_empty(), cx);
-        Ok(Activity::Received)
-    }
-
-    /// Acts on the frames that were just read. Events are handed over before more is copied.
-    fn respond(&mut self, has_events: bool, cx: &mut Context<'_>) {
-        if has_events {
-            self.flush(cx.transport, cx.link, &cx.local.domain);
-        } else {
-            self.transmit(cx);
-        }
     }
 
     #[inline(always)]

@@ -57,7 +57,6 @@ impl Link {
             drain_mark: None,
             write_error: None,
             close_reason,
-            has_only_messages: false,
         }
     }
 

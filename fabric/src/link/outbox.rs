@@ -152,6 +152,17 @@ impl Outbox {
         mark <= Mark(self.dropped + self.sent as u64)
     }
 
+    /// Empties the outbox if `write` takes all of it. Call it only while there is no chunk.
+    #[inline(always)]
+    pub fn flush_whole(&mut self, write: impl FnOnce(&[u8]) -> bool) -> bool {
+        let is_written = self.sent == 0 && write(&self.frames);
+        if is_written {
+            self.dropped += self.frames.len() as u64;
+            self.frames.clear();
+        }
+        is_written
+    }
+
     /// Writes until all is out or the transport is full, and returns how much that was.
     #[inline]
     pub fn flush(

@@ -64,7 +64,7 @@ impl Link {
     }
 
     /// Parses the first `len` of the spare bytes in the batch of events.
-    pub(super) fn parse_spare(&mut self, len: usize, cx: &mut Context<'_>) -> Result<(), Error> {
+    pub fn parse_spare(&mut self, len: usize, cx: &mut Context<'_>) -> Result<(), Error> {
         let (bytes, start) = cx.events.lend_bytes();
         let parsed = self.parse(&bytes[start..start + len], start, cx);
         cx.events.return_bytes(bytes);

@@ -113,6 +113,10 @@ impl Mapping {
         self.len
     }
 
+    pub fn is_writable(&self) -> bool {
+        self.protection == Protection::Writable
+    }
+
     /// Whether the caller is a forked child that lacks the mapping.
     pub fn is_absent(&self) -> bool {
         self.only_in.is_some_and(|process| process != std::process::id())
@@ -136,7 +140,7 @@ impl Mapping {
         unsafe { self.start.add(offset).cast().as_ref() }
     }
 
-    /// The one routine that reads a peer's bytes. They may be torn; the caller checks afterwards.
+    /// Reads a peer's bytes. They may be torn; the caller checks afterwards.
     #[inline]
     pub fn copy_out(&self, offset: usize, into: &mut [u8]) {
         assert!(self.contains(offset, into.len()));
@@ -144,17 +148,6 @@ impl Mapping {
         // formed. `into` is an exclusive borrow, so it is not the source.
         unsafe {
             self.start.add(offset).as_ptr().copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
-        }
-    }
-
-    /// # Safety
-    /// No other thread of this process may access that range through this mapping meanwhile.
-    #[inline]
-    pub unsafe fn copy_in(&self, offset: usize, from: &[u8]) {
-        assert!(self.protection == Protection::Writable && self.contains(offset, from.len()));
-        // SAFETY: the destination is mapped and writable, and the caller has it to itself.
-        unsafe {
-            self.start.add(offset).as_ptr().copy_from_nonoverlapping(from.as_ptr(), from.len())
         }
     }
 }

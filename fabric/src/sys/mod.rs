@@ -7,6 +7,7 @@ mod poller;
 mod process;
 mod stack;
 mod tcp;
+mod window;
 
 // Code that shares memory with peers takes these from here, so that loom can stand in for them.
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
@@ -20,6 +21,7 @@ pub use process::Credentials;
 pub(crate) use process::{Process, credentials, read_process};
 pub use stack::is_stack_low;
 pub(crate) use tcp::{unacknowledged_bytes, unanswered_for};
+pub(crate) use window::Window;
 
 /// The size of a page of memory.
 pub fn page_size() -> usize {

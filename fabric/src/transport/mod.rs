@@ -175,9 +175,9 @@ impl From<Ready> for Token {
 
 impl From<Token> for Ready {
     fn from(token: Token) -> Self {
-        match LinkId::from_bits(token.0) {
-            LinkId { serial: 0, index } => Self::Listener(Kind::ALL[index as usize - 1]),
-            link => Self::Link(link),
+        match Kind::ALL.get(token.0 as usize - 1) {
+            Some(kind) => Self::Listener(*kind),
+            None => Self::Link(LinkId::from_bits(token.0)),
         }
     }
 }
@@ -314,18 +314,9 @@ impl Transports {
         self.find(kind).expect(PRESENT)
     }
 
-    /// `sm` by its own type, if that is the `kind`.
     #[inline]
-    pub fn sm(&mut self, kind: Kind) -> Option<&mut Sm> {
-        self.sm.as_deref_mut().filter(|_| kind == Kind::Sm)
-    }
-
-    #[inline]
-    pub fn read(&mut self, kind: Kind, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
-        match self.sm(kind) {
-            Some(sm) => sm.read(link, into),
-            None => self.get(kind).read(link, into),
-        }
+    pub fn sm(&mut self) -> Option<&mut Sm> {
+        self.sm.as_deref_mut()
     }
 
     /// Whether only a scan of the descriptors can find the bytes of some link.
@@ -351,12 +342,6 @@ impl Transports {
     pub fn poll_listeners(&mut self, now: Time, ready: &mut Vec<Ready>) {
         self.sm.iter_mut().for_each(|sm| sm.poll(now, ready));
         self.tcp.iter_mut().for_each(|tcp| tcp.poll(now, ready));
-    }
-
-    /// Stands in for a scan of the descriptors, as far as the links on `sm` go.
-    #[inline]
-    pub fn sweep(&mut self, ready: &mut Vec<Ready>) {
-        self.sm.iter_mut().for_each(|sm| sm.sweep(ready));
     }
 
     pub fn close(&mut self) {

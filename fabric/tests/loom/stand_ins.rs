@@ -79,6 +79,23 @@ pub mod sys {
         pub fn word(&self, offset: usize) -> &AtomicU64 {
             &self.words(offset / 64 * 64)[offset % 64 / 8]
         }
+    }
+
+    #[derive(Clone, Debug)]
+    pub struct Window<const LEN: usize>(Arc<Mapping>, usize);
+
+    impl<const LEN: usize> Window<LEN> {
+        pub fn new(mapping: &Arc<Mapping>, offset: usize) -> Self {
+            Self(Arc::clone(mapping), offset)
+        }
+
+        pub fn is_same(&self, other: &Self) -> bool {
+            Arc::ptr_eq(&self.0, &other.0) && self.1 == other.1
+        }
+
+        pub fn word(&self, offset: usize) -> &AtomicU64 {
+            self.0.word(self.1 + offset)
+        }
 
         pub fn copy_out(&self, offset: usize, into: &mut [u8]) {
             into[..8].copy_from_slice(&self.word(offset).load(Relaxed).to_ne_bytes());

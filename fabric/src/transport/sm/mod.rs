@@ -1,5 +1,6 @@
 //! Shared memory between processes on one host.
 
+mod connection;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod remote;
@@ -12,26 +13,19 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 
-use self::remote::{Miss, Remote};
+use self::connection::Connection;
+use self::remote::Miss;
 pub(crate) use self::ring::RingWatch;
-use self::ring::{Moved, Rings, Side};
+use self::ring::Rings;
 use self::socket::Packet;
 use super::dealer::{Dealer, accept, cannot_accept};
 use super::{Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
-use crate::memory::{Locked, Share};
-use crate::{
-    Bell, ByLink, Credentials, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys,
-};
+use crate::memory::Locked;
+use crate::{Bell, ByLink, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
 
-/// How long after a sign of life a peer is taken to be alive, if it says in the rings when it
-/// closes. Only one that is killed does not, and its successor takes longer than this to start.
-const TRUST_IF_IT_TELLS: Duration = Duration::from_micros(500);
-/// The same for a peer of release 0.1.0, which may close and listen again without a word.
-const TRUST_OTHERWISE: Duration = Duration::from_micros(25);
 /// Looking at so many rings costs about as much as a scan of the descriptors.
 const RINGS_PER_SWEEP: usize = 64;
 
@@ -46,21 +40,6 @@ pub(crate) struct Sm {
     /// The links that are armed, and the one of them at which the next sweep starts.
     armed: Vec<LinkId>,
     next_to_sweep: usize,
-}
-
-#[repr(align(64))]
-struct Connection {
-    socket: OwnedFd,
-    /// The listener's side has none until the dialler's first packet.
-    rings: Option<Rings>,
-    peer: Credentials,
-    /// What the peer has shared, and how many shares it has been sent: `None` until it is trusted.
-    remote: Remote,
-    shares_sent: Option<usize>,
-    /// Reported once the ring is empty.
-    ended: Option<Error>,
-    /// Its place in [`Sm::armed`].
-    armed_at: Option<usize>,
 }
 
 impl Sm {
@@ -81,38 +60,33 @@ impl Sm {
         Self::new(settings, &self.domain, bell, self.dealer.new_shard(bell))
     }
 
-    /// Writes `header` and `parts`, `len` bytes in all, if they are few and there is room at hand.
+    /// Writes `header` and `parts`, `len` bytes in all, if the link is direct, the bytes are few
+    /// and there is room at hand.
     #[inline(always)]
-    pub fn write_small(
+    pub fn write_direct(
         &mut self,
         link: LinkId,
         header: &[u8],
         parts: &[&[u8]],
         len: usize,
     ) -> bool {
-        let connection = self.connections.get_mut(link).expect(KNOWN);
-        connection.share(&self.domain);
-        let rings = connection.rings.as_mut();
-        let moved = rings.and_then(|rings| rings.write_small(header, parts, len));
-        moved.map(|moved| connection.wake_if_asked(moved)).is_some()
+        let direct = self.connections.get_mut(link).filter(|connection| connection.is_direct());
+        direct.is_some_and(|connection| connection.write_small(&self.domain, header, parts, len))
     }
 
-    /// Until when a peer that was `alive_at` is taken to be alive, unless it is known to be gone.
+    /// Whether the link is direct, and its peer can be taken to be alive.
     #[inline]
-    pub fn trusted_until(&mut self, link: LinkId, alive_at: Time) -> Option<Time> {
-        let connection = self.connection(link);
-        match connection.rings.as_ref().filter(|_| connection.ended.is_none())?.peer() {
-            Side::Open => Some(alive_at + TRUST_IF_IT_TELLS),
-            Side::Unknown => Some(alive_at + TRUST_OTHERWISE),
-            Side::Closed => None,
-        }
+    pub fn is_direct_and_trusted(&self, link: LinkId, now: Time) -> bool {
+        self.connections.get(link).is_some_and(|it| it.is_direct() && it.is_trusted(now))
     }
 
     /// Points the watch at `index` of `watches`, or a new last one, at the link's next record.
     /// Returns false if that has arrived.
     #[inline]
-    pub fn watch(&mut self, link: LinkId, watches: &mut Vec<RingWatch>, index: usize) -> bool {
-        let Some(rings) = &self.connection(link).rings else { return false };
+    pub fn watch(&self, link: LinkId, watches: &mut Vec<RingWatch>, index: usize) -> bool {
+        let Some(Connection { rings: Some(rings), .. }) = self.connections.get(link) else {
+            return false;
+        };
         if index == watches.len() {
             watches.push(rings.new_watch());
         }
@@ -147,97 +121,12 @@ impl Sm {
     ) -> io::Result<&mut Connection> {
         let peer = sys::credentials(socket.as_fd())?;
         self.bell.watch(socket.as_fd(), Ready::Link(link).into())?;
-        let remote = Remote::new(peer.pid);
-        let connection = Connection {
-            socket,
-            rings,
-            peer,
-            remote,
-            shares_sent: None,
-            ended: None,
-            armed_at: None,
-        };
-        Ok(self.connections.insert(link, connection))
+        Ok(self.connections.insert(link, Connection::new(socket, rings, peer)))
     }
 
     #[inline]
-    fn connection(&mut self, link: LinkId) -> &mut Connection {
+    pub fn connection(&mut self, link: LinkId) -> &mut Connection {
         self.connections.get_mut(link).expect(KNOWN)
-    }
-}
-
-impl Connection {
-    /// Takes one packet, and returns it.
-    fn receive(&mut self) -> Option<Packet> {
-        let result = socket::receive(&self.socket).and_then(|received| {
-            let Some((packet, file)) = received else { return Ok(None) };
-            match (packet, file) {
-                (Packet::Rings, file) if self.rings.is_none() => {
-                    let file = file.ok_or(io::Error::from(Errno::MFILE));
-                    let rings = file.and_then(|file| Rings::join(file.as_fd()));
-                    let failed =
-                        |cause| Error::os(ErrorKind::Protocol, "cannot map the rings", cause);
-                    self.rings = Some(rings.map_err(failed)?);
-                }
-                (Packet::Share { kind, number, address }, Some(file))
-                    if self.peer.is_own_user() =>
-                {
-                    self.remote.map(kind, number.into(), address, file.as_fd());
-                }
-                _ => {}
-            }
-            Ok(Some(packet))
-        });
-        result.unwrap_or_else(|error| {
-            self.ended.get_or_insert(error);
-            None
-        })
-    }
-
-    fn receive_until(&mut self, is_last: impl Fn(Packet) -> bool) {
-        for _ in 0..2 * Share::MAX {
-            if self.receive().is_none_or(&is_last) {
-                break;
-            }
-        }
-    }
-
-    /// Runs before each write, so that memory is shared before a key that names it arrives.
-    #[inline]
-    fn share(&mut self, domain: &Domain) {
-        if self.shares_sent.is_some_and(|sent| sent < domain.share_count()) {
-            self.share_new(domain);
-        }
-    }
-
-    #[cold]
-    fn share_new(&mut self, domain: &Domain) {
-        let Some(sent) = &mut self.shares_sent else { return };
-        while let Some(Share { kind, number, arena }) = domain.nth_share(*sent) {
-            if let Some(arena) = arena.upgrade() {
-                let packet =
-                    Packet::Share { kind, number: number as u16, address: arena.address() as u64 };
-                // Too many descriptors may be in flight. Meanwhile the peer asks for the bytes instead.
-                if socket::send(&self.socket, packet, arena.file()).is_err() {
-                    return;
-                }
-            }
-            *sent += 1;
-        }
-    }
-
-    #[inline]
-    fn wake_if_asked(&self, moved: Moved) -> usize {
-        if moved.wake_peer {
-            self.ring_doorbell();
-        }
-        moved.bytes
-    }
-
-    #[cold]
-    fn ring_doorbell(&self) {
-        // A full socket has a doorbell in it already, and a closed one will be noticed.
-        let _ = socket::send(&self.socket, Packet::Doorbell, None);
     }
 }
 
@@ -248,7 +137,8 @@ impl Transport for Sm {
             // Writes are cheap, so the peer gets to start on a batch while the rest is made.
             batch_bytes: 256,
             carried_push: 2 << 10,
-            trusted_for: TRUST_OTHERWISE,
+            // Each connection knows better.
+            trusted_for: Duration::ZERO,
         }
     }
 
@@ -315,21 +205,12 @@ impl Transport for Sm {
         self.listener = None;
     }
 
-    #[inline(always)]
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
-        let connection = self.connection(link);
-        let moved = connection.rings.as_mut().map(|rings| rings.read(into)).transpose()?;
-        match (moved.map_or(0, |moved| connection.wake_if_asked(moved)), &connection.ended) {
-            (0, Some(error)) => Err(error.clone()),
-            (bytes, _) => Ok(bytes),
-        }
+        self.connection(link).read(into)
     }
 
     fn write(&mut self, link: LinkId, parts: &[IoSlice<'_>]) -> Result<usize, Error> {
-        let connection = self.connections.get_mut(link).expect(KNOWN);
-        connection.share(&self.domain);
-        let moved = connection.rings.as_mut().map(|rings| rings.write(parts)).transpose()?;
-        Ok(moved.map_or(0, |moved| connection.wake_if_asked(moved)))
+        self.connections.get_mut(link).expect(KNOWN).write(&self.domain, parts)
     }
 
     fn read_remote(&mut self, link: LinkId, read: &mut RemoteRead, into: &mut Locked<'_>) -> Step {
@@ -347,7 +228,7 @@ impl Transport for Sm {
     }
 
     fn is_broken(&mut self, link: LinkId) -> bool {
-        sys::has_hung_up(self.connection(link).socket.as_fd())
+        self.connection(link).is_broken()
     }
 
     fn arm(&mut self, link: LinkId, writing: bool) -> bool {

@@ -10,10 +10,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::Error;
-use crate::sys::{AtomicU64, Mapping, Protection, fence, sealed_memfd};
+use crate::sys::{AtomicU64, Mapping, Protection, Window, fence, sealed_memfd};
 
 pub(super) const LINE: u64 = 64;
 const HEADER: u64 = 8;
+/// How many bytes a record of one line holds.
+const IN_LINE: usize = (LINE - HEADER) as usize;
 pub(super) const CAPACITY: u64 = 256 << 10;
 /// Short enough that the reader empties one record while the writer fills the next.
 const MAX_RECORD: u64 = 16 << 10;
@@ -26,46 +28,56 @@ const REPORT_EVERY: u64 = 1 << 10;
 const CONTROL_BYTES: usize = 4096;
 const MAPPING_BYTES: usize = CONTROL_BYTES + 2 * CAPACITY as usize;
 
-/// Where one ring's parts lie. The control words are far enough apart to share no prefetched line.
-#[derive(Clone, Copy)]
-struct Layout {
-    consumed: usize,
-    reader_sleeps: usize,
-    writer_sleeps: usize,
-    /// The [`Side`] of the writer.
-    writer_state: usize,
-    data: usize,
+/// One direction's part of the mapping. Its control words share no prefetched line.
+struct Ring {
+    control: Window<512>,
+    data: Window<{ CAPACITY as usize }>,
 }
 
-impl Layout {
-    const FROM_DIALLER: Self = Self::nth(0);
-    const FROM_LISTENER: Self = Self::nth(1);
+impl Ring {
+    const FROM_DIALLER: usize = 0;
+    const FROM_LISTENER: usize = 1;
 
-    const fn nth(ring: usize) -> Self {
-        let (control, data) = (ring * 512, CONTROL_BYTES + ring * CAPACITY as usize);
-        Self {
-            consumed: control,
-            reader_sleeps: control + 128,
-            writer_sleeps: control + 256,
-            writer_state: control + 384,
-            data,
-        }
+    fn nth(mapping: &Arc<Mapping>, ring: usize) -> Self {
+        let data = Window::new(mapping, CONTROL_BYTES + ring * CAPACITY as usize);
+        Self { control: Window::new(mapping, ring * 512), data }
     }
 
     #[inline]
-    fn at(self, position: u64) -> usize {
-        self.data + (position % CAPACITY) as usize
+    fn consumed(&self) -> &AtomicU64 {
+        self.control.word(0)
+    }
+
+    #[inline]
+    fn reader_sleeps(&self) -> &AtomicU64 {
+        self.control.word(128)
+    }
+
+    #[inline]
+    fn writer_sleeps(&self) -> &AtomicU64 {
+        self.control.word(256)
+    }
+
+    /// The [`Side`] of the writer.
+    #[inline]
+    fn writer_state(&self) -> &AtomicU64 {
+        self.control.word(384)
+    }
+
+    /// The first word of the record at `position`.
+    #[inline]
+    fn header(&self, position: u64) -> &AtomicU64 {
+        self.data.word(offset(position))
     }
 }
 
 /// One side's view of the rings. Positions count bytes since the start and never wrap.
 pub(super) struct Rings {
-    mapping: Arc<Mapping>,
-    outgoing: Layout,
+    outgoing: Ring,
     pub(super) written: u64,
     /// The peer's position when it was last loaded.
     consumed: u64,
-    incoming: Layout,
+    incoming: Ring,
     read: u64,
     /// How much of the record at `read` has been taken.
     taken: usize,
@@ -87,15 +99,15 @@ pub(super) enum Side {
 /// The word at which the next incoming record will start. Any thread can look at it.
 #[derive(Debug)]
 pub(crate) struct RingWatch {
-    mapping: Arc<Mapping>,
-    offset: usize,
+    data: Window<{ CAPACITY as usize }>,
+    position: u64,
     before: u64,
 }
 
 impl RingWatch {
     #[inline]
     pub fn has_changed(&self) -> bool {
-        self.mapping.word(self.offset).load(Relaxed) != self.before
+        self.data.word(offset(self.position)).load(Relaxed) != self.before
     }
 }
 
@@ -111,15 +123,21 @@ pub(super) fn header(position: u64, len: u32) -> u64 {
     (position / LINE) << 32 | u64::from(len)
 }
 
+/// Where in a ring the record at `position` starts. Rounding lets the compiler see the bounds.
+#[inline]
+fn offset(position: u64) -> usize {
+    (position % CAPACITY / LINE * LINE) as usize
+}
+
 /// The length in `word`, if it is the header of a record at `position`.
 #[inline]
 fn length(word: u64, position: u64) -> Option<u32> {
-    (word as u32 != 0 && word == header(position, word as u32)).then_some(word as u32)
+    ((word >> 32) as u32 == (position / LINE) as u32 && word as u32 != 0).then_some(word as u32)
 }
 
 #[inline]
 fn footprint(len: u64) -> u64 {
-    (HEADER + len).next_multiple_of(LINE)
+    (HEADER + len + LINE - 1) / LINE * LINE
 }
 
 /// Call after publishing. Pairs with the fence in [`Rings::arm`]: either the sleeper sees what was
@@ -133,21 +151,21 @@ fn take_sleeper(flag: &AtomicU64) -> bool {
 impl Rings {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let file = sealed_memfd("caloris-rings", MAPPING_BYTES)?;
-        Ok((Self::map(file.as_fd(), Layout::FROM_DIALLER, Layout::FROM_LISTENER)?, file))
+        Ok((Self::map(file.as_fd(), Ring::FROM_DIALLER, Ring::FROM_LISTENER)?, file))
     }
 
     pub fn join(file: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::map(file, Layout::FROM_LISTENER, Layout::FROM_DIALLER)
+        Self::map(file, Ring::FROM_LISTENER, Ring::FROM_DIALLER)
     }
 
-    fn map(file: BorrowedFd<'_>, outgoing: Layout, incoming: Layout) -> io::Result<Self> {
+    fn map(file: BorrowedFd<'_>, outgoing: usize, incoming: usize) -> io::Result<Self> {
         let mapping = Arc::new(Mapping::shared(file, Protection::Writable)?);
         if mapping.len() != MAPPING_BYTES {
             return Err(io::Error::other("the rings have the wrong size"));
         }
-        mapping.word(outgoing.writer_state).store(Side::Open as u64, Relaxed);
+        let [outgoing, incoming] = [outgoing, incoming].map(|ring| Ring::nth(&mapping, ring));
+        outgoing.writer_state().store(Side::Open as u64, Relaxed);
         Ok(Self {
-            mapping,
             outgoing,
             written: 0,
             consumed: 0,
@@ -160,12 +178,12 @@ impl Rings {
     }
 
     pub fn close(&self) {
-        self.mapping.word(self.outgoing.writer_state).store(Side::Closed as u64, Relaxed);
+        self.outgoing.writer_state().store(Side::Closed as u64, Relaxed);
     }
 
     #[inline]
     pub fn peer(&self) -> Side {
-        match self.mapping.word(self.incoming.writer_state).load(Relaxed) {
+        match self.incoming.writer_state().load(Relaxed) {
             1 => Side::Open,
             2 => Side::Closed,
             _ => Side::Unknown,
@@ -190,7 +208,7 @@ impl Rings {
         if len == 0 || self.written % CAPACITY + needed > WARM || needed > self.room() {
             return None;
         }
-        let mut at = self.outgoing.at(self.written) + HEADER as usize;
+        let mut at = offset(self.written) + HEADER as usize;
         self.copy_in(at, first);
         at += first.len();
         for part in rest {
@@ -205,12 +223,12 @@ impl Rings {
     #[inline(always)]
     fn copy_in(&mut self, at: usize, bytes: &[u8]) {
         // SAFETY: only `&mut self` touches the outgoing ring; a `RingWatch` looks at the other.
-        unsafe { self.mapping.copy_in(at, bytes) }
+        unsafe { self.outgoing.data.copy_in(at, bytes) }
     }
 
     #[inline]
     fn written_now(&self, bytes: usize) -> Moved {
-        Moved { bytes, wake_peer: take_sleeper(self.mapping.word(self.outgoing.reader_sleeps)) }
+        Moved { bytes, wake_peer: take_sleeper(self.outgoing.reader_sleeps()) }
     }
 
     #[inline(never)]
@@ -223,7 +241,7 @@ impl Rings {
             if len == 0 {
                 break;
             }
-            let start = self.outgoing.at(self.written) + HEADER as usize;
+            let start = offset(self.written) + HEADER as usize;
             let mut filled = 0;
             while filled < len {
                 while part.is_empty() {
@@ -261,7 +279,7 @@ impl Rings {
     }
 
     fn load_consumed(&mut self) -> Result<(), Error> {
-        let consumed = self.mapping.word(self.outgoing.consumed).load(Acquire);
+        let consumed = self.outgoing.consumed().load(Acquire);
         if !(self.consumed..=self.written).contains(&consumed) || !consumed.is_multiple_of(LINE) {
             return Err(Error::protocol("its position in the ring is impossible"));
         }
@@ -269,36 +287,55 @@ impl Rings {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, len: u32, next: u64) {
         // Payload from an earlier lap must not pass for the next header.
-        let ahead = self.mapping.word(self.outgoing.at(next));
+        let ahead = self.outgoing.header(next);
         if length(ahead.load(Relaxed), next).is_some() {
             ahead.store(0, Relaxed);
         }
-        self.mapping.word(self.outgoing.at(self.written)).store(header(self.written, len), Release);
+        self.outgoing.header(self.written).store(header(self.written, len), Release);
         self.written = next;
     }
 
     #[inline]
     fn next_length(&self) -> Option<u32> {
-        length(self.mapping.word(self.incoming.at(self.read)).load(Acquire), self.read)
+        length(self.incoming.header(self.read).load(Acquire), self.read)
     }
 
     #[inline]
+    pub fn has_record(&self) -> bool {
+        self.next_length().is_some()
+    }
+
+    /// The common case: the only record that has come fills one line, and no report is due. That
+    /// line is copied whole, and the record's length returned.
+    #[inline(always)]
+    pub fn read_line(&mut self, into: &mut [u8; IN_LINE]) -> Option<usize> {
+        let (len, next) = (self.next_length()? as usize, self.read + LINE);
+        let is_alone = || length(self.incoming.header(next).load(Relaxed), next).is_none();
+        if len > IN_LINE || self.taken > 0 || next - self.reported >= REPORT_EVERY || !is_alone() {
+            return None;
+        }
+        self.incoming.data.copy_out(offset(self.read) + HEADER as usize, into);
+        self.read = next;
+        Some(len)
+    }
+
     pub fn read(&mut self, into: &mut [u8]) -> Result<Moved, Error> {
         let (mut bytes, mut wake_peer) = (0, false);
         while let Some(len) = self.next_length().filter(|_| bytes < into.len()) {
-            let offset = self.read % CAPACITY;
-            if len == WRAP && offset != 0 {
-                self.read += CAPACITY - offset;
+            let start = offset(self.read);
+            let to_end = CAPACITY - start as u64;
+            if len == WRAP && start != 0 {
+                self.read += to_end;
                 self.taken = 0;
-            } else if footprint(len.into()) > CAPACITY - offset || len as usize <= self.taken {
+            } else if footprint(len.into()) > to_end || len as usize <= self.taken {
                 return Err(Error::protocol("a record in the ring has an impossible length"));
             } else {
                 let now = (len as usize - self.taken).min(into.len() - bytes);
-                let from = self.incoming.at(self.read) + HEADER as usize + self.taken;
-                self.mapping.copy_out(from, &mut into[bytes..bytes + now]);
+                let from = start + HEADER as usize + self.taken;
+                self.incoming.data.copy_out(from, &mut into[bytes..][..now]);
                 bytes += now;
                 self.taken += now;
                 if self.taken == len as usize {
@@ -308,41 +345,41 @@ impl Rings {
             }
             if self.read - self.reported >= REPORT_EVERY {
                 self.reported = self.read;
-                self.mapping.word(self.incoming.consumed).store(self.read, Release);
-                wake_peer |= take_sleeper(self.mapping.word(self.incoming.writer_sleeps));
+                self.incoming.consumed().store(self.read, Release);
+                wake_peer |= take_sleeper(self.incoming.writer_sleeps());
             }
         }
         Ok(Moved { bytes, wake_peer })
     }
 
     pub fn new_watch(&self) -> RingWatch {
-        RingWatch { mapping: Arc::clone(&self.mapping), offset: 0, before: 0 }
+        RingWatch { data: self.incoming.data.clone(), position: 0, before: 0 }
     }
 
     /// Points `watch` at the next record. Returns false if that has arrived.
     #[inline]
     pub fn aim(&self, watch: &mut RingWatch) -> bool {
-        if !Arc::ptr_eq(&watch.mapping, &self.mapping) {
+        if !watch.data.is_same(&self.incoming.data) {
             *watch = self.new_watch();
         }
-        watch.offset = self.incoming.at(self.read);
-        watch.before = self.mapping.word(watch.offset).load(Relaxed);
+        watch.position = self.read;
+        watch.before = self.incoming.header(self.read).load(Relaxed);
         length(watch.before, self.read).is_none()
     }
 
     /// Whether the peer has sent a doorbell since [`Rings::arm`], or is about to.
     pub fn was_woken(&self) -> bool {
-        let is_taken = |flag| self.mapping.word(flag).load(Relaxed) == 0;
-        is_taken(self.incoming.reader_sleeps)
-            || self.awaits_room && is_taken(self.outgoing.writer_sleeps)
+        let is_taken = |flag: &AtomicU64| flag.load(Relaxed) == 0;
+        is_taken(self.incoming.reader_sleeps())
+            || self.awaits_room && is_taken(self.outgoing.writer_sleeps())
     }
 
     /// Asks to be woken for bytes, and for room if `writing`. Returns false if either is there.
     pub fn arm(&mut self, writing: bool) -> bool {
-        self.mapping.word(self.incoming.reader_sleeps).store(1, Relaxed);
+        self.incoming.reader_sleeps().store(1, Relaxed);
         self.awaits_room = writing;
         if writing {
-            self.mapping.word(self.outgoing.writer_sleeps).store(1, Relaxed);
+            self.outgoing.writer_sleeps().store(1, Relaxed);
         }
         fence(SeqCst);
         let can_write = writing && (self.load_consumed().is_err() || self.room() > 0);
@@ -350,9 +387,9 @@ impl Rings {
     }
 
     pub fn disarm(&mut self) {
-        for flag in [self.incoming.reader_sleeps, self.outgoing.writer_sleeps] {
-            if self.mapping.word(flag).load(Relaxed) != 0 {
-                self.mapping.word(flag).store(0, Relaxed);
+        for flag in [self.incoming.reader_sleeps(), self.outgoing.writer_sleeps()] {
+            if flag.load(Relaxed) != 0 {
+                flag.store(0, Relaxed);
             }
         }
     }
