@@ -13,13 +13,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::Budgets;
-use crate::memory::{Piece, RegionId};
+use crate::memory::{Piece, RegionCache, RegionId};
 
 /// Pinning holds the process's memory map, so other threads get a turn after this much.
 const BLOCKING_STEP: usize = 2 << 20;
 /// How many entries in use a new one may pass over in search of an idle one, on average. Otherwise
 /// each miss would look at all of a cache that is full of them.
-const LOOKS_PER_STORE: usize = 8;
+const SKIPS_PER_STORE: usize = 8;
 
 /// What the registration cache has done and holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,8 +55,8 @@ struct Entries {
     by_region: LruCache<RegionId, Entry>,
     bytes: usize,
     evictions: u64,
-    /// The looks that earlier stores have left unused.
-    saved_looks: usize,
+    /// The skips that earlier stores have left unused.
+    saved_skips: usize,
 }
 
 /// Dropping one unpins, so it never happens under the lock.
@@ -68,7 +68,7 @@ struct Entry {
 }
 
 pub(crate) enum Lookup {
-    Needless,
+    NotNeeded,
     Hit(Arc<Registration>),
     /// To be advanced until it is complete, and then stored.
     Miss(Registration),
@@ -80,7 +80,7 @@ impl Cache {
             by_region: LruCache::unbounded(),
             bytes: 0,
             evictions: 0,
-            saved_looks: 0,
+            saved_skips: 0,
         });
         Self {
             domain: domain.clone(),
@@ -98,7 +98,7 @@ impl Cache {
         piece: Piece<'_>,
     ) -> Result<Option<Arc<Registration>>, Error> {
         match self.look_up(piece) {
-            Lookup::Needless => Ok(None),
+            Lookup::NotNeeded => Ok(None),
             Lookup::Hit(registration) => Ok(Some(registration)),
             Lookup::Miss(registration) => Ok(Some(self.store(piece, self.complete(registration)?))),
         }
@@ -107,9 +107,9 @@ impl Cache {
     #[inline]
     pub fn look_up(&self, piece: Piece<'_>) -> Lookup {
         if piece.bytes.is_empty() || piece.region.is_none() && !self.domain.registers() {
-            return Lookup::Needless;
+            return Lookup::NotNeeded;
         }
-        let found = piece.region.and_then(|region| match &region.resident {
+        let found = piece.region.and_then(|region| match &region.pool_registration {
             Some((domain, registration)) if *domain == self.domain.id() => {
                 Some(Arc::clone(registration))
             }
@@ -159,10 +159,10 @@ impl Cache {
         let Some(region) = piece.region.filter(|region| fits(region.bytes.len())) else {
             return registration;
         };
-        region.note_cached_in(self);
+        region.note_cached_in(Arc::<Self>::downgrade(self));
         let (len, mut evicted) = (region.bytes.len(), Vec::new());
         let mut entries = self.entries.lock();
-        let mut looks = entries.saved_looks.min(entries.by_region.len()) + LOOKS_PER_STORE;
+        let mut skips = entries.saved_skips.min(entries.by_region.len()) + SKIPS_PER_STORE;
         // Another thread may have registered another part of the region meanwhile.
         while !entries.by_region.contains(&region.id()) {
             if entries.by_region.len() < cache_entries && len <= cache_bytes - entries.bytes {
@@ -170,23 +170,19 @@ impl Cache {
                     .by_region
                     .put(region.id(), Entry { registration: Arc::clone(&registration), len });
                 entries.bytes += len;
-            } else if let Some(entry) = entries.evict(&mut looks) {
+            } else if let Some(entry) = entries.evict(&mut skips) {
                 evicted.push(entry);
             } else {
                 break;
             }
         }
-        entries.saved_looks = looks;
+        entries.saved_skips = skips;
         registration
     }
 
     pub fn evict_one(&self) -> bool {
         let evicted = self.entries.lock().evict(&mut { usize::MAX });
         evicted.is_some()
-    }
-
-    pub fn forget(&self, region: RegionId) {
-        let _removed = self.entries.lock().remove(region);
     }
 
     pub fn statistics(&self) -> CacheStatistics {
@@ -203,17 +199,23 @@ impl Cache {
     }
 }
 
+impl RegionCache for Cache {
+    fn forget(&self, region: RegionId) {
+        let _removed = self.entries.lock().remove(region);
+    }
+}
+
 impl Entries {
-    /// Removes the least recently used entry that is idle. Each one in use takes one of `looks`.
-    fn evict(&mut self, looks: &mut usize) -> Option<Entry> {
-        for _ in 0..self.by_region.len().min(*looks) {
+    /// Removes the least recently used entry that is idle. Each one in use takes one of `skips`.
+    fn evict(&mut self, skips: &mut usize) -> Option<Entry> {
+        for _ in 0..self.by_region.len().min(*skips) {
             let (&region, entry) = self.by_region.peek_lru()?;
             if Arc::strong_count(&entry.registration) == 1 {
                 self.evictions += 1;
                 return self.remove(region);
             }
             self.by_region.promote(&region);
-            *looks -= 1;
+            *skips -= 1;
         }
         None
     }

@@ -30,6 +30,7 @@ pub use self::registering::Registering;
 pub use self::transfer::{Extent, Transfer};
 
 use self::cache::Cache;
+use self::descriptor::Blob;
 use self::memory::Allocator;
 
 /// For the layer above, whose version is tied to this one. It is not part of the API.
@@ -37,6 +38,7 @@ use self::memory::Allocator;
 pub mod __private {
     pub use crate::descriptor::{decode_with_lease, without_address};
     pub use crate::memory::bytes::{LONGEST_COPIED, shared, sharing};
+    pub use crate::memory::numbers::{NumberSlice, NumberVecBuilder};
 }
 
 /// Allocates, registers and exposes memory for one endpoint. Any thread may use it.
@@ -47,7 +49,7 @@ pub struct Bulk(Arc<Inner>);
 struct Inner {
     domain: Domain,
     /// Where the endpoint listens, as it goes into descriptors.
-    address: bytes::Bytes,
+    address: Blob,
     cache: Arc<Cache>,
     allocator: Allocator,
 }
@@ -74,11 +76,9 @@ impl Bulk {
     /// The bulk layer of `endpoint`.
     pub fn new(endpoint: &Endpoint, budgets: Budgets) -> Self {
         let domain = endpoint.domain().clone();
+        let address = endpoint.address().map(ToString::to_string).unwrap_or_default();
         Self(Arc::new(Inner {
-            address: endpoint
-                .address()
-                .map(|address| address.to_string().into())
-                .unwrap_or_default(),
+            address: address.as_bytes().into(),
             cache: Arc::new(Cache::new(&domain, budgets)),
             allocator: Allocator::new(budgets.recycled_bytes),
             domain,

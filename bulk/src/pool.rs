@@ -9,7 +9,7 @@ use caloris_fabric::{Error, ErrorKind};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::memory::{Home, Pages, Region};
+use crate::memory::{Pages, Recycle, Region};
 use crate::{Buffer, Bulk};
 
 /// A fixed set of registered buffers, in one or more sizes. Clones share the buffers.
@@ -18,7 +18,7 @@ use crate::{Buffer, Bulk};
 #[derive(Clone, Debug)]
 pub struct BufferPool {
     /// By rising size.
-    classes: Arc<[Arc<Class>]>,
+    classes: Arc<[Arc<SizeClass>]>,
 }
 
 /// The state of one size of buffers in a pool.
@@ -36,15 +36,15 @@ pub struct BufferPoolStatistics {
 }
 
 #[derive(Debug)]
-struct Class {
+struct SizeClass {
     size: usize,
     count: usize,
-    stock: Mutex<Stock>,
+    state: Mutex<ClassState>,
 }
 
 /// While anyone waits, nothing is free: a returned buffer goes straight to the first in line.
 #[derive(Debug, Default)]
-struct Stock {
+struct ClassState {
     #[expect(clippy::vec_box, reason = "a buffer takes its region's box, to need no allocation")]
     free: Vec<Box<Region>>,
     waiting: BTreeMap<Ticket, Waker>,
@@ -59,7 +59,7 @@ struct Ticket(u64);
 #[derive(Debug)]
 #[must_use = "it does nothing until it is awaited"]
 pub struct GetBuffer {
-    class: Result<Arc<Class>, Error>,
+    class: Result<Arc<SizeClass>, Error>,
     len: usize,
     ticket: Option<Ticket>,
 }
@@ -76,24 +76,25 @@ impl Bulk {
             return Err(Error::new(ErrorKind::OutOfRange, "a pool needs at least one buffer"));
         }
         let class = |(size, count)| {
-            let free = (0..count).map(|_| self.resident_region(size)).collect::<Result<_, _>>()?;
-            Ok(Arc::new(Class {
+            let free =
+                (0..count).map(|_| self.registered_region(size)).collect::<Result<_, _>>()?;
+            Ok(Arc::new(SizeClass {
                 size,
                 count,
-                stock: Mutex::new(Stock { free, ..Stock::default() }),
+                state: Mutex::new(ClassState { free, ..ClassState::default() }),
             }))
         };
         Ok(BufferPool { classes: counts.into_iter().map(class).collect::<Result<_, Error>>()? })
     }
 
-    fn resident_region(&self, size: usize) -> Result<Box<Region>, Error> {
+    fn registered_region(&self, size: usize) -> Result<Box<Region>, Error> {
         let mut region = self.0.allocator.region(size, Pages::Ordinary)?;
         // SAFETY: the region keeps the registration, and drops it before its memory.
         let registration = self
             .0
             .cache
             .complete(unsafe { self.0.domain.register(region.bytes, region.arena()) })?;
-        region.resident = Some((self.0.domain.id(), Arc::new(registration)));
+        region.pool_registration = Some((self.0.domain.id(), Arc::new(registration)));
         Ok(region)
     }
 }
@@ -107,6 +108,7 @@ impl BufferPool {
     /// Waits in line for a buffer of the smallest size that fits, and cuts it to `len` bytes.
     ///
     /// Fails at once if no size fits.
+    #[inline]
     pub fn get(&self, len: usize) -> GetBuffer {
         GetBuffer {
             class: self.fitting(len).map(|classes| Arc::clone(&classes[0])),
@@ -119,10 +121,7 @@ impl BufferPool {
     ///
     /// Fails if no size fits.
     pub fn try_get(&self, len: usize) -> Result<Option<Buffer>, Error> {
-        Ok(self.fitting(len)?.iter().find_map(|class| {
-            let region = class.stock.lock().free.pop()?;
-            Some(class.lend(region, len))
-        }))
+        Ok(self.fitting(len)?.iter().find_map(|class| class.take_free(len)))
     }
 
     /// A buffer to work ahead with, if the smallest size that fits can spare one. A quarter of them
@@ -130,26 +129,26 @@ impl BufferPool {
     #[doc(hidden)]
     pub fn spare(&self, len: usize) -> Option<Buffer> {
         let class = &self.fitting(len).ok()?[0];
-        let mut stock = class.stock.lock();
-        let can_spare = stock.free.len() > class.count.div_ceil(4);
-        stock.free.pop_if(|_| can_spare).map(|region| class.lend(region, len))
+        let mut state = class.state.lock();
+        let can_spare = state.free.len() > class.count.div_ceil(4);
+        state.free.pop_if(|_| can_spare).map(|region| class.buffer(region, len))
     }
 
     /// The state of each size, smallest first.
     pub fn statistics(&self) -> Vec<BufferPoolStatistics> {
-        let stats = |class: &Arc<Class>| {
-            let stock = class.stock.lock();
+        let stats = |class: &Arc<SizeClass>| {
+            let state = class.state.lock();
             BufferPoolStatistics {
                 size: class.size,
                 count: class.count,
-                free: stock.free.len(),
-                waiting: stock.waiting.len(),
+                free: state.free.len(),
+                waiting: state.waiting.len(),
             }
         };
         self.classes.iter().map(stats).collect()
     }
 
-    fn fitting(&self, len: usize) -> Result<&[Arc<Class>], Error> {
+    fn fitting(&self, len: usize) -> Result<&[Arc<SizeClass>], Error> {
         match &self.classes[self.classes.partition_point(|class| class.size < len)..] {
             [] => {
                 let message = format!(
@@ -163,20 +162,26 @@ impl BufferPool {
     }
 }
 
-impl Class {
-    fn lend(self: &Arc<Self>, region: Box<Region>, len: usize) -> Buffer {
-        Buffer::new(region, len, Some(Arc::clone(self) as Arc<dyn Home>))
+impl SizeClass {
+    fn take_free(self: &Arc<Self>, len: usize) -> Option<Buffer> {
+        let region = self.state.lock().free.pop()?;
+        Some(self.buffer(region, len))
+    }
+
+    fn buffer(self: &Arc<Self>, region: Box<Region>, len: usize) -> Buffer {
+        Buffer::new(region, len, Some(Arc::clone(self) as Arc<dyn Recycle>))
     }
 }
 
-impl Home for Class {
-    fn take_back(&self, region: Box<Region>) {
-        let mut stock = self.stock.lock();
-        let Some((ticket, waker)) = stock.waiting.pop_first() else {
-            return stock.free.push(region);
-        };
-        stock.granted.insert(ticket, region);
-        drop(stock);
+impl Recycle for SizeClass {
+    fn recycle(&self, region: Box<Region>) {
+        let mut state = self.state.lock();
+        if state.waiting.is_empty() {
+            return state.free.push(region);
+        }
+        let (ticket, waker) = state.waiting.pop_first().expect("someone waits");
+        state.granted.insert(ticket, region);
+        drop(state);
         waker.wake();
     }
 }
@@ -184,24 +189,30 @@ impl Home for Class {
 impl Future for GetBuffer {
     type Output = Result<Buffer, Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { class, len, ticket } = self.get_mut();
         let class = class.as_ref().map_err(Error::clone)?;
+        if ticket.is_none()
+            && let Some(buffer) = class.take_free(*len)
+        {
+            return Poll::Ready(Ok(buffer));
+        }
         // Wakers are the user's code, so they are cloned and dropped outside the lock.
         let (waker, _replaced);
         waker = cx.waker().clone();
-        let mut stock = class.stock.lock();
+        let mut state = class.state.lock();
         let region = match ticket {
-            Some(ticket) => stock.granted.remove(ticket),
-            None => stock.free.pop(),
+            Some(ticket) => state.granted.remove(ticket),
+            None => state.free.pop(),
         };
         if let Some(region) = region {
             *ticket = None;
-            return Poll::Ready(Ok(class.lend(region, *len)));
+            return Poll::Ready(Ok(class.buffer(region, *len)));
         }
-        stock.next_ticket += 1;
-        let ticket = *ticket.get_or_insert(Ticket(stock.next_ticket));
-        _replaced = stock.waiting.insert(ticket, waker);
+        state.next_ticket += 1;
+        let ticket = *ticket.get_or_insert(Ticket(state.next_ticket));
+        _replaced = state.waiting.insert(ticket, waker);
         Poll::Pending
     }
 }
@@ -209,11 +220,11 @@ impl Future for GetBuffer {
 impl Drop for GetBuffer {
     fn drop(&mut self) {
         let (Ok(class), Some(ticket)) = (&self.class, self.ticket) else { return };
-        let mut stock = class.stock.lock();
-        let (_waker, granted) = (stock.waiting.remove(&ticket), stock.granted.remove(&ticket));
-        drop(stock);
+        let mut state = class.state.lock();
+        let (_waker, granted) = (state.waiting.remove(&ticket), state.granted.remove(&ticket));
+        drop(state);
         if let Some(region) = granted {
-            class.take_back(region);
+            class.recycle(region);
         }
     }
 }

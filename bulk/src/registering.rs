@@ -99,7 +99,7 @@ fn register(
     budget: &mut usize,
 ) -> Result<bool, Error> {
     let finished = match current.take().map_or_else(|| cache.look_up(piece), Lookup::Miss) {
-        Lookup::Needless => None,
+        Lookup::NotNeeded => None,
         Lookup::Hit(registration) => Some(registration),
         Lookup::Miss(registration) => {
             let registration = current.insert(registration);

@@ -66,7 +66,7 @@ pub use transport::{TransportInfo, sim};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::deadlines::Deadlines;
-    pub use crate::endpoint::Lookout;
+    pub use crate::endpoint::{Lookout, ReadCursor, Reader};
     pub use crate::ids::ByLink;
     pub use crate::sys::{backed_len, is_stack_low, page_size};
     pub use crate::unwind::{CatchDrop, catch_panic};

@@ -5,26 +5,26 @@ use std::future::poll_fn;
 
 use caloris_fabric::Error;
 
-use super::Lent;
+use super::MemoryGuard;
 use crate::Memory;
 
 /// A failure, together with the memory that the failed operation had taken.
 ///
 /// Dropping it drops the memory, as soon as no device holds it.
-pub struct MemoryError<M: Memory, E = Error>(Box<(E, Lent<M>)>);
+pub struct MemoryError<M: Memory, E = Error>(Box<(E, MemoryGuard<M>)>);
 
 impl<M: Memory, E> MemoryError<M, E> {
     /// Pairs an error with memory.
     #[cold]
     pub fn new(error: E, memory: M) -> Self {
-        Self::with_lent(error, Lent::unexposed(memory))
+        Self::with_guard(error, MemoryGuard::unexposed(memory))
     }
 
     /// The exposure is revoked at once.
     #[cold]
-    pub(crate) fn with_lent(error: E, lent: Lent<M>) -> Self {
-        lent.exposure().map(|exposure| exposure.revoke());
-        Self(Box::new((error, lent)))
+    pub(crate) fn with_guard(error: E, guard: MemoryGuard<M>) -> Self {
+        guard.exposure().map(|exposure| exposure.revoke());
+        Self(Box::new((error, guard)))
     }
 
     /// What went wrong.
@@ -42,27 +42,27 @@ impl<M: Memory, E> MemoryError<M, E> {
     /// Fails, and can be tried again, while a network card may still write to the memory. That
     /// never happens on `sm` and `tcp`.
     pub fn into_memory(self) -> Result<M, Self> {
-        let (error, lent) = *self.0;
-        lent.take_back().map(|(memory, _)| memory).map_err(|lent| Self::with_lent(error, lent))
+        let (error, guard) = *self.0;
+        guard.take_back().map(|(memory, _)| memory).map_err(|guard| Self::with_guard(error, guard))
     }
 
     /// The memory, as soon as no device holds it. The endpoint has to be driven meanwhile.
     pub async fn released(self) -> M {
-        let (_, mut lent) = *self.0;
+        let (_, mut guard) = *self.0;
         loop {
-            match lent.take_back() {
+            match guard.take_back() {
                 Ok((memory, _)) => return memory,
-                Err(held) => lent = held,
+                Err(held) => guard = held,
             }
-            let held = &mut lent;
+            let held = &mut guard;
             poll_fn(move |cx| held.poll_released(cx)).await;
         }
     }
 
     /// The same memory with another error.
     pub fn map<F>(self, change: impl FnOnce(E) -> F) -> MemoryError<M, F> {
-        let (error, lent) = *self.0;
-        MemoryError::with_lent(change(error), lent)
+        let (error, guard) = *self.0;
+        MemoryError::with_guard(change(error), guard)
     }
 }
 

@@ -1,18 +1,17 @@
 //! The owner's side: exposing memory and taking it back.
 
 mod error;
-mod lent;
+mod guard;
 
 use std::fmt;
 use std::ops::Deref;
 
-use bytes::Bytes;
 use caloris_fabric::{Access, Error, ErrorKind, Exposure};
 
 pub use self::error::MemoryError;
-pub(crate) use self::lent::{Lent, Registered};
+pub(crate) use self::guard::{MemoryGuard, Registered};
 
-use self::lent::Spans;
+use self::guard::Spans;
 use crate::descriptor::SNAPSHOT_LIMIT;
 use crate::memory::{Piece, copy_of};
 use crate::{Bulk, Memory, MemoryMut, Number, RemoteBulk};
@@ -22,14 +21,14 @@ use crate::{Bulk, Memory, MemoryMut, Number, RemoteBulk};
 /// It derefs to the memory, which its owner may go on reading.
 #[must_use = "dropping it revokes the exposure"]
 pub struct Exposed<M: Memory> {
-    lent: Lent<M>,
+    guard: MemoryGuard<M>,
     remote: RemoteBulk,
 }
 
 /// Memory that peers may pull from and push to. Dropping it revokes that.
 #[must_use = "dropping it revokes the exposure"]
 pub struct ExposedMut<M: MemoryMut> {
-    lent: Lent<M>,
+    guard: MemoryGuard<M>,
     remote: RemoteBulk,
 }
 
@@ -52,8 +51,8 @@ impl Bulk {
         memory: M,
         registered: Registered,
     ) -> Result<Exposed<M>, MemoryError<M>> {
-        let lent = Lent::readable(self, memory, registered)?;
-        Ok(Exposed { remote: self.describe(lent.exposure(), Access::Read), lent })
+        let guard = MemoryGuard::readable(self, memory, registered)?;
+        Ok(Exposed { remote: self.describe(guard.exposure(), Access::Read), guard })
     }
 
     #[inline]
@@ -62,8 +61,8 @@ impl Bulk {
         memory: M,
         registered: Registered,
     ) -> Result<ExposedMut<M>, MemoryError<M>> {
-        let lent = Lent::writable(self, memory, registered, Access::ReadWrite)?;
-        Ok(ExposedMut { remote: self.describe(lent.exposure(), Access::ReadWrite), lent })
+        let guard = MemoryGuard::writable(self, memory, registered)?;
+        Ok(ExposedMut { remote: self.describe(guard.exposure(), Access::ReadWrite), guard })
     }
 
     /// Lets peers pull from a borrowed slice while `scope` runs. Its registration is not cached.
@@ -77,7 +76,7 @@ impl Bulk {
         let exposure = unsafe { self.expose_borrowed(Piece::anonymous(bytes), Access::Read)? };
         let mut remote = self.describe(Some(&exposure), Access::Read);
         if bytes.len() as u64 <= SNAPSHOT_LIMIT {
-            remote = remote.with_snapshot(Bytes::copy_from_slice(bytes));
+            remote = remote.with_snapshot(bytes.into());
         }
         Ok(scope(remote))
     }
@@ -140,7 +139,7 @@ impl<M: Memory> Exposed<M> {
     /// Revokes the exposure and returns the memory, still registered. Never waits for a peer.
     #[inline]
     pub fn take_back(self) -> M {
-        self.lent.take_back().ok().expect("a device holds only writable memory").0
+        self.guard.take_back().ok().expect("a device holds only writable memory").0
     }
 }
 
@@ -148,8 +147,8 @@ impl<M: Memory> Deref for Exposed<M> {
     type Target = M;
 
     fn deref(&self) -> &M {
-        // SAFETY: an `Exposed` is made only from `Lent::readable`.
-        unsafe { self.lent.memory() }
+        // SAFETY: an `Exposed` is made only from `MemoryGuard::readable`.
+        unsafe { self.guard.memory() }
     }
 }
 
@@ -165,13 +164,13 @@ impl<M: MemoryMut> ExposedMut<M> {
     /// network card is still writing one. The error holds the memory.
     #[inline]
     pub fn take_back(self) -> Result<M, MemoryError<M>> {
-        match self.lent.take_back() {
+        match self.guard.take_back() {
             Ok((memory, false)) => Ok(memory),
             Ok((memory, true)) => Err(MemoryError::new(damaged(), memory)),
-            Err(lent) => {
+            Err(guard) => {
                 let message = "a device is still writing an unfinished push to the memory; \
                                try `into_memory` again, or await `released`";
-                Err(MemoryError::with_lent(Error::new(ErrorKind::Busy, message), lent))
+                Err(MemoryError::with_guard(Error::new(ErrorKind::Busy, message), guard))
             }
         }
     }

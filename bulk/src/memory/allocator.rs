@@ -7,11 +7,11 @@ use caloris_fabric::{Arena, Error, ErrorKind};
 use parking_lot::Mutex;
 
 use super::heap::Heap;
-use super::{Buffer, Home, Pages, Piece, Region};
+use super::{Buffer, Pages, Piece, Recycle, Region};
 
 /// Keeps the search for a fitting region short.
 const MAX_RECYCLED: usize = 1024;
-const WORTH_A_SEARCH: usize = 64 << 10;
+const MIN_LEN_TO_SEARCH: usize = 64 << 10;
 /// More than any machine maps, and far from overflow.
 const MAX_LEN: usize = 1 << 48;
 
@@ -22,10 +22,10 @@ pub(crate) struct Allocator {
 }
 
 #[derive(Debug)]
-struct Recycler(Mutex<Shelf>);
+struct Recycler(Mutex<FreeRegions>);
 
 #[derive(Debug)]
-struct Shelf {
+struct FreeRegions {
     /// The most recently freed is last.
     regions: VecDeque<Box<Region>>,
     bytes: usize,
@@ -39,8 +39,8 @@ fn size_class(len: usize, pages: Pages) -> usize {
 
 impl Allocator {
     pub fn new(budget: usize) -> Self {
-        let shelf = Shelf { regions: VecDeque::new(), bytes: 0, budget };
-        Self { heap: Heap::default(), recycler: Arc::new(Recycler(Mutex::new(shelf))) }
+        let free = FreeRegions { regions: VecDeque::new(), bytes: 0, budget };
+        Self { heap: Heap::default(), recycler: Arc::new(Recycler(Mutex::new(free))) }
     }
 
     /// `clear` gets the bytes of a buffer that is used again. Fresh ones are zero.
@@ -49,11 +49,11 @@ impl Allocator {
             return Ok(Buffer::from(Vec::new()));
         }
         let size = size_class(checked(len)?, pages);
-        let home = Some(Arc::clone(&self.recycler) as Arc<dyn Home>);
+        let recycler = Some(Arc::clone(&self.recycler) as Arc<dyn Recycle>);
         let Some(region) = self.recycler.take(size, pages) else {
-            return Ok(Buffer::new(self.region(size, pages)?, len, home));
+            return Ok(Buffer::new(self.region(size, pages)?, len, recycler));
         };
-        let mut buffer = Buffer::new(region, len, home);
+        let mut buffer = Buffer::new(region, len, recycler);
         clear(&mut buffer);
         Ok(buffer)
     }
@@ -63,7 +63,7 @@ impl Allocator {
     pub fn arena_of(&self, piece: Piece<'_>) -> Option<Arc<Arena>> {
         let known = piece.region.and_then(Region::arena).cloned();
         known.or_else(|| {
-            (piece.bytes.len() > WORTH_A_SEARCH).then(|| self.heap.arena_of(piece.bytes))?
+            (piece.bytes.len() > MIN_LEN_TO_SEARCH).then(|| self.heap.arena_of(piece.bytes))?
         })
     }
 
@@ -87,38 +87,40 @@ fn checked(len: usize) -> Result<usize, Error> {
 
 impl Drop for Allocator {
     fn drop(&mut self) {
-        let mut shelf = self.recycler.0.lock();
-        let _freed =
-            std::mem::replace(&mut *shelf, Shelf { regions: VecDeque::new(), bytes: 0, budget: 0 });
-        drop(shelf);
+        let mut free = self.recycler.0.lock();
+        let _freed = std::mem::replace(
+            &mut *free,
+            FreeRegions { regions: VecDeque::new(), bytes: 0, budget: 0 },
+        );
+        drop(free);
     }
 }
 
 impl Recycler {
     fn take(&self, size: usize, pages: Pages) -> Option<Box<Region>> {
-        let mut shelf = self.0.lock();
-        let index = shelf
+        let mut free = self.0.lock();
+        let index = free
             .regions
             .iter()
             .rposition(|region| region.bytes.len() == size && region.is_on(pages))?;
-        shelf.bytes -= size;
-        shelf.regions.remove(index)
+        free.bytes -= size;
+        free.regions.remove(index)
     }
 }
 
-impl Home for Recycler {
-    fn take_back(&self, region: Box<Region>) {
+impl Recycle for Recycler {
+    fn recycle(&self, region: Box<Region>) {
         // Freeing unpins, so it happens after the lock is released.
         let mut freed = Vec::new();
-        let mut shelf = self.0.lock();
-        if region.bytes.len() > shelf.budget {
+        let mut free = self.0.lock();
+        if region.bytes.len() > free.budget {
             return freed.push(region);
         }
-        shelf.bytes += region.bytes.len();
-        shelf.regions.push_back(region);
-        while shelf.bytes > shelf.budget || shelf.regions.len() > MAX_RECYCLED {
-            let oldest = shelf.regions.pop_front().expect("the shelf is over its budget");
-            shelf.bytes -= oldest.bytes.len();
+        free.bytes += region.bytes.len();
+        free.regions.push_back(region);
+        while free.bytes > free.budget || free.regions.len() > MAX_RECYCLED {
+            let oldest = free.regions.pop_front().expect("the list is over its budget");
+            free.bytes -= oldest.bytes.len();
             freed.push(oldest);
         }
     }

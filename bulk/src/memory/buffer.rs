@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Home, Memory, MemoryMut, Number, Piece, Region, SharedBuffer, sealed};
+use super::{Memory, MemoryMut, Number, Piece, Recycle, Region, SharedBuffer, sealed};
 
 /// Bytes with one owner, whose registration is cached for as long as they live.
 ///
@@ -14,7 +14,7 @@ use super::{Home, Memory, MemoryMut, Number, Piece, Region, SharedBuffer, sealed
 pub struct Buffer {
     /// No other buffer covers these bytes.
     bytes: NonNull<[u8]>,
-    claim: Claim,
+    ownership: Ownership,
 }
 
 // SAFETY: a buffer owns its bytes as a `Box<[u8]>` does.
@@ -23,21 +23,22 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 /// Whole buffers are the common case, and need no allocation for a count.
-enum Claim {
-    Whole(Loan),
-    Part(Arc<Loan>),
+enum Ownership {
+    Whole(OwnedRegion),
+    Part(Arc<OwnedRegion>),
 }
 
-/// A region on its way back home. It is absent only while it is being moved.
+/// A region that goes to its recycler, if it has one, when it is dropped. The region is absent only
+/// while it is being moved.
 #[derive(Default)]
-pub(super) struct Loan {
+pub(super) struct OwnedRegion {
     region: Option<Box<Region>>,
-    home: Option<Arc<dyn Home>>,
+    recycler: Option<Arc<dyn Recycle>>,
 }
 
-impl Loan {
-    pub fn homeless(region: Box<Region>) -> Self {
-        Self { region: Some(region), home: None }
+impl OwnedRegion {
+    pub fn without_recycler(region: Box<Region>) -> Self {
+        Self { region: Some(region), recycler: None }
     }
 
     pub fn region(&self) -> Option<&Region> {
@@ -45,15 +46,16 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for OwnedRegion {
     fn drop(&mut self) {
-        if let Some((home, region)) = self.home.take().zip(self.region.take()) {
-            home.take_back(region);
+        if let (Some(recycler), Some(region)) = (self.recycler.take(), self.region.take()) {
+            recycler.recycle(region);
         }
     }
 }
 
-pub(super) fn part_of(bytes: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]> {
+#[inline]
+pub(crate) fn part_of(bytes: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]> {
     let len = bytes.len();
     assert!(range.start <= range.end && range.end <= len, "{range:?} is not within {len} bytes");
     // SAFETY: the start was just checked to lie within the allocation.
@@ -62,10 +64,11 @@ pub(super) fn part_of(bytes: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]
 
 impl Buffer {
     /// The region's bytes must be writable.
-    pub(crate) fn new(region: Box<Region>, len: usize, home: Option<Arc<dyn Home>>) -> Self {
+    #[inline]
+    pub(crate) fn new(region: Box<Region>, len: usize, recycler: Option<Arc<dyn Recycle>>) -> Self {
         Self {
             bytes: part_of(region.bytes, 0..len),
-            claim: Claim::Whole(Loan { region: Some(region), home }),
+            ownership: Ownership::Whole(OwnedRegion { region: Some(region), recycler }),
         }
     }
 
@@ -101,11 +104,12 @@ impl Buffer {
     ///
     /// Fails if that was not a `T`, or if another part of it is still in use.
     pub fn into_inner<T: 'static>(mut self) -> Result<T, Self> {
-        let loan = match &mut self.claim {
-            Claim::Whole(loan) => Some(loan),
-            Claim::Part(loan) => Arc::get_mut(loan),
+        let owned = match &mut self.ownership {
+            Ownership::Whole(owned) => Some(owned),
+            Ownership::Part(owned) => Arc::get_mut(owned),
         };
-        match loan.and_then(|loan| loan.region.take_if(|region| region.was_adopted_from::<T>())) {
+        match owned.and_then(|owned| owned.region.take_if(|region| region.was_adopted_from::<T>()))
+        {
             Some(region) => Ok(region.into_owner().expect("the type was checked")),
             None => Err(self),
         }
@@ -123,16 +127,18 @@ impl Buffer {
     /// If `at` is past the end.
     #[must_use = "use `truncate` to drop the rest"]
     pub fn split_off(&mut self, at: usize) -> Self {
-        let rest =
-            Self { bytes: part_of(self.bytes, at..self.len()), claim: Claim::Part(self.share()) };
+        let rest = Self {
+            bytes: part_of(self.bytes, at..self.len()),
+            ownership: Ownership::Part(self.share()),
+        };
         self.truncate(at);
         rest
     }
 
     /// Undoes [`Buffer::split_off`]. Fails if `next` is not the part that follows this one.
     pub fn join(&mut self, next: Self) -> Result<(), Self> {
-        match (&self.claim, &next.claim) {
-            (Claim::Part(one), Claim::Part(other))
+        match (&self.ownership, &next.ownership) {
+            (Ownership::Part(one), Ownership::Part(other))
                 if Arc::ptr_eq(one, other) && self.as_ptr_range().end == next.as_ptr() =>
             {
                 self.bytes =
@@ -148,12 +154,12 @@ impl Buffer {
         SharedBuffer::new(self.bytes, self.share())
     }
 
-    fn share(&mut self) -> Arc<Loan> {
-        let shared = match &mut self.claim {
-            Claim::Whole(loan) => Arc::new(std::mem::take(loan)),
-            Claim::Part(loan) => return Arc::clone(loan),
+    fn share(&mut self) -> Arc<OwnedRegion> {
+        let shared = match &mut self.ownership {
+            Ownership::Whole(owned) => Arc::new(std::mem::take(owned)),
+            Ownership::Part(owned) => return Arc::clone(owned),
         };
-        self.claim = Claim::Part(Arc::clone(&shared));
+        self.ownership = Ownership::Part(Arc::clone(&shared));
         shared
     }
 }
@@ -162,9 +168,9 @@ impl Memory for Buffer {}
 impl sealed::Read for Buffer {
     #[inline]
     fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
-        let region = match &self.claim {
-            Claim::Whole(loan) => loan.region(),
-            Claim::Part(loan) => loan.region(),
+        let region = match &self.ownership {
+            Ownership::Whole(owned) => owned.region(),
+            Ownership::Part(owned) => owned.region(),
         };
         visit(Piece::of(region, self.bytes));
     }
@@ -183,7 +189,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the claim keeps the bytes alive, and no other buffer covers them.
+        // SAFETY: `ownership` keeps the bytes alive, and no other buffer covers them.
         unsafe { self.bytes.as_ref() }
     }
 }

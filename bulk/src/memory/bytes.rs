@@ -1,7 +1,7 @@
 //! A byte string that a codec need not copy when it is long.
 //!
 //! serde shows a serializer only a slice. So the string and a codec meet in this thread's
-//! `NEIGHBOUR`, and recognise each other by the slice's address.
+//! `SHARED_BYTES`, and recognise each other by the slice's address.
 
 use std::borrow::Borrow;
 use std::cell::Cell;
@@ -20,7 +20,7 @@ const SMALLEST_SHARE: usize = 8;
 
 thread_local! {
     /// The long string that is being encoded, or the long message that is being decoded.
-    static NEIGHBOUR: Cell<Option<bytes::Bytes>> = const { Cell::new(None) };
+    static SHARED_BYTES: Cell<Option<bytes::Bytes>> = const { Cell::new(None) };
 }
 
 /// Read-only bytes that are cheap to clone and to slice: the way to put data into a call.
@@ -63,11 +63,11 @@ pub fn sharing<T>(Bytes(bytes): Bytes, work: impl FnOnce() -> T) -> T {
     struct Restore(Option<bytes::Bytes>);
     impl Drop for Restore {
         fn drop(&mut self) {
-            let _ = NEIGHBOUR.try_with(|neighbour| neighbour.set(self.0.take()));
+            let _ = SHARED_BYTES.try_with(|current| current.set(self.0.take()));
         }
     }
     let _restore =
-        Restore(NEIGHBOUR.try_with(|neighbour| neighbour.replace(Some(bytes))).ok().flatten());
+        Restore(SHARED_BYTES.try_with(|current| current.replace(Some(bytes))).ok().flatten());
     work()
 }
 
@@ -79,12 +79,12 @@ pub fn shared(part: &[u8]) -> Option<Bytes> {
 
 #[cold]
 fn find(part: &[u8]) -> Option<bytes::Bytes> {
-    let whole = NEIGHBOUR.try_with(Cell::take).ok()??;
+    let whole = SHARED_BYTES.try_with(Cell::take).ok()??;
     let (outer, inner) = (whole.as_ptr_range(), part.as_ptr_range());
     let is_inside = outer.start <= inner.start && inner.end <= outer.end;
     let found =
         (is_inside && part.len() >= whole.len() / SMALLEST_SHARE).then(|| whole.slice_ref(part));
-    NEIGHBOUR.set(Some(whole));
+    SHARED_BYTES.set(Some(whole));
     found
 }
 

@@ -1,4 +1,4 @@
-//! Cutting a few large arenas into page-aligned extents.
+//! Cutting a few large arenas into page-aligned blocks.
 //!
 //! A memfd for each buffer would run out of descriptors and mappings, and a peer would pay for a
 //! fresh mapping with each transfer.
@@ -34,19 +34,20 @@ impl Pages {
 
 #[derive(Debug, Default)]
 pub(super) struct Heap {
-    plots: Mutex<Vec<Arc<Plot>>>,
+    arenas: Mutex<Vec<Arc<HeapArena>>>,
 }
 
+/// An arena, and which of its pages are free.
 #[derive(Debug)]
-struct Plot {
-    arena: Arc<Arena>,
+struct HeapArena {
+    memory: Arc<Arena>,
     pages: Pages,
     free: Mutex<FreeList>,
 }
 
 /// Whole pages of an arena, zero at first. Dropping it gives them back to the system.
-pub(super) struct Extent {
-    plot: Arc<Plot>,
+pub(super) struct Block {
+    arena: Arc<HeapArena>,
     range: Range<usize>,
 }
 
@@ -55,30 +56,36 @@ impl Heap {
         let holds = |arena: NonNull<[u8]>| {
             bytes.addr().get().wrapping_sub(arena.addr().get()) < arena.len()
         };
-        self.plots.lock().iter().map(|plot| &plot.arena).find(|arena| holds(arena.bytes())).cloned()
+        self.arenas
+            .lock()
+            .iter()
+            .map(|arena| &arena.memory)
+            .find(|arena| holds(arena.bytes()))
+            .cloned()
     }
 
     /// `len` is a positive multiple of the page size.
-    pub fn allocate(&self, len: usize, pages: Pages) -> Result<Extent, Error> {
-        let cut = |plot: &Arc<Plot>| {
-            let range = plot.free.lock().take(len)?;
-            Some(Extent { plot: Arc::clone(plot), range })
+    pub fn allocate(&self, len: usize, pages: Pages) -> Result<Block, Error> {
+        let cut = |arena: &Arc<HeapArena>| {
+            let range = arena.free.lock().take(len)?;
+            Some(Block { arena: Arc::clone(arena), range })
         };
-        let mut plots = self.plots.lock();
-        if let Some(extent) = plots.iter().filter(|plot| plot.pages == pages).find_map(cut) {
-            return Ok(extent);
+        let mut arenas = self.arenas.lock();
+        if let Some(block) = arenas.iter().filter(|arena| arena.pages == pages).find_map(cut) {
+            return Ok(block);
         }
         // Rounding up lets ever larger buffers share arenas.
-        let roomy = (ARENA_BYTES.start << plots.len().min(16))
+        let preferred = (ARENA_BYTES.start << arenas.len().min(16))
             .min(ARENA_BYTES.end)
             .max(len.next_power_of_two());
-        let plot = Arc::new(Plot::new(roomy, pages).or_else(|_| Plot::new(len, pages))?);
-        plots.push(Arc::clone(&plot));
-        Ok(cut(&plot).expect("the new arena is large enough"))
+        let arena =
+            Arc::new(HeapArena::new(preferred, pages).or_else(|_| HeapArena::new(len, pages))?);
+        arenas.push(Arc::clone(&arena));
+        Ok(cut(&arena).expect("the new arena is large enough"))
     }
 }
 
-impl Plot {
+impl HeapArena {
     fn new(len: usize, pages: Pages) -> Result<Self, Error> {
         let arena = match pages {
             Pages::Ordinary => Arena::shared(len)?,
@@ -88,28 +95,28 @@ impl Plot {
         let start = address.next_multiple_of(pages.size()) - address;
         let mut free = FreeList::default();
         free.add(start..start + len);
-        Ok(Self { arena: Arc::new(arena), pages, free: Mutex::new(free) })
+        Ok(Self { memory: Arc::new(arena), pages, free: Mutex::new(free) })
     }
 }
 
-impl Extent {
+impl Block {
     pub fn bytes(&self) -> NonNull<[u8]> {
-        super::buffer::part_of(self.plot.arena.bytes(), self.range.clone())
+        super::buffer::part_of(self.arena.memory.bytes(), self.range.clone())
     }
 
     pub fn arena(&self) -> &Arc<Arena> {
-        &self.plot.arena
+        &self.arena.memory
     }
 
     pub fn pages(&self) -> Pages {
-        self.plot.pages
+        self.arena.pages
     }
 }
 
-impl Drop for Extent {
+impl Drop for Block {
     fn drop(&mut self) {
-        // SAFETY: the range is whole pages that only this extent had.
-        unsafe { self.plot.arena.discard(self.range.clone()) };
-        self.plot.free.lock().add(self.range.clone());
+        // SAFETY: the range is whole pages that only this block had.
+        unsafe { self.arena.memory.discard(self.range.clone()) };
+        self.arena.free.lock().add(self.range.clone());
     }
 }

@@ -5,6 +5,7 @@ mod buffer;
 pub mod bytes;
 mod free_list;
 mod heap;
+pub mod numbers;
 mod region;
 mod shared;
 
@@ -14,9 +15,10 @@ use std::sync::Arc;
 
 pub(crate) use self::allocator::Allocator;
 pub use self::buffer::Buffer;
+pub(crate) use self::buffer::part_of;
 pub use self::bytes::Bytes;
 pub(crate) use self::heap::Pages;
-pub(crate) use self::region::{Home, Region, RegionId};
+pub(crate) use self::region::{Recycle, Region, RegionCache, RegionId};
 pub(crate) use self::sealed::Piece;
 pub use self::shared::SharedBuffer;
 
@@ -131,11 +133,17 @@ pub(crate) fn len_of(memory: &impl Memory) -> u64 {
     len
 }
 
-pub(crate) fn copy_of(memory: &impl Memory) -> Vec<u8> {
-    let mut copy = Vec::new();
-    // SAFETY: the pieces are the bytes of `memory`, which is borrowed.
-    memory.pieces(&mut |piece| copy.extend_from_slice(unsafe { piece.bytes.as_ref() }));
-    copy
+pub(crate) fn copy_of(memory: &impl Memory) -> Arc<[u8]> {
+    let mut copy = Arc::new_uninit_slice(len_of(memory) as usize);
+    let mut rest = Arc::get_mut(&mut copy).expect("it is new");
+    memory.pieces(&mut |piece| {
+        let part = rest.split_off_mut(..piece.bytes.len()).expect("the lengths add up");
+        // SAFETY: the pieces are the bytes of `memory`, which is borrowed.
+        part.write_copy_of_slice(unsafe { piece.bytes.as_ref() });
+    });
+    assert!(rest.is_empty());
+    // SAFETY: the parts that were written make up all of it.
+    unsafe { copy.assume_init() }
 }
 
 /// Calls `write` on each contiguous part of `range`, in order.

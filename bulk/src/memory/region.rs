@@ -12,8 +12,7 @@ use caloris_fabric::__private::CatchDrop;
 use caloris_fabric::{Arena, PeerId, Registration};
 use parking_lot::Mutex;
 
-use super::heap::{Extent, Pages};
-use crate::cache::Cache;
+use super::heap::{Block, Pages};
 
 /// Never used twice, so memory that is allocated again at the same address is never a false hit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +22,7 @@ pub(crate) struct RegionId(u64);
 pub(crate) struct Region {
     identity: Identity,
     /// A pool's registration, which needs no cache.
-    pub resident: Option<(PeerId, Arc<Registration>)>,
+    pub pool_registration: Option<(PeerId, Arc<Registration>)>,
     pub bytes: NonNull<[u8]>,
     /// Its type does not rule out that it is a mapped file.
     pub(super) may_be_file: bool,
@@ -39,11 +38,11 @@ unsafe impl Sync for Region {}
 struct Identity {
     id: RegionId,
     /// The caches to tell when the region is freed.
-    caches: Mutex<Vec<Weak<Cache>>>,
+    caches: Mutex<Vec<Weak<dyn RegionCache>>>,
 }
 
 enum Backing {
-    Library(Extent),
+    Library(Block),
     Adopted(Owner),
 }
 
@@ -54,24 +53,29 @@ struct Owner {
 }
 
 /// Where a region goes when its last buffer is dropped.
-pub(crate) trait Home: Send + Sync {
-    fn take_back(&self, region: Box<Region>);
+pub(crate) trait Recycle: Send + Sync {
+    fn recycle(&self, region: Box<Region>);
+}
+
+/// Keeps something by a region's id, and so has to hear of its end before its memory is freed.
+pub(crate) trait RegionCache: Send + Sync {
+    fn forget(&self, region: RegionId);
 }
 
 impl Region {
-    pub(super) fn library(extent: Extent) -> Box<Self> {
-        Self::new(extent.bytes(), Backing::Library(extent))
+    pub(super) fn library(block: Block) -> Box<Self> {
+        Self::new(block.bytes(), Backing::Library(block))
     }
 
-    /// Keeps `owner` in place and untouched, so that the bytes it lends stay borrowed.
+    /// Keeps `owner` in place and untouched, so that the bytes it hands out stay borrowed.
     pub(super) fn adopt<T: Send + 'static>(
         owner: T,
-        lend: impl FnOnce(&mut T) -> NonNull<[u8]>,
+        bytes_of: impl FnOnce(&mut T) -> NonNull<[u8]>,
     ) -> Box<Self> {
         let mut place = NonNull::from(Box::leak(Box::new(owner)));
         let owner = Owner { place, kind: TypeId::of::<T>() };
         // SAFETY: the box was just leaked, and nothing else uses it yet.
-        Self::new(lend(unsafe { place.as_mut() }), Backing::Adopted(owner))
+        Self::new(bytes_of(unsafe { place.as_mut() }), Backing::Adopted(owner))
     }
 
     fn new(bytes: NonNull<[u8]>, backing: Backing) -> Box<Self> {
@@ -80,7 +84,7 @@ impl Region {
             Identity { id: RegionId(NEXT.fetch_add(1, Relaxed)), caches: Mutex::default() };
         let may_be_file =
             matches!(&backing, Backing::Adopted(it) if it.kind != TypeId::of::<Vec<u8>>());
-        Box::new(Self { identity, resident: None, bytes, may_be_file, backing })
+        Box::new(Self { identity, pool_registration: None, bytes, may_be_file, backing })
     }
 
     pub fn id(&self) -> RegionId {
@@ -89,19 +93,19 @@ impl Region {
 
     pub fn arena(&self) -> Option<&Arc<Arena>> {
         match &self.backing {
-            Backing::Library(extent) => Some(extent.arena()),
+            Backing::Library(block) => Some(block.arena()),
             Backing::Adopted(_) => None,
         }
     }
 
     pub(super) fn is_on(&self, pages: Pages) -> bool {
-        matches!(&self.backing, Backing::Library(extent) if extent.pages() == pages)
+        matches!(&self.backing, Backing::Library(block) if block.pages() == pages)
     }
 
-    pub fn note_cached_in(&self, cache: &Arc<Cache>) {
+    pub fn note_cached_in(&self, cache: Weak<dyn RegionCache>) {
         let mut caches = self.identity.caches.lock();
-        caches.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(cache));
-        caches.push(Arc::downgrade(cache));
+        caches.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&cache));
+        caches.push(cache);
     }
 
     pub(super) fn was_adopted_from<T: 'static>(&self) -> bool {
@@ -109,10 +113,11 @@ impl Region {
     }
 
     pub(super) fn into_owner<T: 'static>(self) -> Option<T> {
-        let Self { identity, resident, backing: Backing::Adopted(owner), .. } = self else {
+        let Self { identity, pool_registration, backing: Backing::Adopted(owner), .. } = self
+        else {
             return None;
         };
-        drop((identity, resident));
+        drop((identity, pool_registration));
         // SAFETY: the pointer came from a box, and `owner` will not free it again.
         let owner = unsafe { Box::from_raw(ManuallyDrop::new(owner).place.as_ptr()) };
         owner.downcast().ok().map(|owner| *owner)

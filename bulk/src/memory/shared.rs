@@ -5,15 +5,15 @@ use std::ops::{Bound, Deref, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::buffer::{Loan, part_of};
+use super::buffer::{OwnedRegion, part_of};
 use super::{Buffer, Bytes, Memory, Piece, Region, sealed};
 
 /// Read-only bytes that are cheap to clone. Clones and slices share one cached registration.
 #[derive(Clone)]
 pub struct SharedBuffer {
-    /// Nothing writes to these bytes while the loan lasts.
+    /// Nothing writes to these bytes while `owned` lives.
     bytes: NonNull<[u8]>,
-    loan: Arc<Loan>,
+    owned: Arc<OwnedRegion>,
 }
 
 // SAFETY: it shares its bytes as an `Arc<[u8]>` does.
@@ -22,14 +22,14 @@ unsafe impl Send for SharedBuffer {}
 unsafe impl Sync for SharedBuffer {}
 
 impl SharedBuffer {
-    pub(super) fn new(bytes: NonNull<[u8]>, loan: Arc<Loan>) -> Self {
-        Self { bytes, loan }
+    pub(super) fn new(bytes: NonNull<[u8]>, owned: Arc<OwnedRegion>) -> Self {
+        Self { bytes, owned }
     }
 
     /// Takes over read-only memory of your own, such as a mapped file, without a copy.
     pub fn adopt<T: AsRef<[u8]> + Send + 'static>(owner: T) -> Self {
         let region = Region::adopt(owner, |owner| owner.as_ref().into());
-        Self::new(region.bytes, Arc::new(Loan::homeless(region)))
+        Self::new(region.bytes, Arc::new(OwnedRegion::without_recycler(region)))
     }
 
     /// A part of it.
@@ -44,14 +44,14 @@ impl SharedBuffer {
             Bound::Unbounded => 0,
         };
         let len = self[(Bound::Included(start), range.end_bound().cloned())].len();
-        Self::new(part_of(self.bytes, start..start + len), Arc::clone(&self.loan))
+        Self::new(part_of(self.bytes, start..start + len), Arc::clone(&self.owned))
     }
 }
 
 impl Memory for SharedBuffer {}
 impl sealed::Read for SharedBuffer {
     fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
-        visit(Piece::of(self.loan.region(), self.bytes));
+        visit(Piece::of(self.owned.region(), self.bytes));
     }
 }
 
@@ -59,7 +59,7 @@ impl Deref for SharedBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the loan keeps the bytes alive, and nothing writes to them.
+        // SAFETY: `owned` keeps the bytes alive, and nothing writes to them.
         unsafe { self.bytes.as_ref() }
     }
 }

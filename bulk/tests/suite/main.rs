@@ -5,6 +5,7 @@
 mod backends;
 
 mod cache;
+mod direct;
 mod kinds;
 mod model;
 mod pools;

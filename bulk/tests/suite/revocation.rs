@@ -1,6 +1,6 @@
 //! What holds when memory is taken back in the middle of a transfer, or a descriptor lies.
 
-use caloris_bulk::{Budgets, Buffer, Error, ErrorKind, Extent, RemoteBulk};
+use caloris_bulk::{Budgets, Error, ErrorKind, Extent, RemoteBulk};
 
 use crate::backends::Backend;
 use crate::world::{Node, World, extent, noise};
@@ -24,12 +24,6 @@ fn length(backend: &Backend) -> usize {
         Some("ofi") => 700_000,
         _ => 6 << 20,
     }
-}
-
-fn library_buffer(node: &Node, bytes: &[u8]) -> Buffer {
-    let mut buffer = node.bulk.buffer(bytes.len()).unwrap();
-    buffer.copy_from_slice(bytes);
-    buffer
 }
 
 /// Runs `interrupt` after more and more steps of a transfer, until it has caught one half-way and
@@ -68,7 +62,7 @@ fn no_push_lands_after_the_memory_is_taken_back(backend: Backend) {
     let (old, new) = (noise(length(&backend), 1), noise(length(&backend), 2));
     at_every_step(backend, |world, advance| {
         let exposed = world.owner.bulk.expose_mut(old.clone()).unwrap();
-        let push = world.start_push(&exposed.remote(), library_buffer(&world.holder, &new));
+        let push = world.start_push(&exposed.remote(), world.holder.library_buffer(&new));
         advance(world);
         let (mut memory, stage) = match exposed.take_back() {
             Ok(memory) if memory == old => (memory, Stage::Before),
@@ -92,7 +86,7 @@ fn no_push_lands_after_the_memory_is_taken_back(backend: Backend) {
 fn a_pull_gets_the_old_bytes_or_fails_with_zeros(backend: Backend) {
     let old = noise(length(&backend), 1);
     at_every_step(backend, |world, advance| {
-        let exposed = world.owner.bulk.expose(library_buffer(&world.owner, &old)).unwrap();
+        let exposed = world.owner.bulk.expose(world.owner.library_buffer(&old)).unwrap();
         let pull = world.start_pull(&exposed.remote(), vec![2u8; old.len()]);
         advance(world);
         let mut changed = exposed.take_back();
@@ -143,7 +137,7 @@ fn a_push_that_is_given_up_never_delivers_later_bytes(backend: Backend) {
     let source = noise(length(&backend), 1);
     at_every_step(backend, |world, advance| {
         let exposed = world.owner.bulk.expose_mut(vec![2u8; source.len()]).unwrap();
-        let push = world.start_push(&exposed.remote(), library_buffer(&world.holder, &source));
+        let push = world.start_push(&exposed.remote(), world.holder.library_buffer(&source));
         advance(world);
         let (id, mut changed) = (
             push.id.unwrap(),
@@ -168,8 +162,7 @@ fn a_push_that_is_given_up_never_delivers_later_bytes(backend: Backend) {
 
 fn a_stale_descriptor_reaches_nothing_and_fails_no_other_transfer(backend: Backend) {
     let (len, mut world) = (length(&backend), World::new(backend));
-    let exposed =
-        world.owner.bulk.expose_mut(library_buffer(&world.owner, &noise(len, 1))).unwrap();
+    let exposed = world.owner.bulk.expose_mut(world.owner.library_buffer(&noise(len, 1))).unwrap();
     let stale = exposed.remote();
     // The same memory, in the same slot.
     let exposed = world.owner.bulk.expose_mut(exposed.take_back().unwrap()).unwrap();
@@ -216,7 +209,7 @@ fn a_forged_descriptor_gains_nothing(backend: Backend) {
     const LEN: usize = 28;
     const WRITABLE: usize = 36;
     let mut world = World::new(backend);
-    let mut exposed_part = library_buffer(&world.owner, &noise(200_000, 1));
+    let mut exposed_part = world.owner.library_buffer(&noise(200_000, 1));
     let _secret = exposed_part.split_off(100_000);
     let exposed = world.owner.bulk.expose(exposed_part).unwrap();
     let forge = |at: usize, bytes: &[u8]| -> RemoteBulk {

@@ -11,7 +11,7 @@ on_every_backend!(a_truncated_file_fails_only_its_own_transfer);
 
 const LEN: usize = 1_500_000;
 
-fn mapped_file() -> (File, Buffer) {
+pub fn mapped_file() -> (File, Buffer) {
     let flags = rustix::fs::MemfdFlags::CLOEXEC;
     let file = File::from(rustix::fs::memfd_create("file", flags).unwrap());
     file.set_len(LEN as u64).unwrap();

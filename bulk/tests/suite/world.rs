@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use caloris_bulk::{
-    Budgets, Bulk, Error, Extent, Memory, MemoryError, MemoryMut, RemoteBulk, Transfer,
+    Budgets, Buffer, Bulk, Error, Extent, Memory, MemoryError, MemoryMut, RemoteBulk, Transfer,
 };
 use caloris_fabric::{Endpoint, Event, Events, Settings, TransferId};
 
@@ -38,6 +38,12 @@ impl Node {
     pub fn new(backend: &Backend, settings: Settings, budgets: Budgets) -> Self {
         let endpoint = backend.listen(settings);
         Self { bulk: Bulk::new(&endpoint, budgets), endpoint, events: Events::new() }
+    }
+
+    pub fn library_buffer(&self, bytes: &[u8]) -> Buffer {
+        let mut buffer = self.bulk.buffer(bytes.len()).unwrap();
+        buffer.copy_from_slice(bytes);
+        buffer
     }
 }
 

@@ -4,6 +4,7 @@ mod connect;
 mod direct;
 mod drive;
 mod lookout;
+mod reader;
 mod scan;
 mod table;
 
@@ -13,6 +14,8 @@ use std::sync::Arc;
 use self::direct::DirectLinks;
 use self::drive::Pass;
 pub use self::lookout::Lookout;
+use self::reader::Readers;
+pub use self::reader::{ReadCursor, Reader};
 use self::scan::ScanTimer;
 use self::table::{Entry, LinkTable};
 use crate::address::Route;
@@ -49,6 +52,7 @@ pub struct Endpoint {
     paused: Vec<(Kind, Time)>,
     sleepers: usize,
     traffic: Traffic,
+    readers: Readers,
 }
 
 #[inline(always)]
@@ -119,6 +123,7 @@ impl Endpoint {
 
     fn with_parts(local: Local, bell: Bell, transports: Transports) -> Self {
         Self {
+            readers: Readers::new(&local.domain),
             local,
             domain_user: Some(Arc::default()),
             bell,
@@ -187,7 +192,14 @@ impl Endpoint {
 
     /// What its transfers have moved so far.
     pub fn traffic(&self) -> Traffic {
-        self.traffic
+        Traffic { read_bytes: self.traffic.read_bytes + self.readers.read_bytes(), ..self.traffic }
+    }
+
+    /// A way to pull from `owner` without the endpoint, if a usable, open `sm` link leads there.
+    #[doc(hidden)]
+    pub fn reader(&mut self, owner: PeerId, now: Time) -> Option<Reader> {
+        let link = self.link_to(owner, now)?;
+        Some(self.readers.reader(owner, self.transports.sm()?.peer_memory(link)?))
     }
 
     /// The peer of `link`, if it is open.

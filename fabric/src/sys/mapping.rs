@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -165,7 +166,7 @@ impl Drop for Mapping {
 /// A peer's sealed memfd, mapped only as far as it has been read. It holds no descriptor.
 #[derive(Debug)]
 pub(crate) struct LazyMapping {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     file_len: usize,
 }
 
@@ -173,27 +174,54 @@ impl LazyMapping {
     pub fn new(file: BorrowedFd<'_>) -> io::Result<Self> {
         let file_len = sealed_len(file)?;
         let mapping = Mapping::start_of(file, file_len.min(page_size()), Protection::ReadOnly)?;
-        Ok(Self { mapping, file_len })
+        Ok(Self { mapping: Arc::new(mapping), file_len })
     }
 
     /// A mapping that contains the range, unless the file does not or the address space is full.
+    ///
+    /// It stays where it is for as long as it is held, however far `self` grows meanwhile.
     #[inline]
-    pub fn covering(&mut self, offset: usize, len: usize) -> Option<&Mapping> {
+    pub fn covering(&mut self, offset: usize, len: usize) -> Option<Arc<Mapping>> {
         if !self.mapping.contains(offset, len) {
             self.grow(offset.checked_add(len).filter(|end| *end <= self.file_len)?)?;
         }
-        Some(&self.mapping)
+        Some(Arc::clone(&self.mapping))
     }
 
     #[cold]
     fn grow(&mut self, end: usize) -> Option<()> {
-        let (Mapping { start, len, .. }, wanted) =
-            (&mut self.mapping, end.next_power_of_two().min(self.file_len));
-        // SAFETY: the range is this mapping, every reference into it borrowed `self`, and the
-        // kernel picks the new address. The seal keeps the file from becoming shorter than that.
-        let moved =
-            unsafe { mm::mremap(start.as_ptr().cast(), *len, wanted, MremapFlags::MAYMOVE) };
-        (*start, *len) = (NonNull::new(moved.ok()?.cast())?, wanted);
+        let len = end.next_power_of_two().min(self.file_len);
+        let remap = |start: NonNull<u8>, old_len| {
+            // SAFETY: `start` is a shared mapping of the file, which the seal keeps from becoming
+            // shorter than `len`, and the kernel picks the new address. An `old_len` of zero leaves
+            // the old mapping as it is; any other is passed only while nothing refers to that.
+            let new =
+                unsafe { mm::mremap(start.as_ptr().cast(), old_len, len, MremapFlags::MAYMOVE) };
+            NonNull::new(new.ok()?.cast())
+        };
+        // Moving keeps the pages that are faulted in. One that is being read is mapped again instead.
+        match Arc::get_mut(&mut self.mapping) {
+            Some(old) => (old.start, old.len) = (remap(old.start, old.len)?, len),
+            None => {
+                let start = remap(self.mapping.start, 0)?;
+                self.mapping = Arc::new(Mapping { start, len, ..*self.mapping });
+            }
+        }
         Some(())
     }
+}
+
+#[test]
+fn a_mapping_that_is_held_stays_valid_when_a_longer_one_replaces_it() {
+    use std::os::fd::AsFd;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    let (file, last) = (sealed_memfd("test", 1 << 24).unwrap(), (1 << 24) - 8);
+    let owner = Mapping::shared(file.as_fd(), Protection::Writable).unwrap();
+    let mut lazy = LazyMapping::new(file.as_fd()).unwrap();
+    let short = lazy.covering(0, 8).unwrap();
+    let long = lazy.covering(last, 8).unwrap();
+    [0, last].into_iter().for_each(|offset| owner.word(offset).store(7, Relaxed));
+    assert_eq!([short.word(0), long.word(0), long.word(last)].map(|it| it.load(Relaxed)), [7; 3]);
+    assert!(short.len() < long.len() && lazy.covering(last, 9).is_none());
 }

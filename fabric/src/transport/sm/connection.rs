@@ -2,11 +2,12 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::remote::Remote;
+use super::remote::PeerMemory;
 use super::ring::{Moved, Rings, Side};
 use super::socket::{self, Packet};
 use crate::memory::Share;
@@ -25,7 +26,7 @@ pub(crate) struct Connection {
     pub(super) rings: Option<Rings>,
     pub(super) peer: Credentials,
     /// What the peer has shared, and how many shares it has been sent: `None` until it is trusted.
-    pub(super) remote: Remote,
+    pub(super) remote: Arc<PeerMemory>,
     pub(super) shares_sent: Option<usize>,
     /// Reported once the ring is empty.
     pub(super) ended: Option<Error>,
@@ -46,7 +47,7 @@ impl Connection {
             socket,
             rings,
             peer,
-            remote: Remote::new(peer.pid),
+            remote: Arc::new(PeerMemory::new(peer.pid)),
             shares_sent: None,
             ended: None,
             armed_at: None,

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::remote::Remote;
+use super::remote::PeerMemory;
 use super::ring::{CAPACITY, Rings};
 use crate::memory::{Intent, ShareKind};
 use crate::sys::{Mapping, Protection, sealed_memfd};
@@ -20,7 +20,7 @@ pub fn ring(data: &[u8]) {
     let table_file = sealed_memfd("table", 4096).unwrap();
     let [shared, table] = [&ring_file, &table_file]
         .map(|file| Mapping::shared(file.as_fd(), Protection::Writable).unwrap());
-    let mut remote = Remote::new(0);
+    let remote = PeerMemory::new(0);
     remote.map(ShareKind::TablePage, 0, 0, table_file.as_fd());
     remote.map(ShareKind::Arena, 0, 0, ring_file.as_fd());
 

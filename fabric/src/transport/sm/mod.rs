@@ -11,12 +11,14 @@ mod tests;
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustix::net::{self, Shutdown};
 
 use self::connection::Connection;
 use self::remote::Miss;
+pub(crate) use self::remote::PeerMemory;
 pub(crate) use self::ring::RingWatch;
 use self::ring::Rings;
 use self::socket::Packet;
@@ -113,6 +115,11 @@ impl Sm {
         }
     }
 
+    /// What the peer has shared, if `link` is one of this back end's.
+    pub fn peer_memory(&self, link: LinkId) -> Option<Weak<PeerMemory>> {
+        Some(Arc::downgrade(&self.connections.get(link)?.remote))
+    }
+
     fn adopt(
         &mut self,
         link: LinkId,
@@ -196,6 +203,7 @@ impl Transport for Sm {
     fn close(&mut self, link: LinkId) {
         self.remove_from_armed(link);
         let connection = self.connections.remove(link).expect(KNOWN);
+        connection.remote.close();
         self.bell.unwatch(connection.socket.as_fd());
         connection.rings.iter().for_each(Rings::close);
         let _ = net::shutdown(&connection.socket, Shutdown::Both);
@@ -220,11 +228,7 @@ impl Transport for Sm {
             connection.receive_until(|_| false);
             outcome = connection.remote.read(read, into, false);
         }
-        match outcome {
-            Ok(bytes) => Step::Copied(bytes),
-            Err(Miss::NotMapped) => Step::Unavailable,
-            Err(Miss::Step(step)) => step,
-        }
+        outcome.map_or_else(Step::from, Step::Copied)
     }
 
     fn is_broken(&mut self, link: LinkId) -> bool {

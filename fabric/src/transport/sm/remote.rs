@@ -1,6 +1,14 @@
 //! Reading a local peer's exposures: one copy, with no work for the peer.
+//!
+//! Any number of threads may read from one peer at once. No lock in here is held during a copy:
+//! the table's pages never move, and a copy holds a count on the arena's mapping that it uses.
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 
 use crate::Key;
 use crate::error::Fault;
@@ -8,24 +16,29 @@ use crate::memory::{Locked, PublicSlot, Segment, Share, ShareKind, SlotIndex};
 use crate::sys::{self, LazyMapping, Mapping, Protection};
 use crate::transport::{Cursor, RemoteRead, SegmentCursor, Step};
 
-/// The most that one step copies, since locks are held meanwhile.
+/// The most that one step copies, since its thread may hold locks meanwhile.
 const STEP_BYTES: usize = 512 << 10;
 const STEP_HOPS: u32 = 1024;
 /// More than any table holds, so a longer chain is a loop.
 const MAX_HOPS: u32 = 1 << 24;
 
 /// What a peer has shared of its memory.
-pub(super) struct Remote {
+///
+/// Its connection owns it. Other threads hold it for one step at a time, so the mappings go with the
+/// connection, or with the last step that was under way when that closed.
+pub(crate) struct PeerMemory {
     table: Table,
-    arenas: Vec<Option<LazyMapping>>,
-    /// Where the last read stood, so that the parts of a long chain do not each walk it afresh.
-    last_read: Option<(Key, SegmentCursor)>,
-    /// Cleared once `process_vm_readv` has been refused.
-    pid: Option<u32>,
+    arenas: Mutex<Vec<Option<LazyMapping>>>,
+    /// Where the last read of a chain stood, so that its parts do not each walk it afresh.
+    last_seek: Mutex<Option<(Key, SegmentCursor)>>,
+    /// Zero if it is unknown, and once `process_vm_readv` has been refused.
+    pid: AtomicU32,
+    is_closed: AtomicBool,
 }
 
 /// The pages of the peer's table, each with its address in the peer.
-struct Table(Vec<Option<(Mapping, u64)>>);
+#[derive(Default)]
+struct Table([OnceLock<(Mapping, u64)>; SlotIndex::PAGES]);
 
 /// Why a step did not copy.
 pub(super) enum Miss {
@@ -34,72 +47,100 @@ pub(super) enum Miss {
     Step(Step),
 }
 
-fn store<T>(list: &mut Vec<Option<T>>, index: usize, value: T) {
-    if index >= list.len() {
-        list.resize_with(index + 1, || None);
-    }
-    list[index] = Some(value);
-}
-
-impl Remote {
-    pub fn new(pid: u32) -> Self {
-        let pid = (pid != 0).then_some(pid);
-        Self { table: Table(Vec::new()), arenas: Vec::new(), last_read: None, pid }
+impl PeerMemory {
+    pub(super) fn new(pid: u32) -> Self {
+        Self {
+            table: Table::default(),
+            arenas: Mutex::default(),
+            last_seek: Mutex::default(),
+            pid: AtomicU32::new(pid),
+            is_closed: AtomicBool::new(false),
+        }
     }
 
-    /// Whatever cannot be mapped is read in a slower way.
-    pub fn map(&mut self, kind: ShareKind, number: usize, address: u64, file: BorrowedFd<'_>) {
+    /// Whatever cannot be mapped is read in a slower way. A peer shares each number once.
+    pub(super) fn map(&self, kind: ShareKind, number: usize, address: u64, file: BorrowedFd<'_>) {
         let mapped = match kind {
             ShareKind::TablePage if number < SlotIndex::PAGES => {
                 Mapping::shared(file, Protection::ReadOnly)
-                    .map(|page| store(&mut self.table.0, number, (page, address)))
+                    .map(|page| drop(self.table.0[number].set((page, address))))
             }
-            ShareKind::Arena if number < Share::MAX => {
-                LazyMapping::new(file).map(|arena| store(&mut self.arenas, number, arena))
-            }
+            ShareKind::Arena if number < Share::MAX => LazyMapping::new(file).map(|arena| {
+                let mut arenas = self.arenas.lock();
+                if number >= arenas.len() {
+                    arenas.resize_with(number + 1, || None);
+                }
+                arenas[number].get_or_insert(arena);
+            }),
             _ => Ok(()),
         };
         mapped.unwrap_or_else(|cause| tracing::debug!(%cause, "cannot map a peer's memory"));
     }
 
-    /// With `patient`, an arena that is not mapped is a miss rather than a reason to go slowly.
-    pub fn read(
-        &mut self,
+    /// The connection has ended. A dead peer revokes nothing, so its table no longer counts.
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
+    /// One step for a thread that lacks the connection, and so can map nothing new.
+    #[inline]
+    pub fn read_mapped(&self, read: &mut RemoteRead, into: &mut [u8]) -> Step {
+        if self.is_closed.load(Relaxed) {
+            return Step::Unavailable;
+        }
+        self.copy(read, into, true, &mut 0).map_or_else(Step::from, Step::Copied)
+    }
+
+    /// One step into an exposure. With `patient`, an arena that is not mapped is a miss rather than
+    /// a reason to go slowly.
+    pub(super) fn read(
+        &self,
         read: &mut RemoteRead,
         into: &mut Locked<'_>,
         patient: bool,
     ) -> Result<usize, Miss> {
+        let mut touched = 0;
+        let outcome = self.copy(read, into.first_mut(), patient, &mut touched);
+        if touched > 0 {
+            into.wrote(touched);
+        }
+        outcome
+    }
+
+    /// Sets `touched` to the number of bytes that it has written to. If it fails, they are zero.
+    fn copy(
+        &self,
+        read: &mut RemoteRead,
+        into: &mut [u8],
+        patient: bool,
+        touched: &mut usize,
+    ) -> Result<usize, Miss> {
         let key = read.source.key;
         let (head, witness) = self.table.slot(key.slot)?;
-        let (mut touched, mut pid) = (0, self.pid);
         let outcome = head.while_live(key.generation, || {
-            let allowed = head.copy().check(key.generation, read.source.offset, read.left);
+            let head = head.copy();
+            let allowed = head.check(key.generation, read.source.offset, read.left);
             allowed.map_err(|fault| Miss::Step(Step::Failed(fault)))?;
-            let mut cursor = match (&read.cursor, self.last_read) {
-                (Cursor::Segment(cursor), _) => *cursor,
-                (_, Some((last, at))) if last == key && at.start <= read.source.offset => at,
-                _ => SegmentCursor { slot: key.slot, start: 0, hops: 0 },
-            };
-            let found = self.table.seek(&mut cursor, read.source.offset)?;
-            (read.cursor, self.last_read) = (Cursor::Segment(cursor), Some((key, cursor)));
-            let Some((segment, skip)) = found else { return Ok(0) };
-            let into = into.first_mut();
+            let Some((segment, skip)) = self.seek(head.segment(), read)? else { return Ok(0) };
             let len = into.len().min(STEP_BYTES).min((segment.len - skip) as usize);
             let into = &mut into[..len];
-            if let Some((arena, offset)) = mapped(&mut self.arenas, segment, skip, len) {
-                touched = len;
+            if let Some((arena, offset)) = self.arena(segment, skip, len) {
+                *touched = len;
                 arena.copy_out(offset, into);
                 return Ok(len);
             }
+            let pid = self.pid.load(Relaxed);
             if patient && segment.arena.is_some() {
                 return Err(Miss::NotMapped);
+            } else if pid == 0 {
+                return Err(Miss::Step(Step::Unavailable));
             }
-            let process = pid.ok_or(Miss::Step(Step::Unavailable))?;
-            let result =
-                sys::read_process(process, segment.address.wrapping_add(skip), into, witness);
-            let refused =
-                result.as_ref().is_err_and(|cause| cause.raw_os_error() != Some(libc::EFAULT));
-            (touched, pid) = if refused { (0, None) } else { (len, pid) };
+            let result = sys::read_process(pid, segment.address.wrapping_add(skip), into, witness);
+            if result.as_ref().is_err_and(|cause| cause.raw_os_error() != Some(libc::EFAULT)) {
+                self.pid.store(0, Relaxed);
+            } else {
+                *touched = len;
+            }
             // Another generation there means that the pid has passed to another process.
             if result.is_ok_and(|seen| seen == key.generation) {
                 Ok(len)
@@ -107,40 +148,57 @@ impl Remote {
                 Err(Miss::Step(Step::Unavailable))
             }
         });
-        self.pid = pid;
         let outcome = outcome.unwrap_or(Err(Miss::Step(Step::Failed(Fault::Revoked))));
-        if touched > 0 {
-            if outcome.is_err() {
-                into.first_mut()[..touched].fill(0);
-            }
-            into.wrote(touched);
+        if outcome.is_err() {
+            into[..*touched].fill(0);
         }
         outcome
     }
+
+    /// The segment that `read` is at, and how far into it that is; or `None` for "not yet".
+    fn seek(&self, first: Segment, read: &mut RemoteRead) -> Result<Option<(Segment, u64)>, Miss> {
+        let (key, offset) = (read.source.key, read.source.offset);
+        if offset < first.len {
+            return Ok(Some((first, offset)));
+        }
+        let mut cursor = match (&read.cursor, *self.last_seek.lock()) {
+            (Cursor::Segment(cursor), _) => *cursor,
+            (_, Some((last, at))) if last == key && at.start <= offset => at,
+            _ => SegmentCursor { slot: key.slot, start: 0, hops: 0 },
+        };
+        let found = self.table.seek(&mut cursor, offset)?;
+        read.cursor = Cursor::Segment(cursor);
+        *self.last_seek.lock() = Some((key, cursor));
+        Ok(found)
+    }
+
+    /// A mapping that holds `len` bytes at `skip` into the segment, and their offset in it.
+    fn arena(&self, segment: Segment, skip: u64, len: usize) -> Option<(Arc<Mapping>, usize)> {
+        let (number, offset) = segment.arena?;
+        let offset = offset.checked_add(skip)? as usize;
+        Some((self.arenas.lock().get_mut(number)?.as_mut()?.covering(offset, len)?, offset))
+    }
 }
 
-/// The arena that holds `len` bytes at `skip` into the segment, and their offset in it.
-fn mapped(
-    arenas: &mut [Option<LazyMapping>],
-    segment: Segment,
-    skip: u64,
-    len: usize,
-) -> Option<(&Mapping, usize)> {
-    let (number, offset) = segment.arena?;
-    let offset = offset.checked_add(skip)? as usize;
-    Some((arenas.get_mut(number)?.as_mut()?.covering(offset, len)?, offset))
+impl From<Miss> for Step {
+    fn from(miss: Miss) -> Self {
+        match miss {
+            Miss::NotMapped => Self::Unavailable,
+            Miss::Step(step) => step,
+        }
+    }
 }
 
 impl Table {
     /// A slot, and its address in the peer.
     fn slot(&self, slot: SlotIndex) -> Result<(PublicSlot<'_>, u64), Miss> {
         let (page, position) = slot.locate();
-        let (page, address) = self.0.get(page).and_then(Option::as_ref).ok_or(Miss::NotMapped)?;
+        let (page, address) = self.0.get(page).and_then(OnceLock::get).ok_or(Miss::NotMapped)?;
         let public = PublicSlot::at(page, position).ok_or(Miss::NotMapped)?;
         Ok((public, address.wrapping_add((position * PublicSlot::BYTES) as u64)))
     }
 
-    /// The segment that holds `offset`, and how far into it that is; or `None` for "not yet".
+    /// Moves `cursor` a bounded number of hops towards the segment that holds `offset`.
     fn seek(
         &self,
         cursor: &mut SegmentCursor,

@@ -13,7 +13,7 @@ use crate::memory::{Piece, write_range};
 use crate::{Bulk, Memory, MemoryError, MemoryMut};
 
 /// Forgetting it leaks the memory, which leaves the exposure valid.
-pub(crate) struct Lent<M: Memory> {
+pub(crate) struct MemoryGuard<M: Memory> {
     exposure: Option<Exposure>,
     /// Absent only once taken back.
     memory: Option<M>,
@@ -23,7 +23,7 @@ pub(crate) struct Lent<M: Memory> {
 /// Undoes a failed pull.
 struct Wipe<M> {
     zero: fn(&mut M, Range<u64>),
-    /// What was written, if there is no exposure to tell.
+    /// What was written before there was an exposure to tell.
     copied: Range<u64>,
 }
 
@@ -64,7 +64,7 @@ impl<'a> Spans<'a> {
     }
 }
 
-impl<M: Memory> Lent<M> {
+impl<M: Memory> MemoryGuard<M> {
     pub fn unexposed(memory: M) -> Self {
         Self { exposure: None, memory: Some(memory), wipe: None }
     }
@@ -86,7 +86,6 @@ impl<M: Memory> Lent<M> {
         bulk: &Bulk,
         mut memory: M,
         registered: Registered,
-        access: Access,
     ) -> Result<Self, MemoryError<M>>
     where
         M: MemoryMut,
@@ -94,7 +93,7 @@ impl<M: Memory> Lent<M> {
         let mut spans = Spans::new(bulk, registered);
         memory.pieces_mut(&mut |piece| spans.add(piece));
         // SAFETY: the spans are the writable pieces of `memory`.
-        unsafe { Self::expose(spans, memory, access) }
+        unsafe { Self::expose(spans, memory, Access::ReadWrite) }
     }
 
     /// # Safety
@@ -117,7 +116,7 @@ impl<M: Memory> Lent<M> {
     }
 
     /// # Safety
-    /// It must have come from [`Lent::readable`].
+    /// It must have come from [`MemoryGuard::readable`].
     pub unsafe fn memory(&self) -> &M {
         self.memory.as_ref().expect("it is taken only by value")
     }
@@ -133,14 +132,15 @@ impl<M: Memory> Lent<M> {
         let mut memory = self.memory.take().expect("it is taken only by value");
         let damaged = writes.as_ref().is_some_and(|writes| writes.damaged);
         if let Some(Wipe { zero, copied }) = self.wipe.take() {
-            zero(&mut memory, writes.map_or(copied, |writes| writes.extent));
+            let written = [copied].into_iter().chain(writes.map(|writes| writes.extent));
+            written.filter(|range| !range.is_empty()).for_each(|range| zero(&mut memory, range));
         }
         Ok((memory, damaged))
     }
 
-    /// From now on, taking the memory back zeroes what was written to it: through its exposure,
-    /// or else `copied`.
-    pub fn wipe_on_return(&mut self, copied: Range<u64>)
+    /// Memory that a pull writes to, and has written to `copied` of. Taking it back zeroes all that
+    /// was written, unless [`MemoryGuard::keep_writes`] comes first.
+    pub fn pulled_into(memory: M, copied: Range<u64>) -> Self
     where
         M: MemoryMut,
     {
@@ -151,7 +151,17 @@ impl<M: Memory> Lent<M> {
                 part[..len].fill(0);
             })
         };
-        self.wipe = Some(Wipe { zero, copied });
+        Self { exposure: None, memory: Some(memory), wipe: Some(Wipe { zero, copied }) }
+    }
+
+    /// Extends what a pull has written without an exposure.
+    pub fn note_copied_to(&mut self, end: u64) {
+        self.wipe.iter_mut().for_each(|wipe| wipe.copied.end = end);
+    }
+
+    /// Keeps the memory, which was not exposed so far, until `exposure` has let go of it.
+    pub fn set_exposure(&mut self, exposure: Exposure) {
+        self.exposure = Some(exposure);
     }
 
     pub fn keep_writes(&mut self) {
@@ -176,7 +186,7 @@ impl<M: Memory> Lent<M> {
     }
 }
 
-impl<M: Memory> Drop for Lent<M> {
+impl<M: Memory> Drop for MemoryGuard<M> {
     #[inline]
     fn drop(&mut self) {
         if let Some(exposure) = self.exposure.take().filter(|exposure| exposure.revoke().is_none())

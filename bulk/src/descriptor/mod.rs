@@ -1,15 +1,19 @@
 //! The descriptor that travels in place of the memory.
 
+mod fields;
+
 use std::cell::RefCell;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use caloris_fabric::{
     Access, Address, Endpoint, Error, ErrorKind, Exposure, Key, LinkId, PeerId, Place, Time,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+pub(crate) use self::fields::Blob;
+use self::fields::KeyBytes;
 
 /// Read-only memory up to this length travels inside its descriptor.
 pub(crate) const SNAPSHOT_LIMIT: u64 = 4096;
@@ -28,7 +32,7 @@ thread_local! {
 pub struct RemoteBulk {
     wire: Wire,
     /// Whatever keeps the memory exposed while this lives.
-    _lease: Option<Lease>,
+    lease: Option<Lease>,
 }
 
 /// The names of the fields are part of the wire format. Any values are safe: the
@@ -36,23 +40,29 @@ pub struct RemoteBulk {
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Wire {
     owner: u64,
-    key: [u8; 12],
+    key: KeyBytes,
     offset: u64,
     len: u64,
     writable: bool,
     /// Where the owner listens, or empty.
-    address: Bytes,
+    address: Blob,
     /// The bytes themselves, if it is as long as `len`.
-    snapshot: Bytes,
+    snapshot: Blob,
     /// For later versions. It is passed on as it came.
-    extra: Bytes,
+    extra: Blob,
+}
+
+/// What a transfer keeps of a descriptor, apart from the range: the way to the owner, and the lease.
+pub(crate) struct Contact {
+    address: Blob,
+    _lease: Option<Lease>,
 }
 
 impl RemoteBulk {
     #[inline]
-    pub(crate) fn new(owner: PeerId, address: Bytes, exposure: &Exposure, access: Access) -> Self {
+    pub(crate) fn new(owner: PeerId, address: Blob, exposure: &Exposure, access: Access) -> Self {
         let (key, len, writable) =
-            (exposure.key().to_bytes(), exposure.len(), access == Access::ReadWrite);
+            (KeyBytes(exposure.key().to_bytes()), exposure.len(), access == Access::ReadWrite);
         let wire = Wire {
             owner: owner.to_bits(),
             key,
@@ -62,10 +72,10 @@ impl RemoteBulk {
             address,
             ..Wire::default()
         };
-        Self { wire, _lease: None }
+        Self { wire, lease: None }
     }
 
-    pub(crate) fn with_snapshot(mut self, bytes: Bytes) -> Self {
+    pub(crate) fn with_snapshot(mut self, bytes: Blob) -> Self {
         self.wire.snapshot = bytes;
         self
     }
@@ -100,14 +110,15 @@ impl RemoteBulk {
             Bound::Unbounded => self.len(),
         };
         let len = end.checked_sub(start).filter(|_| end <= self.len())?;
-        let snapshot = self.snapshot().map(|bytes| bytes.slice(start as usize..end as usize));
+        let snapshot = self.snapshot().map(|bytes| bytes[start as usize..end as usize].into());
         let mut part = self.clone().with_snapshot(snapshot.unwrap_or_default());
         (part.wire.offset, part.wire.len) = (self.place(start).offset, len);
         Some(part)
     }
 
-    pub(crate) fn snapshot(&self) -> Option<&Bytes> {
-        Some(&self.wire.snapshot).filter(|bytes| bytes.len() as u64 == self.len())
+    #[inline]
+    pub(crate) fn snapshot(&self) -> Option<&[u8]> {
+        Some(&*self.wire.snapshot).filter(|bytes| bytes.len() as u64 == self.len())
     }
 
     pub(crate) fn owner(&self) -> PeerId {
@@ -116,22 +127,28 @@ impl RemoteBulk {
 
     pub(crate) fn place(&self, offset: u64) -> Place {
         Place {
-            key: Key::from_bytes(self.wire.key),
+            key: Key::from_bytes(self.wire.key.0),
             offset: self.wire.offset.saturating_add(offset),
         }
     }
 
-    /// A link to the owner: one that stands, or else a new one.
-    pub(crate) fn link(&self, endpoint: &mut Endpoint, now: Time) -> Result<LinkId, Error> {
-        if let Some(link) = endpoint.link_to(self.owner(), now) {
+    pub(crate) fn contact(&self) -> Contact {
+        Contact { address: self.wire.address.clone(), _lease: self.lease.clone() }
+    }
+}
+
+impl Contact {
+    /// A link to `owner`: one that stands, or else a new one.
+    pub fn link(&self, owner: PeerId, endpoint: &mut Endpoint, now: Time) -> Result<LinkId, Error> {
+        if let Some(link) = endpoint.link_to(owner, now) {
             return Ok(link);
         }
-        if self.wire.address.is_empty() {
+        if self.address.is_empty() {
             let message = "the memory's owner is not connected and does not listen: it has gone, \
                            or else it has to call this side first or be created with `listen`";
             return Err(Error::new(ErrorKind::Unreachable, message));
         }
-        endpoint.connect(&Address::of_peer(&String::from_utf8_lossy(&self.wire.address))?, now)
+        endpoint.connect(&Address::of_peer(&String::from_utf8_lossy(&self.address))?, now)
     }
 }
 
@@ -149,20 +166,22 @@ pub fn decode_with_lease<T>(lease: Arc<dyn Send + Sync>, decode: impl FnOnce() -
 
 /// The same range, to be reached only over a link that stands.
 pub fn without_address(mut remote: RemoteBulk) -> RemoteBulk {
-    remote.wire.address = Bytes::new();
+    remote.wire.address = Blob::default();
     remote
 }
 
 impl Serialize for RemoteBulk {
+    #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.wire.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for RemoteBulk {
+    #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let wire = Wire::deserialize(deserializer)?;
-        Ok(Self { wire, _lease: LEASE.try_with(|lease| lease.borrow().clone()).ok().flatten() })
+        Ok(Self { wire, lease: LEASE.try_with(|lease| lease.borrow().clone()).ok().flatten() })
     }
 }
 
