@@ -6,14 +6,14 @@
 
 use std::fmt::Arguments;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::de::DeserializeOwned;
 
 use super::encoded::Output;
 use super::failure::Failure;
 use super::layout::{Kind, Layout, Root, Slot};
-use super::{NEEDS_DESCRIPTION, record, tracer};
+use super::{NEEDS_DESCRIPTION, fingerprint_of, record};
 
 /// One value's encoding, while it is being written.
 pub(super) struct Checker {
@@ -198,9 +198,7 @@ fn learn<T: DeserializeOwned>(
     is_known: &dyn Fn() -> bool,
 ) -> Result<(), Failure> {
     let root = Root::of::<T>();
-    if !root.is_traced.load(Acquire) {
-        tracer::trace::<T>();
-    }
+    fingerprint_of::<T>();
     if !is_known() && !root.has_panicked.load(Relaxed) {
         let bytes = written.to_bytes()?;
         if catch_unwind(AssertUnwindSafe(|| drop(record::<T>(&bytes)))).is_err() {

@@ -5,6 +5,7 @@
 
 use std::fmt::Display;
 
+use caloris_bulk::__private::NumberSlice;
 use caloris_fabric::__private::is_stack_low;
 use serde::ser::{self, Serialize, Serializer};
 
@@ -78,6 +79,18 @@ impl<'a> Encoder<'a> {
     fn leaf<const N: usize>(self, kind: Kind, bytes: [u8; N]) -> Result {
         self.checker.check_leaf(self.slot, kind)?;
         self.checker.output.put(bytes)
+    }
+
+    /// Writes a sequence of `len` numbers of one kind, which are encoded already.
+    #[inline(always)]
+    fn numbers(self, kind: Kind, len: usize, bytes: &[u8]) -> Result {
+        let layout = self.checker.check(self.slot, Kind::Seq)?;
+        self.checker.output.put((len as u64).to_le_bytes())?;
+        if len == 0 {
+            return Ok(());
+        }
+        self.checker.check_leaf(layout.element(0), kind)?;
+        self.checker.output.share_or_copy(bytes)
     }
 
     /// Enters something that holds other values, and so may hold its own type.
@@ -188,12 +201,7 @@ impl<'a> Serializer for Encoder<'a> {
 
     #[inline]
     fn serialize_bytes(self, bytes: &[u8]) -> Result {
-        let layout = self.checker.check(self.slot, Kind::Seq)?;
-        self.checker.output.put((bytes.len() as u64).to_le_bytes())?;
-        if !bytes.is_empty() {
-            self.checker.check_leaf(layout.element(0), Kind::U8)?;
-        }
-        self.checker.output.share_or_copy(bytes)
+        self.numbers(Kind::U8, bytes.len(), bytes)
     }
 
     #[inline]
@@ -217,6 +225,21 @@ impl<'a> Serializer for Encoder<'a> {
     fn serialize_seq(self, len: Option<usize>) -> Result<Collection<'a>> {
         let unknown = || Failure::mismatch("a sequence has to know its length in advance");
         self.collection(Kind::Seq, len.ok_or_else(unknown)?)
+    }
+
+    /// Vectors and slices come this way, so those of numbers can be copied as a whole.
+    #[inline]
+    fn collect_seq<L: IntoIterator<Item: Serialize>>(self, list: L) -> Result {
+        if let Some(NumberSlice { element, len, bytes }) = NumberSlice::of(&list)
+            && let Some(kind) = Kind::of_number(element)
+        {
+            return self.numbers(kind, len, bytes);
+        }
+        let mut elements = list.into_iter();
+        let (least, most) = elements.size_hint();
+        let mut sequence = self.serialize_seq(most.filter(|most| *most == least))?;
+        elements.try_for_each(|it| ser::SerializeSeq::serialize_element(&mut sequence, &it))?;
+        ser::SerializeSeq::end(sequence)
     }
 
     #[inline]

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::de::DeserializeOwned;
 
+use super::layout::Root;
 use super::tracer;
 use crate::Value;
 
@@ -36,7 +37,8 @@ pub(crate) struct Types {
 impl Types {
     #[inline]
     pub fn of<A: Value, R: Value>() -> Self {
-        let trace = || Fingerprints { arguments: fingerprint::<A>(), reply: fingerprint::<R>() };
+        let trace =
+            || Fingerprints { arguments: fingerprint_of::<A>(), reply: fingerprint_of::<R>() };
         Self { id: TypeId::of::<(A, R)>(), trace }
     }
 }
@@ -54,11 +56,23 @@ impl Fingerprints {
     }
 }
 
-pub(super) fn fingerprint<T: DeserializeOwned>() -> u32 {
-    tracer::trace::<T>().map_or(0, |shape| {
+/// The fingerprint of `T`, or zero if it cannot be traced.
+///
+/// The first call for a type runs its `Deserialize` many times, so make it outside any lock. Threads
+/// that come meanwhile do the same rather than wait. Later calls only read.
+#[inline]
+pub(crate) fn fingerprint_of<T: DeserializeOwned>() -> u32 {
+    Root::of::<T>().fingerprint.get().copied().unwrap_or_else(trace_once::<T>)
+}
+
+#[cold]
+#[inline(never)]
+fn trace_once<T: DeserializeOwned>() -> u32 {
+    let fingerprint = tracer::trace::<T>().map_or(0, |shape| {
         let hash = stable_hash(shape.to_string().as_bytes());
         ((hash >> 32) as u32 ^ hash as u32).max(1)
-    })
+    });
+    *Root::of::<T>().fingerprint.get_or_init(|| fingerprint)
 }
 
 /// What a type looks like to serde. The names of types are left out, so they can be changed.

@@ -2,17 +2,21 @@
 //!
 //! bincode checks a claimed length against the input only for strings. A few bytes can still nest
 //! deeply enough to overflow the stack, claim 2^60 elements that take no bytes, or swell into
-//! large elements. [`Guarded`] wraps each of serde's roles and charges for those.
+//! large elements. [`Guarded`] wraps each of serde's roles and charges for those. A vector of
+//! numbers is charged for and copied as a whole.
 
 use std::cell::Cell;
 use std::fmt;
 
+use caloris_bulk::__private::NumberVecBuilder;
 use caloris_fabric::__private::is_stack_low;
 use serde::de::{
-    DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
+    Deserialize, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess,
+    VariantAccess, Visitor,
 };
 
-use super::{Names, TOO_DEEP_FOR_STACK};
+use super::cursor::Cursor;
+use super::{ENDS_TOO_EARLY, Names, TOO_DEEP_FOR_STACK};
 
 /// A message may decode into this much, plus so many times its length.
 const BASE_BYTES: usize = 64 << 20;
@@ -24,90 +28,103 @@ const EMPTY_ELEMENT: usize = 64;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Depth(pub u32);
 
-pub(super) struct Budget {
-    input: usize,
+/// What one value's decoding has left, of its input and of memory.
+pub(super) struct Budget<'a> {
+    pub input: Cursor<'a>,
+    input_len: usize,
     depth: Depth,
     bytes: Cell<usize>,
 }
 
+/// The budget, as one level of the value sees it.
 #[derive(Clone, Copy)]
 struct Allowance<'a> {
-    budget: &'a Budget,
+    budget: &'a Budget<'a>,
     depth: Depth,
-    /// Whether the elements at this level are a collection's, whose number the peer chose.
-    is_collection: bool,
     /// The size of the enclosing value. A larger one inside it must be in a box of its own.
     paid: usize,
 }
 
-pub(super) struct Guarded<'a, T> {
+/// `IS_COLLECTION` says that the peer chose the number of elements here, so each is charged for.
+pub(super) struct Guarded<'a, T, const IS_COLLECTION: bool = false> {
     inner: T,
     allowance: Allowance<'a>,
 }
 
-impl Budget {
+impl<'a> Budget<'a> {
     #[inline]
-    pub fn new(input: usize, depth: Depth) -> Self {
-        Self {
-            input,
-            depth,
-            bytes: Cell::new(input.saturating_mul(SWELLING).saturating_add(BASE_BYTES)),
-        }
+    pub fn new(input: &'a [u8], depth: Depth) -> Self {
+        let bytes = Cell::new(input.len().saturating_mul(SWELLING).saturating_add(BASE_BYTES));
+        Self { input: Cursor::new(input), input_len: input.len(), depth, bytes }
     }
 
     #[inline]
-    pub fn guard<T>(&self, inner: T) -> Guarded<'_, T> {
-        Allowance { budget: self, depth: self.depth, is_collection: false, paid: usize::MAX }
-            .guard(inner)
+    pub fn guard<T>(&'a self, inner: T) -> Guarded<'a, T> {
+        Allowance { budget: self, depth: self.depth, paid: usize::MAX }.guard(inner)
     }
+}
+
+#[cold]
+#[inline(never)]
+fn refuse<E: Error>(why: impl fmt::Display) -> E {
+    E::custom(why)
 }
 
 impl<'a> Allowance<'a> {
     #[inline]
     fn guard<T>(self, inner: T) -> Guarded<'a, T> {
+        self.guard_as(inner)
+    }
+
+    #[inline]
+    fn guard_as<T, const IS_COLLECTION: bool>(self, inner: T) -> Guarded<'a, T, IS_COLLECTION> {
         Guarded { inner, allowance: self }
     }
 
+    /// Enters a `T`, which holds other values.
     #[inline]
-    fn descend<'de, V: Visitor<'de>, E: Error>(
-        self,
-        visitor: V,
-        is_collection: bool,
-    ) -> Result<Guarded<'a, V>, E> {
-        let too_deep =
-            || E::custom(format_args!("it nests deeper than `max_depth`, {}", self.budget.depth.0));
-        let (depth, paid) =
-            (Depth(self.depth.0.checked_sub(1).ok_or_else(too_deep)?), size_of::<V::Value>());
+    fn descend<T, E: Error>(self) -> Result<Self, E> {
+        let Some(depth) = self.depth.0.checked_sub(1).map(Depth) else {
+            let limit = self.budget.depth.0;
+            return Err(refuse(format_args!("it nests deeper than `max_depth`, {limit}")));
+        };
         if is_stack_low() {
-            return Err(E::custom(TOO_DEEP_FOR_STACK));
+            return Err(refuse(TOO_DEEP_FOR_STACK));
         }
+        let paid = size_of::<T>();
         if paid > self.paid {
             self.spend(paid)?;
         }
-        Ok(Self { depth, is_collection, paid, ..self }.guard(visitor))
+        Ok(Self { depth, paid, ..self })
     }
 
+    /// Pays for one element of a collection.
     #[inline]
-    fn charge<T, E: Error>(mut self) -> Result<Self, E> {
-        if self.is_collection {
-            self.paid = size_of::<T>();
-            self.spend(if self.paid == 0 { EMPTY_ELEMENT } else { self.paid })?;
-        }
-        Ok(self)
+    fn charge<T, E: Error>(self) -> Result<Self, E> {
+        let paid = size_of::<T>();
+        self.spend(if paid == 0 { EMPTY_ELEMENT } else { paid })?;
+        Ok(Self { paid, ..self })
     }
 
     #[inline]
     fn spend<E: Error>(self, bytes: usize) -> Result<(), E> {
         let left = self.budget.bytes.get().checked_sub(bytes);
-        self.budget
-            .bytes
-            .set(left.ok_or_else(|| E::custom("it has far more elements than bytes"))?);
+        self.budget.bytes.set(left.ok_or_else(|| refuse("it has far more elements than bytes"))?);
         Ok(())
+    }
+
+    /// Takes a vector of `len` numbers from the input.
+    #[inline]
+    fn numbers<T, E: Error>(self, builder: NumberVecBuilder<T>, len: usize) -> Result<T, E> {
+        let bytes = self.budget.input.next(len.saturating_mul(builder.width()));
+        let bytes = bytes.ok_or_else(|| refuse(ENDS_TOO_EARLY))?;
+        self.spend(bytes.len())?;
+        Ok(builder.build(bytes))
     }
 
     /// Collections reserve room by the hint.
     fn plausible(self, hint: Option<usize>) -> Option<usize> {
-        hint.map(|claimed| claimed.min(self.budget.input))
+        hint.map(|claimed| claimed.min(self.budget.input_len))
     }
 }
 
@@ -124,7 +141,7 @@ macro_rules! forward_nested {
     ($($method:ident($($argument:ident: $kind:ty),*) $is_collection:literal)*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, $($argument: $kind,)* visitor: V) -> Result<V::Value, Self::Error> {
-            self.inner.$method($($argument,)* self.allowance.descend(visitor, $is_collection)?)
+            self.inner.$method($($argument,)* self.allowance.descend::<V::Value, _>()?.guard_as::<_, $is_collection>(visitor))
         }
     )*};
 }
@@ -141,7 +158,6 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Guarded<'_, D> {
     }
 
     forward_nested! {
-        deserialize_seq() true
         deserialize_map() true
         deserialize_option() false
         deserialize_tuple(len: usize) false
@@ -149,6 +165,16 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Guarded<'_, D> {
         deserialize_tuple_struct(name: &'static str, len: usize) false
         deserialize_struct(name: &'static str, fields: Names) false
         deserialize_enum(name: &'static str, variants: Names) false
+    }
+
+    #[inline]
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        let allowance = self.allowance.descend::<V::Value, _>()?;
+        // While a layout is being recorded, the visitor is the recorder's, which sees each element.
+        match NumberVecBuilder::in_place_of::<V>() {
+            Some(builder) => allowance.numbers(builder, usize::deserialize(self.inner)?),
+            None => self.inner.deserialize_seq(allowance.guard_as::<_, true>(visitor)),
+        }
     }
 
     fn deserialize_unit_struct<V: Visitor<'de>>(
@@ -164,7 +190,9 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Guarded<'_, D> {
     }
 }
 
-impl<'de, V: Visitor<'de>> Visitor<'de> for Guarded<'_, V> {
+impl<'de, V: Visitor<'de>, const IS_COLLECTION: bool> Visitor<'de>
+    for Guarded<'_, V, IS_COLLECTION>
+{
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -185,11 +213,11 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Guarded<'_, V> {
 
     #[inline]
     fn visit_seq<A: SeqAccess<'de>>(self, elements: A) -> Result<V::Value, A::Error> {
-        self.inner.visit_seq(self.allowance.guard(elements))
+        self.inner.visit_seq(self.allowance.guard_as::<_, IS_COLLECTION>(elements))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<V::Value, A::Error> {
-        self.inner.visit_map(self.allowance.guard(entries))
+        self.inner.visit_map(self.allowance.guard_as::<_, IS_COLLECTION>(entries))
     }
 
     fn visit_enum<A: EnumAccess<'de>>(self, choice: A) -> Result<V::Value, A::Error> {
@@ -197,16 +225,22 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Guarded<'_, V> {
     }
 }
 
-impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Guarded<'_, S> {
+impl<'de, S: DeserializeSeed<'de>, const IS_COLLECTION: bool> DeserializeSeed<'de>
+    for Guarded<'_, S, IS_COLLECTION>
+{
     type Value = S::Value;
 
     #[inline]
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<S::Value, D::Error> {
-        self.inner.deserialize(self.allowance.charge::<S::Value, _>()?.guard(deserializer))
+        let allowance =
+            if IS_COLLECTION { self.allowance.charge::<S::Value, _>()? } else { self.allowance };
+        self.inner.deserialize(allowance.guard(deserializer))
     }
 }
 
-impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Guarded<'_, A> {
+impl<'de, A: SeqAccess<'de>, const IS_COLLECTION: bool> SeqAccess<'de>
+    for Guarded<'_, A, IS_COLLECTION>
+{
     type Error = A::Error;
 
     #[inline]
@@ -214,7 +248,7 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Guarded<'_, A> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.inner.next_element_seed(self.allowance.guard(seed))
+        self.inner.next_element_seed(self.allowance.guard_as::<_, IS_COLLECTION>(seed))
     }
 
     fn size_hint(&self) -> Option<usize> {
@@ -222,18 +256,20 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Guarded<'_, A> {
     }
 }
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for Guarded<'_, A> {
+impl<'de, A: MapAccess<'de>, const IS_COLLECTION: bool> MapAccess<'de>
+    for Guarded<'_, A, IS_COLLECTION>
+{
     type Error = A::Error;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.inner.next_key_seed(self.allowance.guard(seed))
+        self.inner.next_key_seed(self.allowance.guard_as::<_, IS_COLLECTION>(seed))
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
-        self.inner.next_value_seed(self.allowance.guard(seed))
+        self.inner.next_value_seed(self.allowance.guard_as::<_, IS_COLLECTION>(seed))
     }
 
     fn size_hint(&self) -> Option<usize> {

@@ -62,7 +62,8 @@ pub(super) enum Kind {
 #[derive(Default)]
 pub(super) struct Root {
     pub slot: Slot,
-    pub is_traced: AtomicBool,
+    /// Set once the type has been traced.
+    pub fingerprint: OnceLock<u32>,
     /// Whether its `Deserialize` has panicked on the start of a real value.
     pub has_panicked: AtomicBool,
 }
@@ -88,9 +89,31 @@ pub(super) struct Layout {
     slots: Vec<Slot>,
 }
 
+impl Kind {
+    /// How serde writes a [`Number`](crate::Number) of that type.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub fn of_number(number: TypeId) -> Option<Self> {
+        macro_rules! search {
+            ($($type:ident $kind:ident)*) => {
+                $(if number == TypeId::of::<$type>() { Some(Self::$kind) } else)* { None }
+            };
+        }
+        search! {
+            u8 U8 u16 U16 u32 U32 u64 U64 u128 U128 usize U64 f32 F32
+            i8 I8 i16 I16 i32 I32 i64 I64 i128 I128 isize I64 f64 F64
+        }
+    }
+}
+
 impl Root {
     #[inline]
     pub fn of<T>() -> &'static Self {
+        ROOTS.get_if_first(typeid::of::<T>()).unwrap_or_else(Self::search::<T>)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search<T>() -> &'static Self {
         ROOTS.get_or_insert(typeid::of::<T>(), |_| true, Self::default)
     }
 
@@ -201,9 +224,18 @@ impl<T> Table<T> {
     }
 
     #[inline]
+    fn bucket(&self, id: TypeId) -> &Link<T> {
+        &self.0[foldhash::fast::FixedState::default().hash_one(id) as usize % self.0.len()]
+    }
+
+    /// The entry for `id`, if it is the first in its bucket, as most are.
+    #[inline]
+    fn get_if_first(&self, id: TypeId) -> Option<&T> {
+        self.bucket(id).get().filter(|entry| entry.id == id).map(|entry| &entry.value)
+    }
+
     fn get_or_insert(&self, id: TypeId, is_it: impl Fn(&T) -> bool, make: impl Fn() -> T) -> &T {
-        let hash = foldhash::fast::FixedState::default().hash_one(id);
-        let mut link = &self.0[hash as usize % self.0.len()];
+        let mut link = self.bucket(id);
         loop {
             let entry = link.get().map_or_else(|| Self::insert(link, id, &make), Box::as_ref);
             if entry.id == id && is_it(&entry.value) {

@@ -1,6 +1,7 @@
 //! Values to bytes and back. This is the only module that knows the encoding.
 
 mod checker;
+mod cursor;
 mod encoded;
 mod encoder;
 mod failure;
@@ -13,23 +14,24 @@ mod tracer;
 mod variants;
 
 use std::any::type_name;
-use std::sync::atomic::Ordering::Acquire;
+use std::marker::PhantomData;
 
 use bincode::Options;
 use caloris_bulk::__private::sharing;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, DeserializeSeed};
 use serde::{Serialize, Serializer};
 
 use self::checker::Checker;
 pub(crate) use self::encoded::{Encoded, Spares};
 use self::encoder::Encoder;
-pub(crate) use self::fingerprint::{Fingerprints, Types, stable_hash};
+pub(crate) use self::fingerprint::{Fingerprints, Types, fingerprint_of, stable_hash};
 pub(crate) use self::guard::Depth;
 use self::layout::Root;
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const NEEDS_DESCRIPTION: &str = "needs an encoding that describes itself, as serde's `flatten`, \
     `untagged` and `tag` and `serde_json::Value` do";
+const ENDS_TOO_EARLY: &str = "the bytes end too early";
 const TOO_DEEP_FOR_STACK: &str = "it nests too deeply for this thread's stack";
 
 /// Those of a struct's fields or an enum's variants.
@@ -42,7 +44,8 @@ type Names = &'static [&'static str];
 /// such a value fails as [`TypeMismatch`](ErrorKind::TypeMismatch), and names the place. To find
 /// out, the sender runs the type's `Deserialize` too.
 ///
-/// For more than a few bytes use [`Bytes`], which is far faster, rather than `Vec<u8>`.
+/// A `Vec` or slice of bytes or other [`Number`](crate::Number)s is encoded and decoded in one copy
+/// each. Over 64 KiB, [`Bytes`] is faster still, since it needs neither.
 pub trait Value: Serialize + DeserializeOwned + Send + 'static {}
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Value for T {}
@@ -70,10 +73,7 @@ impl EncodesAs<Bytes> for [u8] {
 }
 
 fn options() -> impl Options {
-    bincode::DefaultOptions::new()
-        .with_fixint_encoding()
-        .with_little_endian()
-        .reject_trailing_bytes()
+    bincode::DefaultOptions::new().with_fixint_encoding().with_little_endian()
 }
 
 /// Fails if the value would not arrive as it is, or as soon as it passes `limit` bytes.
@@ -93,11 +93,9 @@ pub(crate) fn encode<A: Value>(
 
 /// Warns if `T`, or a part of it, can never be decoded.
 pub(crate) fn warn_if_undecodable<T: Value>(rpc: &str) {
-    let (root, whole) = (Root::of::<T>(), type_name::<T>());
-    if !root.is_traced.load(Acquire) {
-        tracer::trace::<T>();
-    }
-    if let Some(part) = root.reader_of_any(whole) {
+    // Tracing records the layout too.
+    fingerprint_of::<T>();
+    if let Some(part) = Root::of::<T>().reader_of_any(type_name::<T>()) {
         tracing::warn!(
             rpc,
             "some values cannot travel: `{part}` or a field of it {NEEDS_DESCRIPTION}"
@@ -130,16 +128,28 @@ fn decode_shared<T: DeserializeOwned>(bytes: &Bytes, depth: Depth) -> Result<T> 
 
 #[inline]
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8], depth: Depth) -> Result<T> {
-    let budget = guard::Budget::new(bytes.len(), depth);
-    let seed = budget.guard(std::marker::PhantomData);
-    options().deserialize_seed(seed, bytes).map_err(|cause| undecodable(type_name::<T>(), &cause))
+    decode_seed(PhantomData, bytes, depth).map_err(|cause| undecodable(type_name::<T>(), &cause))
 }
 
 /// Decodes what this side has written, and records the type's layout on the way.
 fn record<T: DeserializeOwned>(bytes: &Bytes) -> bincode::Result<T> {
     // How deep a value may be is for its receiver to say.
-    let budget = guard::Budget::new(bytes.len(), Depth(u32::MAX));
-    sharing(bytes.clone(), || options().deserialize_seed(budget.guard(recorder::seed()), bytes))
+    sharing(bytes.clone(), || decode_seed(recorder::seed(), bytes, Depth(u32::MAX)))
+}
+
+#[inline]
+fn decode_seed<T>(
+    seed: impl for<'de> DeserializeSeed<'de, Value = T>,
+    bytes: &[u8],
+    depth: Depth,
+) -> bincode::Result<T> {
+    let budget = guard::Budget::new(bytes, depth);
+    let mut deserializer = bincode::Deserializer::with_bincode_read(&budget.input, options());
+    let outcome = budget.guard(seed).deserialize(&mut deserializer);
+    if outcome.is_ok() && !budget.input.is_empty() {
+        return Err(serde::de::Error::custom("there are bytes remaining after its end"));
+    }
+    outcome
 }
 
 #[cold]
@@ -150,7 +160,7 @@ fn undecodable(type_name: &str, cause: &bincode::ErrorKind) -> Error {
 
 fn reason(cause: &bincode::ErrorKind) -> &dyn std::fmt::Display {
     match cause {
-        bincode::ErrorKind::Io(_) => &"the bytes end too early",
+        bincode::ErrorKind::Io(_) => &ENDS_TOO_EARLY,
         _ => cause,
     }
 }

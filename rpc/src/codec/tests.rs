@@ -5,8 +5,7 @@ use std::num::NonZeroU8;
 use proptest::prelude::*;
 use serde::Deserialize;
 
-use super::fingerprint::fingerprint;
-use super::*;
+use super::{fingerprint_of as fingerprint, *};
 use crate::RemoteBulk;
 
 const DEPTH: Depth = Depth(128);
@@ -229,4 +228,95 @@ fn the_fingerprints_of_sample_types_stay_as_recorded() {
         found,
         [0xe1c3_6c43, 0x73b8_b5eb, 0x2583_f127, 0xc67b_03ba, 0x2102_3042, 0xff24_4bde]
     );
+}
+
+#[test]
+fn vectors_of_numbers_have_the_bytes_of_bincode_wherever_they_lie() {
+    macro_rules! check {
+        ($($number:ty)*) => {$(
+            let numbers = vec![<$number>::MIN, 1 as $number, <$number>::MAX];
+            // The first byte puts them out of alignment.
+            let value = (1u8, numbers.clone(), Some(Box::<[_]>::from(&numbers[1..])), vec![numbers, vec![]]);
+            let bytes = options().serialize(&value).unwrap();
+            encodes_as_bincode_does(value.clone());
+            assert_eq!(value, decode(&bytes, DEPTH).unwrap());
+            let slice = encode::<Vec<$number>>(&value.1[..], LIMIT).unwrap();
+            assert_eq!(slice.tail(), options().serialize(&value.1).unwrap());
+        )*};
+    }
+    check!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+}
+
+/// It fails if a release of serde takes another way, on which each element is visited.
+#[test]
+fn vectors_of_numbers_are_recognised() {
+    use caloris_bulk::__private::NumberSlice;
+    let numbers = vec![1.5f64; 3];
+    assert_eq!(NumberSlice::of(&&numbers).unwrap().bytes.as_ptr(), numbers.as_ptr().cast());
+    assert_eq!(NumberSlice::of(&&numbers[1..]).unwrap().len, 2);
+    assert!(NumberSlice::of(&numbers.iter()).is_none() && NumberSlice::of(&&vec![true]).is_none());
+
+    // Only a whole copy measures the whole vector against the limit, or leaves its bytes unread.
+    let error = encode::<Vec<f64>>(&vec![0.0; 100_000], 10).err().unwrap();
+    assert!(error.to_string().contains("at 800008 bytes"), "{error}");
+    let budget = guard::Budget::new(&[3, 0, 0, 0, 0, 0, 0, 0, 1, 2], DEPTH);
+    let mut bytes = bincode::Deserializer::with_bincode_read(&budget.input, options());
+    assert!(Vec::<u8>::deserialize(budget.guard(&mut bytes)).is_err());
+    assert_eq!(budget.input.next(2), Some(&[1, 2][..]));
+}
+
+#[test]
+fn the_limits_hold_for_vectors_of_numbers() {
+    for claimed in [3, 1 << 60, 1 << 61, u64::MAX] {
+        let bytes = [&claimed.to_le_bytes()[..], &[0; 16]].concat();
+        assert!(complaint::<Vec<f64>>(&bytes).contains("end too early"));
+    }
+    let nested = options().serialize(&vec![vec![1u8]]).unwrap();
+    assert!(decode::<Vec<Vec<u8>>>(&nested, Depth(2)).is_ok());
+    assert!(
+        decode::<Vec<Vec<u8>>>(&nested, Depth(1)).unwrap_err().to_string().contains("max_depth")
+    );
+}
+
+#[test]
+fn a_vector_that_is_read_or_written_in_a_way_of_its_own_is_not_taken_for_numbers() {
+    struct Doubler;
+    impl<'de> serde::de::Visitor<'de> for Doubler {
+        type Value = Vec<u32>;
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("bytes")
+        }
+        fn visit_seq<A: serde::de::SeqAccess<'de>>(self, mut it: A) -> Result<Vec<u32>, A::Error> {
+            let bytes = std::iter::from_fn(|| it.next_element::<u8>().transpose());
+            bytes.map(|byte| Ok(2 * u32::from(byte?))).collect()
+        }
+    }
+    fn doubled<'de, D: serde::Deserializer<'de>>(bytes: D) -> Result<Vec<u32>, D::Error> {
+        bytes.deserialize_seq(Doubler)
+    }
+    #[derive(Serialize, Deserialize)]
+    struct Doubled(#[serde(deserialize_with = "doubled")] Vec<u32>);
+
+    let bytes = options().serialize(&vec![1u8, 2]).unwrap();
+    assert_eq!(decode::<Doubled>(&bytes, DEPTH).unwrap().0, [2, 4]);
+    let error = encode::<Doubled>(&Doubled(vec![1]), LIMIT).err().unwrap();
+    assert!(error.to_string().contains("writes U32 where `Deserialize` reads U8"), "{error}");
+}
+
+#[test]
+fn a_type_is_traced_once() {
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
+    static READS: AtomicUsize = AtomicUsize::new(0);
+    #[derive(Serialize)]
+    struct Counted(u64);
+    impl<'de> Deserialize<'de> for Counted {
+        fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            READS.fetch_add(1, Relaxed);
+            u64::deserialize(deserializer).map(Self)
+        }
+    }
+    encode::<Counted>(&Counted(1), LIMIT).unwrap();
+    assert_eq!([fingerprint::<Counted>(), fingerprint::<Counted>()], [fingerprint::<u64>(); 2]);
+    assert_eq!(READS.load(Relaxed), 1);
 }

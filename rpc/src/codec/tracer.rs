@@ -6,7 +6,6 @@
 use std::any::TypeId;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::Release;
 
 use serde::de::value::Error;
 use serde::de::{
@@ -16,7 +15,6 @@ use serde::de::{
 
 use super::fingerprint::Shape;
 use super::guard::{Budget, Depth};
-use super::layout::Root;
 use super::{Names, recorder};
 
 const MAX_PASSES: usize = 10_000;
@@ -28,17 +26,11 @@ const MAX_NESTING: Depth = Depth(1024);
 ///
 /// Either way, as much of its layout as the passes reach is recorded.
 pub(super) fn trace<T: DeserializeOwned>() -> Option<Shape> {
-    let shape = explore::<T>();
-    Root::of::<T>().is_traced.store(true, Release);
-    shape
-}
-
-fn explore<T: DeserializeOwned>() -> Option<Shape> {
     let (mut shape, mut walk) = (Shape::default(), Walk::default());
     for _ in 0..MAX_PASSES {
         walk.path.clear();
         let tracer = Tracer { shape: Some(&mut shape), walk: &mut walk };
-        let budget = Budget::new(0, MAX_NESTING);
+        let budget = Budget::new(&[], MAX_NESTING);
         let pass = || budget.guard(recorder::seed::<T>()).deserialize(tracer).is_ok();
         match catch_unwind(AssertUnwindSafe(pass)).ok()? {
             true if shape.is_explored() => return (!walk.has_aliases).then_some(shape),
