@@ -1,8 +1,6 @@
 //! The small examples and the scan, as real processes.
 
-#[allow(unused_macros)]
-#[path = "../../fabric/tests/support/backends.rs"]
-mod backends;
+use caloris_testing::backends;
 
 use std::process::Command;
 

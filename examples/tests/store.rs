@@ -1,8 +1,8 @@
 //! The storage daemon and its client, as real processes.
 
 #[macro_use]
-#[path = "../../fabric/tests/support/backends.rs"]
-mod backends;
+extern crate caloris_testing;
+
 #[path = "../src/bin/store/service.rs"]
 mod service;
 
@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use backends::Backend;
 use caloris::{Engine, Provider, RemoteStream, Request, Result};
+use caloris_testing::backends::{self, Backend};
 use rustix::fs::{CWD, Mode, XattrFlags, getxattr, mkfifoat, setxattr};
 use rustix::process::{Pid, Signal, kill_process};
 use service::{Outcome, Store, StoreError};

@@ -20,8 +20,7 @@ pub fn address(data: &[u8]) {
 }
 
 #[cfg(test)]
-#[path = "../tests/support/mutate.rs"]
-pub(crate) mod mutate;
+pub(crate) use caloris_testing::mutate;
 
 #[test]
 fn mutated_addresses_parse_or_fail_cleanly() {

@@ -1,14 +1,13 @@
 //! What every back end must do.
 
 #[macro_use]
-#[path = "support/backends.rs"]
-mod backends;
+extern crate caloris_testing;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use backends::Backend;
 use caloris_fabric::*;
+use caloris_testing::backends::Backend;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 on_every_backend!(

@@ -1,13 +1,9 @@
 //! Loading libfabric and negotiating with its providers.
 
-#[allow(unused_macros)]
-#[path = "support/backends.rs"]
-mod backends;
-
 use std::net::{TcpListener, TcpStream};
 
-use backends::Backend;
 use caloris_fabric::{Endpoint, Error, ErrorKind, Settings, Time};
+use caloris_testing::backends::Backend;
 
 fn listen(address: &str, settings: Settings) -> Result<Endpoint, Error> {
     Endpoint::listen(&address.parse().unwrap(), settings)

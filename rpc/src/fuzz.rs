@@ -139,8 +139,7 @@ pub fn messages(mut data: &[u8]) {
 }
 
 #[cfg(test)]
-#[path = "../../fabric/tests/support/mutate.rs"]
-mod mutate;
+use caloris_testing::mutate;
 
 #[cfg(test)]
 mod tests {

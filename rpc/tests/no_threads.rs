@@ -1,11 +1,7 @@
 //! An engine starts no thread and installs no signal handler. This is the only test in its process.
 
-#[allow(unused_macros)]
-#[path = "../../fabric/tests/support/backends.rs"]
-mod backends;
-
-use backends::Backend;
 use caloris::{Bytes, Engine, RemoteBulk, Rpc};
+use caloris_testing::backends::Backend;
 
 fn threads_and_signals() -> (usize, Vec<String>) {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();

@@ -1,8 +1,7 @@
 //! The bulk layer by itself, on every back end.
 
 #[macro_use]
-#[path = "../../../fabric/tests/support/backends.rs"]
-mod backends;
+extern crate caloris_testing;
 
 mod cache;
 mod direct;
@@ -12,3 +11,5 @@ mod pools;
 mod revocation;
 mod truncation;
 mod world;
+
+use caloris_testing::backends;

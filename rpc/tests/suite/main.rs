@@ -2,8 +2,7 @@
 //! simulated network where the order of events matters.
 
 #[macro_use]
-#[path = "../../../fabric/tests/support/backends.rs"]
-mod backends;
+extern crate caloris_testing;
 
 mod bad_input;
 mod calls;
@@ -22,3 +21,5 @@ mod support;
 mod threads;
 mod transfers;
 mod values;
+
+use caloris_testing::backends;

@@ -1,6 +1,6 @@
 //! The back ends that the suites of all three layers run on.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -16,7 +16,6 @@ pub struct Backend {
     pub libfabric: Option<PathBuf>,
 }
 
-#[allow(dead_code, reason = "each suite uses its own part")]
 impl Backend {
     pub fn real(address: &str) -> Option<Self> {
         Some(Self { address: address.into(), network: None, libfabric: None })
@@ -92,7 +91,9 @@ impl Backend {
 }
 
 fn build_strict_provider() -> Option<PathBuf> {
-    let (folder, process) = (Path::new(env!("CARGO_TARGET_TMPDIR")), std::process::id());
+    // It goes next to the test program, in Cargo's target directory.
+    let (program, process) = (std::env::current_exe().unwrap(), std::process::id());
+    let folder = program.parent().unwrap();
     let [source, versions, built] =
         ["c", "map", "so"].map(|kind| folder.join(format!("strict-{process}.{kind}")));
     std::fs::write(&source, include_str!("strict_provider.c")).unwrap();
@@ -114,37 +115,39 @@ fn build_strict_provider() -> Option<PathBuf> {
 }
 
 /// Runs each of the named functions as a test on each real transport.
-#[allow(unused_macros)]
+#[macro_export]
 macro_rules! on_real_backends {
     ($($test:ident),* $(,)?) => {
-        on_backend!(sm, real("sm"), $($test)*);
-        on_backend!(tcp, real("tcp://127.0.0.1"), $($test)*);
-        on_backend!(ofi_tcp, libfabric("ofi+tcp://127.0.0.1"), $($test)*);
-        on_backend!(ofi_shm, libfabric("ofi+shm"), $($test)*);
-        on_backend!(ofi_rxd, libfabric("ofi+udp;ofi_rxd://127.0.0.1"), $($test)*);
-        on_backend!(yours, from_environment(), $($test)*);
+        $crate::on_backend!(sm, real("sm"), $($test)*);
+        $crate::on_backend!(tcp, real("tcp://127.0.0.1"), $($test)*);
+        $crate::on_backend!(ofi_tcp, libfabric("ofi+tcp://127.0.0.1"), $($test)*);
+        $crate::on_backend!(ofi_shm, libfabric("ofi+shm"), $($test)*);
+        $crate::on_backend!(ofi_rxd, libfabric("ofi+udp;ofi_rxd://127.0.0.1"), $($test)*);
+        $crate::on_backend!(yours, from_environment(), $($test)*);
     };
 }
 
 /// The same, and on the strict providers and the simulated network.
-#[allow(unused_macros)]
+#[macro_export]
 macro_rules! on_every_backend {
     ($($test:ident),* $(,)?) => {
-        on_real_backends!($($test),*);
-        on_backend!(strict, strict("strict"), $($test)*);
-        on_backend!(strict_offsets, strict("strict_offsets"), $($test)*);
-        on_backend!(strict_messages, strict("strict_messages"), $($test)*);
-        on_backend!(sim, simulated(false), $($test)*);
-        on_backend!(sim_rdma, simulated(true), $($test)*);
+        $crate::on_real_backends!($($test),*);
+        $crate::on_backend!(strict, strict("strict"), $($test)*);
+        $crate::on_backend!(strict_offsets, strict("strict_offsets"), $($test)*);
+        $crate::on_backend!(strict_messages, strict("strict_messages"), $($test)*);
+        $crate::on_backend!(sim, simulated(false), $($test)*);
+        $crate::on_backend!(sim_rdma, simulated(true), $($test)*);
     };
 }
 
+/// Runs each of the named functions as a test on one back end.
+#[macro_export]
 macro_rules! on_backend {
     ($module:ident, $make:ident $arguments:tt, $($test:ident)*) => {
         mod $module {$(
             #[test]
             fn $test() {
-                if let Some(backend) = crate::backends::Backend::$make $arguments {
+                if let Some(backend) = $crate::backends::Backend::$make $arguments {
                     super::$test(backend);
                 }
             }
@@ -153,7 +156,6 @@ macro_rules! on_backend {
 }
 
 /// Says that a test cannot run here. CI has everything, so there that is a failure.
-#[allow(dead_code, reason = "each suite uses its own part")]
 pub fn skip(why: impl std::fmt::Display) {
     assert!(std::env::var_os("CALORIS_NO_SKIPS").is_none(), "this test may not be skipped: {why}");
     // Unlike `eprintln!`, this is not captured.

@@ -4,8 +4,7 @@
 //! are cut down unless `CALORIS_FULL_COUNTS` is set.
 
 #[macro_use]
-#[path = "../../../fabric/tests/support/backends.rs"]
-mod backends;
+extern crate caloris_testing;
 
 /// Runs each of the named functions as a test on one transport of each kind.
 macro_rules! on_three_backends {
@@ -23,3 +22,5 @@ mod latecomers;
 mod limits;
 mod puppet;
 mod surroundings;
+
+use caloris_testing::backends;

@@ -1,0 +1,5 @@
+//! What the tests of several caloris crates share.
+#![allow(missing_docs, missing_debug_implementations, reason = "only tests use it")]
+
+pub mod backends;
+pub mod mutate;
