@@ -1,13 +1,13 @@
 //! How `sm` does without system calls. The tests keep the clock, so the counts repeat.
 
-#[path = "../../rpc/tests/counted/meter.rs"]
-mod meter;
-
 use std::time::Duration;
 
 use caloris_fabric::__private::Lookout;
 use caloris_fabric::{Endpoint, Event, Events, LinkId, Settings, Time};
-use meter::{Costs, costs_of};
+use caloris_testing::meter::{Costs, Counting, costs_of};
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
 
 const GAP: Duration = Duration::from_micros(50);
 

@@ -1,9 +1,10 @@
 //! What the fast paths cost, counted rather than timed.
 
-mod meter;
-
 use caloris::{Config, Engine};
-use meter::{Costs, costs_of};
+use caloris_testing::meter::{Costs, Counting, costs_of};
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
 
 const FREE: Costs = Costs { allocations: 0, system_calls: 0, looks: 0 };
 const LEN: usize = 256 << 10;

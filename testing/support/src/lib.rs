@@ -2,4 +2,5 @@
 #![allow(missing_docs, missing_debug_implementations, reason = "only tests use it")]
 
 pub mod backends;
+pub mod meter;
 pub mod mutate;

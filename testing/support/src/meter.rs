@@ -9,10 +9,8 @@ thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+/// A test program that counts allocations makes this its `#[global_allocator]`.
+pub struct Counting;
 
 // SAFETY: it only passes the calls on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
