@@ -20,6 +20,7 @@ use self::scan::ScanTimer;
 use self::table::{Entry, LinkTable};
 use crate::address::Route;
 use crate::link::{Greeting, Link, Local, MAX_HELLO, message_header};
+use crate::memory::DomainOptions;
 use crate::transport::{Kind, Opened, Purpose, Ready, TransportInfo, Transports};
 use crate::{
     Address, Bell, Deadlines, Domain, Error, ErrorKind, Events, LinkId, MAX_MESSAGE, PeerId,
@@ -103,12 +104,9 @@ impl Endpoint {
             (kind, _) => TransportInfo::built_in(kind),
         };
         let described = routes.iter().map(describe).collect();
-        // Under secrecy nothing is registered with the provider, so that no key opens anything.
-        let device = provider
-            .as_ref()
-            .filter(|_| !settings.secrecy)
-            .map(|provider| Arc::clone(provider.device()));
-        let domain = Domain::new(id, random().map_err(failed)?, &settings, device);
+        let device = provider.as_ref().map(Opened::device);
+        let options = DomainOptions { pin: settings.pin, secrecy: settings.secrecy, device };
+        let domain = Domain::new(id, random().map_err(failed)?, options);
         let bell = Bell::new().map_err(failed)?;
         let mut transports = Transports::new(&settings, &domain, &bell, provider)?;
         for route in routes {

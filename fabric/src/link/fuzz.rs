@@ -30,7 +30,7 @@ impl Victim {
         let key = SharedKey::new(&[1; 16]).ok().filter(|_| options & 4 != 0);
         let settings = Settings { network: Some(network.clone()), key, ..Settings::default() };
         let address = "sim://victim".parse().unwrap();
-        let domain = Domain::new(STRANGER, 0, &settings, None);
+        let domain = Domain::new(STRANGER, 0, Default::default());
         let endpoint = Endpoint::listen(&address, settings).unwrap();
         let mut stranger = Box::new(sim::Node::new(&network, &domain, endpoint.bell()));
         stranger.dial(WIRE, &address.routes[0]).unwrap();

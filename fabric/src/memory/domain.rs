@@ -8,10 +8,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::table::Table;
-use super::{Arena, SlotIndex};
+use super::{Arena, Device, SlotIndex};
 use crate::sys::{self, Process};
-use crate::transport::Device;
-use crate::{Error, ErrorKind, PeerId, Settings};
+use crate::{Error, ErrorKind, PeerId};
 
 /// Registers and exposes memory for one endpoint. It needs no access to the endpoint itself, so
 /// any thread can use it while another polls.
@@ -20,12 +19,22 @@ pub struct Domain {
     pub(super) inner: Arc<Inner>,
 }
 
+/// What a domain takes from its endpoint's settings.
+#[derive(Default)]
+pub(crate) struct DomainOptions {
+    /// Whether registering locks the pages.
+    pub pin: bool,
+    /// Whether peers may not read by themselves, and keys cannot be guessed.
+    pub secrecy: bool,
+    pub device: Option<Arc<dyn Device>>,
+}
+
 pub(super) struct Inner {
     id: PeerId,
     process: Process,
     pub pin: bool,
     secrecy: bool,
-    pub device: Option<Arc<Device>>,
+    pub device: Option<Arc<dyn Device>>,
     pub pinned_bytes: AtomicUsize,
     pub table: Table,
     pub is_closed: AtomicBool,
@@ -56,18 +65,15 @@ impl Share {
 }
 
 impl Domain {
-    pub(crate) fn new(
-        id: PeerId,
-        seed: u64,
-        settings: &Settings,
-        device: Option<Arc<Device>>,
-    ) -> Self {
+    pub(crate) fn new(id: PeerId, seed: u64, options: DomainOptions) -> Self {
+        let DomainOptions { pin, secrecy, device } = options;
         let inner = Inner {
             id,
             process: Process::current(),
-            pin: settings.pin,
-            secrecy: settings.secrecy,
-            device,
+            pin,
+            secrecy,
+            // Under secrecy nothing is registered with a device, so that no key opens anything.
+            device: device.filter(|_| !secrecy),
             pinned_bytes: AtomicUsize::new(0),
             table: Table::new(seed),
             is_closed: AtomicBool::new(false),
@@ -104,13 +110,13 @@ impl Domain {
     }
 
     #[inline]
-    pub(super) fn take_slot(&self) -> Result<(SlotIndex, u64), Error> {
+    pub(super) fn allocate_slot(&self) -> Result<(SlotIndex, u64), Error> {
         self.check_process()?;
         // One key must not let a peer work out the next.
         let unguessable = self.inner.secrecy.then(sys::random).transpose();
         let unguessable =
             unguessable.map_err(|cause| Error::os(ErrorKind::Io, "cannot make a key", cause))?;
-        let (slot, next) = self.inner.table.take(|number, page| {
+        let (slot, next) = self.inner.table.allocate(|number, page| {
             self.add_share(&mut self.inner.shares.lock(), ShareKind::TablePage, number, page);
         })?;
         Ok((slot, unguessable.map_or(next, |random| random.max(1))))

@@ -6,37 +6,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
+use super::private_slot::{Piece, PrivateSlot};
 use super::{Access, Domain, Key, Segment, SlotIndex, Span};
 use crate::{CatchDrop, Error};
-
-/// The half of a slot that only the owner sees. Its lock is held for each bounded access to the
-/// memory, so whoever revokes under it knows that none is under way.
-#[derive(Default)]
-pub(super) struct State {
-    /// Zero once revoked.
-    pub generation: u64,
-    pub access: Access,
-    pub len: u64,
-    pub pieces: SmallVec<[Piece; 1]>,
-    pub may_be_held: bool,
-    /// Pushes that have written something and not succeeded.
-    pub unfinished_pushes: u64,
-    pub written: Range<u64>,
-    /// Device operations that may still write to the memory.
-    pub holds: usize,
-    /// Dropped when the last hold ends.
-    pub parked: Vec<Box<dyn Send>>,
-    /// The [`Exposure`] is gone, so the last hold frees the slot.
-    pub is_orphan: bool,
-}
-
-pub(super) struct Piece {
-    /// Its offset in the exposure.
-    pub start: u64,
-    pub span: Span,
-    /// The slot that describes it to peers. The first piece has the exposure's own.
-    slot: SlotIndex,
-}
 
 /// Memory that peers may reach by its [`Key`]. Dropping it revokes the key.
 #[derive(Debug)]
@@ -90,12 +62,12 @@ impl Domain {
         may_be_held: bool,
     ) -> Result<Exposure, Error> {
         let table = &self.inner.table;
-        let (head, generation) = self.take_slot()?;
+        let (head, generation) = self.allocate_slot()?;
         let (mut pieces, mut len) = (SmallVec::<[Piece; 1]>::new(), 0);
         for span in spans.into_iter().filter(|span| !span.bytes.is_empty()) {
             let slot = match pieces.is_empty() {
                 true => head,
-                false => self.take_slot().inspect_err(|_| self.free_slots(head, &pieces))?.0,
+                false => self.allocate_slot().inspect_err(|_| self.free_slots(head, &pieces))?.0,
             };
             let start = len;
             len += span.bytes.len() as u64;
@@ -104,15 +76,15 @@ impl Domain {
         if access != Access::Landing {
             for (index, piece) in pieces.iter().enumerate() {
                 let next = pieces.get(index + 1).map(|next| next.slot);
-                table.own(piece.slot).0.describe(self.segment(&piece.span, next));
+                table.allocated(piece.slot).0.describe(self.segment(&piece.span, next));
             }
         }
-        let (public, state) = table.own(head);
-        let mut state = state.lock();
-        *state = State { access, len, pieces, may_be_held, ..State::default() };
+        let (public, private) = table.allocated(head);
+        let mut private = private.lock();
+        *private = PrivateSlot { access, len, pieces, may_be_held, ..PrivateSlot::default() };
         // Checked under the slot's lock, so that `revoke_all` cannot miss the exposure.
         if !self.inner.is_closed.load(SeqCst) {
-            state.generation = generation;
+            private.generation = generation;
             public.publish(generation, access, len);
         }
         Ok(Exposure { domain: self.clone(), key: Key { slot: head, generation }, len })
@@ -127,22 +99,22 @@ impl Domain {
             address: span.address() as u64,
             len: span.bytes.len() as u64,
             arena,
-            device: span.region().and_then(|region| region.remote(span.address())),
+            device: span.region().and_then(|region| region.key_at(span.address())),
             next,
         }
     }
 
     pub(super) fn free_slots(&self, head: SlotIndex, pieces: &[Piece]) {
-        pieces.iter().skip(1).for_each(|piece| self.inner.table.give_back(piece.slot));
-        self.inner.table.give_back(head);
+        pieces.iter().skip(1).for_each(|piece| self.inner.table.free(piece.slot));
+        self.inner.table.free(head);
     }
 
     /// Revokes every exposure, now and to come.
     pub(crate) fn revoke_all(&self) {
         self.inner.is_closed.store(true, SeqCst);
-        for (public, state) in (0..).map_while(|slot| self.inner.table.get(SlotIndex(slot))) {
-            let mut state = state.lock();
-            state.generation = 0;
+        for (public, private) in (0..).map_while(|slot| self.inner.table.get(SlotIndex(slot))) {
+            let mut private = private.lock();
+            private.generation = 0;
             public.withdraw();
         }
     }
@@ -172,39 +144,39 @@ impl Exposure {
     /// be called again.
     #[inline]
     pub fn revoke(&self) -> Option<Writes> {
-        let state = self.withdraw();
-        let damaged = state.unfinished_pushes > 0;
-        (state.holds == 0).then(|| Writes { extent: state.written.clone(), damaged })
+        let private = self.withdraw();
+        let damaged = private.unfinished_pushes > 0;
+        (private.holds == 0).then(|| Writes { extent: private.written.clone(), damaged })
     }
 
     /// Revokes, and drops `thing` as soon as no device holds the memory, which may be now.
     pub fn keep_until_released(&self, thing: Box<dyn Send>) {
-        let mut state = self.withdraw();
-        if state.holds > 0 {
-            state.parked.push(Box::new(CatchDrop::new(thing)));
+        let mut private = self.withdraw();
+        if private.holds > 0 {
+            private.keep_alive.push(Box::new(CatchDrop::new(thing)));
         }
     }
 
     #[inline]
-    fn withdraw(&self) -> MutexGuard<'_, State> {
-        let (public, state) = self.domain.inner.table.own(self.key.slot);
-        let mut state = state.lock();
+    fn withdraw(&self) -> MutexGuard<'_, PrivateSlot> {
+        let (public, private) = self.domain.inner.table.allocated(self.key.slot);
+        let mut private = private.lock();
         // A forked child lacks the public half of the table.
-        if std::mem::take(&mut state.generation) != 0 && !self.domain.has_forked() {
+        if std::mem::take(&mut private.generation) != 0 && !self.domain.has_forked() {
             public.withdraw();
         }
-        state
+        private
     }
 }
 
 impl Drop for Exposure {
     #[inline]
     fn drop(&mut self) {
-        let mut state = self.withdraw();
-        state.is_orphan = true;
-        if state.holds == 0 {
-            let pieces = std::mem::take(&mut state.pieces);
-            drop(state);
+        let mut private = self.withdraw();
+        private.is_orphan = true;
+        if private.holds == 0 {
+            let pieces = std::mem::take(&mut private.pieces);
+            drop(private);
             self.domain.free_slots(self.key.slot, &pieces);
         }
     }

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
-use super::exposure::State;
-use super::{Access, Domain, Key, Place, Registration, SlotIndex, Span};
+use super::private_slot::PrivateSlot;
+use super::{Access, Domain, Key, Place, Region, Registration, SlotIndex, Span};
 use crate::error::Fault;
 use crate::sys::backed_len;
-use crate::transport::Region;
 
 /// What an access is for, which decides whether the exposure allows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +23,7 @@ pub(crate) enum Intent {
 /// A checked range of a live exposure, which cannot be revoked meanwhile.
 pub(crate) struct Locked<'a> {
     domain: &'a Domain,
-    state: MutexGuard<'a, State>,
+    private: MutexGuard<'a, PrivateSlot>,
     place: Place,
     len: u64,
     intent: Intent,
@@ -45,24 +44,24 @@ impl Domain {
     /// Checks an access that may have come from a peer.
     #[inline]
     pub(crate) fn lock(&self, place: Place, len: u64, intent: Intent) -> Result<Locked<'_>, Fault> {
-        let state = self.live(place.key).ok_or(Fault::Revoked)?;
-        match (intent, state.access) {
+        let private = self.live(place.key).ok_or(Fault::Revoked)?;
+        match (intent, private.access) {
             (Intent::Read, Access::Landing) => return Err(Fault::NotReadable),
             (Intent::Push, Access::Landing) | (Intent::Push | Intent::Pull, Access::Read) => {
                 return Err(Fault::NotWritable);
             }
             _ => {}
         }
-        if place.offset.checked_add(len).is_none_or(|end| end > state.len) {
+        if place.offset.checked_add(len).is_none_or(|end| end > private.len) {
             return Err(Fault::OutOfRange);
         }
-        Ok(Locked { domain: self, state, place, len, intent })
+        Ok(Locked { domain: self, private, place, len, intent })
     }
 
     #[inline]
-    fn live(&self, key: Key) -> Option<MutexGuard<'_, State>> {
-        let state = self.inner.table.get(key.slot)?.1.lock();
-        (key.generation != 0 && state.generation == key.generation).then_some(state)
+    fn live(&self, key: Key) -> Option<MutexGuard<'_, PrivateSlot>> {
+        let private = self.inner.table.get(key.slot)?.1.lock();
+        (key.generation != 0 && private.generation == key.generation).then_some(private)
     }
 }
 
@@ -70,7 +69,7 @@ impl Locked<'_> {
     /// Each contiguous piece of the range, and the span that it lies in.
     fn raw(&self) -> impl Iterator<Item = (NonNull<[u8]>, &Span)> {
         let (from, to) = (self.place.offset, self.place.offset + self.len);
-        let pieces = &self.state.pieces;
+        let pieces = &self.private.pieces;
         let first = pieces.partition_point(|piece| piece.start <= from).saturating_sub(1);
         pieces[first..].iter().take_while(move |piece| piece.start < to).map(move |piece| {
             let skip = from.saturating_sub(piece.start) as usize;
@@ -111,7 +110,7 @@ impl Locked<'_> {
     /// Records a write at the start of the range, and moves past it.
     pub fn wrote(&mut self, len: usize) {
         let (start, end) = (self.place.offset, self.place.offset + len as u64);
-        let written = &mut self.state.written;
+        let written = &mut self.private.written;
         *written = match written.is_empty() {
             true => start..end,
             false => written.start.min(start)..written.end.max(end),
@@ -127,28 +126,28 @@ impl Locked<'_> {
 
     /// The exposure counts as damaged from now until the matching [`Locked::end_push`].
     pub fn begin_push(&mut self) {
-        self.state.unfinished_pushes += 1;
+        self.private.unfinished_pushes += 1;
     }
 
     pub fn end_push(&mut self) {
-        self.state.unfinished_pushes -= 1;
+        self.private.unfinished_pushes -= 1;
     }
 
     fn first_span(&self) -> Option<&Span> {
-        let pieces = &self.state.pieces;
+        let pieces = &self.private.pieces;
         pieces
             .get(pieces.partition_point(|piece| piece.start <= self.place.offset).checked_sub(1)?)
             .map(|piece| &piece.span)
     }
 
-    /// The adapter's registration of the first contiguous piece.
+    /// The device's registration of the first contiguous piece.
     pub fn region(&self) -> Option<&Region> {
         self.first_span()?.region()
     }
 
     /// How much a device could be lent. Borrowed memory never is.
     pub fn holdable_len(&self) -> usize {
-        if self.state.may_be_held { self.first_writable().len() } else { 0 }
+        if self.private.may_be_held { self.first_writable().len() } else { 0 }
     }
 
     /// Lends a device up to `limit` contiguous bytes.
@@ -157,7 +156,7 @@ impl Locked<'_> {
         let bytes = NonNull::slice_from_raw_parts(self.first_writable().cast(), len);
         let registration = self.first_span()?.registration.clone();
         self.wrote(len);
-        self.state.holds += 1;
+        self.private.holds += 1;
         Some(Hold { domain: self.domain.clone(), slot: self.place.key.slot, bytes, registration })
     }
 }
@@ -177,7 +176,7 @@ impl Hold {
 
     /// Lets `write` change the bytes, as the device would: all, unless a file was truncated.
     pub fn write(&mut self, write: impl FnOnce(&mut [u8])) {
-        let _state = self.domain.inner.table.own(self.slot).1.lock();
+        let _private = self.domain.inner.table.allocated(self.slot).1.lock();
         // SAFETY: the memory is not released while it is held, and the lock keeps others out.
         write(&mut unsafe { self.bytes.as_mut() }[..backed_len(self.bytes)]);
     }
@@ -187,14 +186,14 @@ impl Drop for Hold {
     fn drop(&mut self) {
         // The span still has it, and is dropped where that can take its time.
         self.registration = None;
-        let mut state = self.domain.inner.table.own(self.slot).1.lock();
-        state.holds -= 1;
-        if state.holds > 0 || state.generation != 0 {
+        let mut private = self.domain.inner.table.allocated(self.slot).1.lock();
+        private.holds -= 1;
+        if private.holds > 0 || private.generation != 0 {
             return;
         }
-        let mut released = std::mem::take(&mut state.parked);
-        let pieces = state.is_orphan.then(|| std::mem::take(&mut state.pieces));
-        drop(state);
+        let mut released = std::mem::take(&mut private.keep_alive);
+        let pieces = private.is_orphan.then(|| std::mem::take(&mut private.pieces));
+        drop(private);
         if let Some(pieces) = pieces {
             self.domain.free_slots(self.slot, &pieces);
             // Registrations go before their memory.

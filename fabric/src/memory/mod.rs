@@ -1,10 +1,15 @@
 //! Memory that peers may reach: where it lives, what registering it means, and who may touch it.
+//!
+//! Each exposure has a slot in its domain's table, with a public half that peers read and a private
+//! half that the owner locks. Nothing here knows a back end: one that registers memory is a [`Device`].
 
 mod arena;
+mod device;
 mod domain;
 mod exposure;
 mod locked;
 mod pin;
+mod private_slot;
 mod registration;
 mod slot;
 mod table;
@@ -12,14 +17,14 @@ mod table;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::transport::Region;
 pub use arena::Arena;
+pub(crate) use device::{Device, Region, RegionId};
 pub use domain::Domain;
-pub(crate) use domain::{Share, ShareKind};
+pub(crate) use domain::{DomainOptions, Share, ShareKind};
 pub use exposure::{Exposure, Writes};
 pub(crate) use locked::{Hold, Intent, Locked};
 pub use registration::Registration;
-pub(crate) use slot::{PublicSlot, Segment, SlotCopy, SlotIndex};
+pub(crate) use slot::{DeviceKey, PublicSlot, Segment, SlotCopy, SlotIndex};
 
 /// The name of an exposure, as peers know it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::pin::{Pin, cannot_lock};
-use super::{Arena, Domain};
-use crate::transport::{MIN_READ, Region};
+use super::{Arena, Domain, Region};
 use crate::{Error, sys};
 
 /// Memory that is registered with a [`Domain`], or on its way there. Dropping it deregisters.
@@ -16,14 +15,14 @@ use crate::{Error, sys};
 pub struct Registration {
     domain: Domain,
     pin: Option<Pin>,
-    adapter: Adapter,
+    on_device: OnDevice,
     pinned_bytes: usize,
 }
 
-/// How far the registration with a libfabric provider has got.
+/// How far the registration with the domain's device has got.
 #[derive(Debug)]
-enum Adapter {
-    /// `fi_mr_reg` cannot be done in steps, but most of its time goes on page faults, which can.
+enum OnDevice {
+    /// A device cannot register in steps, but most of its time goes on page faults, which can.
     Pending {
         bytes: NonNull<[u8]>,
         arena: Option<Arc<Arena>>,
@@ -33,9 +32,9 @@ enum Adapter {
 }
 
 // SAFETY: the pointer is only an address to register; nothing is read or written through it.
-unsafe impl Send for Adapter {}
+unsafe impl Send for OnDevice {}
 // SAFETY: as above.
-unsafe impl Sync for Adapter {}
+unsafe impl Sync for OnDevice {}
 
 impl Domain {
     /// Whether registering does any work here. If not, spans need no registration.
@@ -57,18 +56,18 @@ impl Domain {
         let start = bytes.addr().get();
         let pin =
             (self.inner.pin && !bytes.is_empty()).then(|| Pin::claim(start..start + bytes.len()));
-        let device = self.inner.device.as_ref().filter(|_| bytes.len() >= MIN_READ);
+        let device = self.inner.device.as_ref().filter(|device| bytes.len() >= device.min_len());
         let is_pinned_by_device = device.is_some_and(|device| device.pins_pages());
         let pinned_bytes =
             pin.as_ref().map_or(if is_pinned_by_device { bytes.len() } else { 0 }, Pin::len);
         self.inner.pinned_bytes.fetch_add(pinned_bytes, Relaxed);
         let faulted_in = if is_pinned_by_device && pin.is_none() { 0 } else { bytes.len() };
-        let adapter = device.map_or(Adapter::Done(None), |_| Adapter::Pending {
+        let on_device = device.map_or(OnDevice::Done(None), |_| OnDevice::Pending {
             bytes,
             arena: arena.cloned(),
             faulted_in,
         });
-        Registration { domain: self.clone(), pin, adapter, pinned_bytes }
+        Registration { domain: self.clone(), pin, on_device, pinned_bytes }
     }
 
     /// How many bytes the registrations keep locked.
@@ -88,17 +87,17 @@ impl Registration {
         if let Some(pin) = self.pin.as_mut().filter(|pin| !pin.is_complete()) {
             return pin.lock_more(step);
         }
-        match (&mut self.adapter, &self.domain.inner.device) {
-            (Adapter::Pending { bytes, faulted_in, .. }, _) if *faulted_in < bytes.len() => {
+        match (&mut self.on_device, &self.domain.inner.device) {
+            (OnDevice::Pending { bytes, faulted_in, .. }, _) if *faulted_in < bytes.len() => {
                 let len = step.min(bytes.len() - *faulted_in);
                 sys::fault_in(bytes.addr().get() + *faulted_in, len);
                 *faulted_in += len;
             }
-            (Adapter::Pending { bytes, arena, .. }, Some(device)) => {
-                let region = device
+            (OnDevice::Pending { bytes, arena, .. }, Some(device)) => {
+                let region = Arc::clone(device)
                     .register(*bytes, arena.as_ref())
                     .map_err(|cause| cannot_lock(bytes.len(), cause))?;
-                self.adapter = Adapter::Done(region);
+                self.on_device = OnDevice::Done(region);
             }
             _ => {}
         }
@@ -107,11 +106,12 @@ impl Registration {
 
     /// Whether nothing is left to do.
     pub fn is_complete(&self) -> bool {
-        self.pin.as_ref().is_none_or(Pin::is_complete) && matches!(self.adapter, Adapter::Done(_))
+        self.pin.as_ref().is_none_or(Pin::is_complete)
+            && matches!(self.on_device, OnDevice::Done(_))
     }
 
     pub(super) fn region(&self) -> Option<&Region> {
-        if let Adapter::Done(region) = &self.adapter { region.as_ref() } else { None }
+        if let OnDevice::Done(region) = &self.on_device { region.as_ref() } else { None }
     }
 }
 

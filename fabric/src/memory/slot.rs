@@ -3,13 +3,16 @@
 //! It works as a sequence lock. The owner withdraws the generation before the memory or the slot
 //! changes; a reader checks it, copies, and checks again. The two fences keep the copy between
 //! the checks, and the change after the withdrawal.
+//!
+//! A public slot is *published* while its first word is a generation, and *withdrawn* while that is
+//! zero. The other words change only while it is withdrawn. It is published only while its private
+//! half is live; `private_slot` has the states of that.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Access;
 use crate::error::Fault;
 use crate::sys::{AtomicU64, Mapping, fence};
-use crate::transport::DeviceKey;
 
 /// A slot's number. Slots lie in pages that double in size, so the table grows without moving.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,6 +35,20 @@ impl SlotIndex {
     }
 }
 
+/// How a peer's device names registered bytes in a read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DeviceKey {
+    pub key: u64,
+    pub address: u64,
+}
+
+impl DeviceKey {
+    /// Both numbers may come from a peer, so it wraps; the device checks the range.
+    pub fn advanced(self, bytes: u64) -> Self {
+        Self { address: self.address.wrapping_add(bytes), ..self }
+    }
+}
+
 /// Where one span of an exposure lies in its owner.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Segment {
@@ -39,7 +56,7 @@ pub(crate) struct Segment {
     pub len: u64,
     /// The number of the arena that holds it, and its offset there.
     pub arena: Option<(usize, u64)>,
-    /// How a network adapter can read it.
+    /// How a device can read it.
     pub device: Option<DeviceKey>,
     /// The slot that describes the next span.
     pub next: Option<SlotIndex>,

@@ -4,21 +4,21 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::exposure::State;
+use super::private_slot::PrivateSlot;
 use super::{Arena, PublicSlot, SlotIndex};
 use crate::{Error, ErrorKind};
 
 pub(super) struct Table {
     pages: [OnceLock<Page>; SlotIndex::PAGES],
-    vacancies: Mutex<Vacancies>,
+    free_list: Mutex<FreeList>,
 }
 
 struct Page {
     public: Arc<Arena>,
-    private: Box<[Mutex<State>]>,
+    private: Box<[Mutex<PrivateSlot>]>,
 }
 
-struct Vacancies {
+struct FreeList {
     returned: Vec<SlotIndex>,
     never_used: SlotIndex,
     generation: u64,
@@ -27,31 +27,31 @@ struct Vacancies {
 impl Table {
     pub fn new(seed: u64) -> Self {
         // With the top bit clear, counting up never wraps to zero.
-        let vacancies =
-            Vacancies { returned: Vec::new(), never_used: SlotIndex(0), generation: seed >> 1 };
-        Self { pages: Default::default(), vacancies: Mutex::new(vacancies) }
+        let free_list =
+            FreeList { returned: Vec::new(), never_used: SlotIndex(0), generation: seed >> 1 };
+        Self { pages: Default::default(), free_list: Mutex::new(free_list) }
     }
 
-    /// Takes a slot and a fresh generation. `on_growth` hears of a new page before anyone uses it.
+    /// Takes a free slot and a fresh generation. `on_growth` is given a new page before anyone uses it.
     #[inline]
-    pub fn take(
+    pub fn allocate(
         &self,
         on_growth: impl FnOnce(usize, &Arc<Arena>),
     ) -> Result<(SlotIndex, u64), Error> {
-        let mut vacancies = self.vacancies.lock();
-        let slot = match vacancies.returned.pop() {
+        let mut free_list = self.free_list.lock();
+        let slot = match free_list.returned.pop() {
             Some(slot) => slot,
             None => {
-                let slot = vacancies.never_used;
+                let slot = free_list.never_used;
                 if let (page, 0) = slot.locate() {
                     on_growth(page, self.grow(page)?);
                 }
-                vacancies.never_used.0 += 1;
+                free_list.never_used.0 += 1;
                 slot
             }
         };
-        vacancies.generation += 1;
-        Ok((slot, vacancies.generation))
+        free_list.generation += 1;
+        Ok((slot, free_list.generation))
     }
 
     #[cold]
@@ -65,26 +65,26 @@ impl Table {
     }
 
     #[inline]
-    pub fn give_back(&self, slot: SlotIndex) {
-        self.vacancies.lock().returned.push(slot);
+    pub fn free(&self, slot: SlotIndex) {
+        self.free_list.lock().returned.push(slot);
     }
 
     pub fn in_use(&self) -> usize {
-        let vacancies = self.vacancies.lock();
-        vacancies.never_used.0 as usize - vacancies.returned.len()
+        let free_list = self.free_list.lock();
+        free_list.never_used.0 as usize - free_list.returned.len()
     }
 
     /// Both halves of a slot, whose number may have come from a peer.
     #[inline]
-    pub fn get(&self, slot: SlotIndex) -> Option<(PublicSlot<'_>, &Mutex<State>)> {
+    pub fn get(&self, slot: SlotIndex) -> Option<(PublicSlot<'_>, &Mutex<PrivateSlot>)> {
         let (page, position) = slot.locate();
         let page = self.pages.get(page)?.get()?;
         Some((PublicSlot::at(&page.public.mapping, position)?, &page.private[position]))
     }
 
-    /// Both halves of a slot that [`Table::take`] gave out.
+    /// Both halves of a slot that [`Table::allocate`] gave out.
     #[inline]
-    pub fn own(&self, slot: SlotIndex) -> (PublicSlot<'_>, &Mutex<State>) {
+    pub fn allocated(&self, slot: SlotIndex) -> (PublicSlot<'_>, &Mutex<PrivateSlot>) {
         self.get(slot).expect("a slot that was taken lies in a page")
     }
 }

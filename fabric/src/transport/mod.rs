@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use self::info::TransportInfo;
-pub(crate) use self::ofi::{Device, DeviceKey, MIN_READ, Opened, Purpose, Region};
+pub(crate) use self::ofi::{Opened, Purpose};
 use self::{dealer::Dealer, sim::Node, sm::Sm, tcp::Tcp, unconnected::Unconnected};
 use crate::address::Route;
 use crate::error::Fault;

@@ -18,7 +18,7 @@ use caloris_fabric::Access;
 use loom::thread::spawn;
 use ring::Rings;
 use slot::PublicSlot;
-use stand_ins::{Error, error, sys, transport};
+use stand_ins::{Error, error, sys};
 
 fn pair() -> (Rings, Rings) {
     let (writer, file) = Rings::create().unwrap();

@@ -16,14 +16,6 @@ pub mod error {
     }
 }
 
-pub mod transport {
-    #[derive(Clone, Copy, Debug)]
-    pub struct DeviceKey {
-        pub key: u64,
-        pub address: u64,
-    }
-}
-
 pub mod sys {
     use std::cell::RefCell;
     use std::collections::BTreeMap;

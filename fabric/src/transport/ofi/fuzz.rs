@@ -26,7 +26,7 @@ pub fn packets(mut data: &[u8]) {
 fn mutated_packets_cause_no_panic() {
     use packet::{Body, Header};
     let (mut sample, mut bytes, at) =
-        (Vec::new(), Vec::new(), super::DeviceKey { key: 1, address: 2 });
+        (Vec::new(), Vec::new(), crate::memory::DeviceKey { key: 1, address: 2 });
     for (offset, body) in [
         (0, Body::Probe(b"name")),
         (3, Body::Data(b"late")),

@@ -22,20 +22,18 @@ use std::time::Duration;
 
 use slab::Slab;
 
-pub(crate) use self::libfabric::{Device, DeviceKey, Region};
 pub(crate) use self::names::Purpose;
 pub(crate) use self::open::{Opened, providers};
-pub(crate) use self::reads::MIN_READ;
 
 use self::connection::Connection;
-use self::libfabric::{PeerIndex, Port};
+use self::libfabric::{MIN_READ, PeerIndex, Port};
 use self::packet::{Body, ConnectionId};
 use self::peers::Peers;
 use self::reads::Errand;
 use self::traffic::Deferred;
 use super::{Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
-use crate::memory::Locked;
+use crate::memory::{Locked, Region};
 use crate::sys::{ForeignListener, Interest};
 use crate::{Bell, ByLink, Deadlines, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
 

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::libfabric::{Info, Port, Wanted, survey, with_library};
 use super::names::{self, Purpose, SHM_PREFIX};
 use super::{Tag, housemates};
 use crate::address::{Host, OfiRoute, Route};
+use crate::memory::Device;
 use crate::{Address, Error, ErrorKind, PeerId, Settings, TransportInfo, sys};
 
 /// The length of the file that `shm` makes for an endpoint, with its default settings.
@@ -87,8 +89,8 @@ impl Opened {
         })
     }
 
-    pub fn device(&self) -> &std::sync::Arc<super::Device> {
-        self.port.device()
+    pub fn device(&self) -> Arc<dyn Device> {
+        self.port.domain().clone()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use super::DeviceKey;
+use crate::memory::DeviceKey;
 
 /// Random, and chosen by the dialler. Its lowest bit says which end a packet is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,15 +7,13 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::libfabric::{Code, GRACE, PeerIndex, Refusal, Source};
-use super::{DeviceKey, Ofi, Tag};
+use super::libfabric::{Code, GRACE, MIN_READ, PeerIndex, Refusal, Source};
+use super::{Ofi, Tag};
 use crate::error::Fault;
-use crate::memory::{Hold, Locked, PublicSlot, SlotCopy, SlotIndex};
+use crate::memory::{DeviceKey, Hold, Locked, PublicSlot, SlotCopy, SlotIndex};
 use crate::transport::{Cursor, KNOWN, Ready, RemoteRead, Step};
 use crate::{Key, LinkId, Time};
 
-/// Shorter pieces cost less in messages than the round trips of a read.
-pub(crate) const MIN_READ: usize = 32 << 10;
 const MAX_READ: usize = 8 << 20;
 const MAX_HOPS: usize = 16;
 const MAX_SIGHTS: usize = 128;
@@ -135,7 +133,7 @@ impl Ofi {
         }
         let (connection, terms) = (self.connections.get(link).expect(KNOWN), self.port.terms());
         let can_land = !terms.needs_local_registration()
-            || into.region().is_some_and(|region| region.is_writable());
+            || into.region().is_some_and(|region| region.local.is_some());
         let is_worth_it = into.holdable_len().min(terms.max_message) >= MIN_READ;
         // A read that a reset has lost gets one more try.
         if !terms.can_read

@@ -114,7 +114,7 @@ impl Ofi {
                             .pages
                             .entry(share.number)
                             .or_insert_with(|| self.port.publish(&page));
-                        region.as_ref()?.remote(page.address())
+                        region.as_ref()?.key_at(page.address())
                     });
                     let Some(at) = at else {
                         connection.shares_sent = connection.shares_sent.map(|sent| sent + 1);
@@ -292,13 +292,13 @@ impl Ofi {
         }
         if now >= self.next_chores {
             self.peers.forget_expired(now, &mut self.port);
-            self.port.device().close_one_due(now);
+            self.port.domain().close_one_due(now);
             self.next_chores = self.chores_due().min(now + Duration::from_secs(1));
         }
     }
 
     pub(super) fn chores_due(&self) -> Time {
-        self.peers.next_expiry().min(self.port.device().next_closing())
+        self.peers.next_expiry().min(self.port.domain().next_closing())
     }
 
     /// An idle engine probes nobody. So each new peer has two old ones checked, and the dead cannot

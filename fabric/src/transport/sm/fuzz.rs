@@ -10,7 +10,7 @@ use super::ring::{CAPACITY, Rings};
 use crate::memory::{Intent, ShareKind};
 use crate::sys::{Mapping, Protection, sealed_memfd};
 use crate::transport::{Cursor, RemoteRead};
-use crate::{Access, Domain, Key, PeerId, Place, Settings, Span};
+use crate::{Access, Domain, Key, PeerId, Place, Span};
 
 const STEP: usize = 12;
 
@@ -24,8 +24,7 @@ pub fn ring(data: &[u8]) {
     remote.map(ShareKind::TablePage, 0, 0, table_file.as_fd());
     remote.map(ShareKind::Arena, 0, 0, ring_file.as_fd());
 
-    let (domain, mut memory) =
-        (Domain::new(PeerId(0), 0, &Settings::default(), None), [[9; 300]; 3]);
+    let (domain, mut memory) = (Domain::new(PeerId(0), 0, Default::default()), [[9; 300]; 3]);
     let span = Span::new(NonNull::from(&mut memory[1][..]), None, None);
     // SAFETY: the memory is left alone until the exposure is dropped.
     let landing = unsafe { domain.expose_borrowed(span, Access::Landing) }.unwrap();

@@ -12,5 +12,4 @@ pub(super) use self::library::with_library;
 pub(super) use self::negotiate::{Info, Terms, Wanted, survey};
 pub(super) use self::objects::{Code, PeerIndex};
 pub(super) use self::port::{Completion, Port, Refusal, Source};
-pub(super) use self::regions::GRACE;
-pub(crate) use self::regions::{Device, DeviceKey, Region};
+pub(super) use self::regions::{GRACE, MIN_READ};

@@ -30,7 +30,7 @@ pub struct Objects {
     pub wait_fd: Option<RawFd>,
 }
 
-// SAFETY: libfabric's objects belong to no thread. `Device` serialises the calls on them.
+// SAFETY: libfabric's objects belong to no thread. `ProviderDomain` serialises the calls on them.
 unsafe impl Send for Objects {}
 // SAFETY: as above.
 unsafe impl Sync for Objects {}

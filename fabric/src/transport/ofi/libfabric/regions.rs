@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
-use std::fmt;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -14,8 +13,11 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use super::abi::*;
 use super::negotiate::Terms;
 use super::objects::{Code, Objects, bind, check, close, enable};
+use crate::memory::{Device, DeviceKey, Region, RegionId};
 use crate::{Arena, Time};
 
+/// Shorter pieces cost less in messages than the round trips of a read.
+pub const MIN_READ: usize = 32 << 10;
 /// A read on a closed key breaks the connection for every other transfer too. So a key stays open
 /// for this long after its last use, and readers trust what a slot said for less than that.
 pub const GRACE: Duration = Duration::from_secs(10);
@@ -24,7 +26,7 @@ const MAX_RETIRED: usize = 1024;
 const MAX_RETIRED_BYTES: usize = 256 << 20;
 
 /// An open provider, shared by the endpoint and its domain.
-pub(crate) struct Device {
+pub struct ProviderDomain {
     pub(in super::super) terms: Terms,
     /// `None` once closed. Calls take it exclusively, unless the provider is thread-safe.
     objects: RwLock<Option<Objects>>,
@@ -55,24 +57,6 @@ pub(super) enum Turn<'a> {
     Exclusive(RwLockWriteGuard<'a, Option<Objects>>),
 }
 
-/// How a peer names registered bytes in a read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DeviceKey {
-    pub key: u64,
-    pub address: u64,
-}
-
-/// Registered memory. Dropping it retires the key.
-pub(crate) struct Region {
-    device: Arc<Device>,
-    serial: u64,
-    start: usize,
-    /// Of its first byte, if peers may read it.
-    remote: Option<DeviceKey>,
-    /// An opaque word for operations that write to it or send from it, if they may.
-    local: Option<usize>,
-}
-
 impl Turn<'_> {
     pub fn objects(&self) -> Option<&Objects> {
         match self {
@@ -82,7 +66,7 @@ impl Turn<'_> {
     }
 }
 
-impl Device {
+impl ProviderDomain {
     pub(super) fn new(objects: Objects, terms: Terms) -> Self {
         Self {
             terms,
@@ -98,42 +82,6 @@ impl Device {
             Turn::Shared(self.objects.read())
         } else {
             Turn::Exclusive(self.objects.write())
-        }
-    }
-
-    /// Whether an adapter reads the pages themselves, so that freeing them under it does no harm.
-    pub fn pins_pages(&self) -> bool {
-        self.terms.quirks.pins_pages
-    }
-
-    /// How often `fi_mr_reg` has succeeded.
-    pub fn registrations(&self) -> u64 {
-        self.registrations.load(Relaxed)
-    }
-
-    /// Registers a user's memory as far as that is safe and useful. Blocks. Without a region, its
-    /// bytes travel in messages. It fails only at the system's limit.
-    pub fn register(
-        self: &Arc<Self>,
-        bytes: NonNull<[u8]>,
-        arena: Option<&Arc<Arena>>,
-    ) -> Result<Option<Region>, std::io::Error> {
-        let remote = if self.pins_pages() || arena.is_some() { FI_REMOTE_READ } else { 0 };
-        let local = if self.terms.needs_local_registration() { FI_READ } else { 0 };
-        let mut result = Err(Code(0));
-        // Memory that is mapped read-only cannot be registered for writing.
-        for access in [remote | local, remote]
-            .into_iter()
-            .filter(|access| *access != 0 && self.terms.can_read)
-        {
-            result = result.or_else(|_| self.open_region(bytes, access, arena));
-            while matches!(result, Err(Code(libc::ENOMEM))) && self.close_oldest(|_| true) {
-                result = self.open_region(bytes, access, arena);
-            }
-        }
-        match result {
-            Err(Code(libc::ENOMEM)) => Err(std::io::Error::from_raw_os_error(libc::ENOMEM)),
-            result => Ok(result.ok()),
         }
     }
 
@@ -182,7 +130,13 @@ impl Device {
         let address = if mode & FI_MR_VIRT_ADDR != 0 { start.addr() as u64 } else { 0 };
         let remote = (access & FI_REMOTE_READ != 0).then_some(DeviceKey { key, address });
         let local = (access & FI_READ != 0).then_some(descriptor);
-        Ok(Region { device: Arc::clone(self), serial, start: start.addr(), remote, local })
+        Ok(Region {
+            device: self.clone(),
+            id: RegionId(serial),
+            start: start.addr(),
+            remote,
+            local,
+        })
     }
 
     /// Closes the key that was retired first, if `is_due` says so of that time.
@@ -225,43 +179,60 @@ impl Device {
     }
 }
 
-impl Region {
-    /// How peers name the byte at `address`, which lies in the region.
-    pub fn remote(&self, address: usize) -> Option<DeviceKey> {
-        self.remote.map(|first| DeviceKey {
-            address: first.address + (address - self.start) as u64,
-            ..first
-        })
+impl Device for ProviderDomain {
+    fn min_len(&self) -> usize {
+        MIN_READ
     }
 
-    pub(super) fn descriptor(&self) -> Option<*mut c_void> {
-        self.local.map(std::ptr::with_exposed_provenance_mut)
+    fn pins_pages(&self) -> bool {
+        self.terms.quirks.pins_pages
     }
 
-    /// Whether a read may land in it.
-    pub fn is_writable(&self) -> bool {
-        self.local.is_some()
+    fn register(
+        self: Arc<Self>,
+        bytes: NonNull<[u8]>,
+        arena: Option<&Arc<Arena>>,
+    ) -> std::io::Result<Option<Region>> {
+        // Freeing memory under an adapter does no harm. Under a provider in software it does.
+        let remote = if self.pins_pages() || arena.is_some() { FI_REMOTE_READ } else { 0 };
+        let local = if self.terms.needs_local_registration() { FI_READ } else { 0 };
+        let mut result = Err(Code(0));
+        // Memory that is mapped read-only cannot be registered for writing.
+        for access in [remote | local, remote]
+            .into_iter()
+            .filter(|access| *access != 0 && self.terms.can_read)
+        {
+            result = result.or_else(|_| self.open_region(bytes, access, arena));
+            while matches!(result, Err(Code(libc::ENOMEM))) && self.close_oldest(|_| true) {
+                result = self.open_region(bytes, access, arena);
+            }
+        }
+        match result {
+            Err(Code(libc::ENOMEM)) => Err(std::io::Error::from_raw_os_error(libc::ENOMEM)),
+            result => Ok(result.ok()),
+        }
     }
-}
 
-impl Drop for Region {
-    fn drop(&mut self) {
-        let mut books = self.device.books.lock();
-        let Some(opened) = books.open.get(&self.serial) else { return };
+    fn deregister(&self, RegionId(serial): RegionId) {
+        let mut books = self.books.lock();
+        let Some(opened) = books.open.get(&serial) else { return };
         books.retired_bytes += opened.len;
-        books.retired.push_back((Time::now() + GRACE, self.serial));
+        books.retired.push_back((Time::now() + GRACE, serial));
         drop(books);
         // The newest stays, however large it is.
         let is_over = |books: &Books| {
             books.retired.len() > MAX_RETIRED
                 || books.retired.len() > 1 && books.retired_bytes > MAX_RETIRED_BYTES
         };
-        while self.device.close_oldest(is_over) {}
+        while self.close_oldest(is_over) {}
+    }
+
+    fn registrations(&self) -> u64 {
+        self.registrations.load(Relaxed)
     }
 }
 
-impl fmt::Debug for Region {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Region").field("serial", &self.serial).finish_non_exhaustive()
-    }
+/// What the provider wants with an operation on memory in `region`.
+pub fn descriptor(region: Option<&Region>) -> *mut c_void {
+    region.and_then(|region| region.local).map_or(null_mut(), std::ptr::with_exposed_provenance_mut)
 }

@@ -19,8 +19,8 @@ pub use self::post::{Refusal, Source};
 use super::abi::*;
 use super::negotiate::{Info, Terms};
 use super::objects::{Code, Objects, PeerIndex, check};
-use super::regions::{Device, Region};
-use crate::memory::Hold;
+use super::regions::{ProviderDomain, descriptor};
+use crate::memory::{Hold, Region};
 use crate::sys::Mapping;
 use crate::{Arena, Error, ErrorKind};
 
@@ -32,7 +32,7 @@ const MAX_NAME: usize = 256;
 
 /// One libfabric endpoint. `T` tells its user's operations apart.
 pub struct Port<T> {
-    device: Arc<Device>,
+    domain: Arc<ProviderDomain>,
     wait_fd: Option<i32>,
     operations: Slab<Operation<T>>,
     /// By the operations' keys. The provider owns one while its operation is posted.
@@ -70,10 +70,10 @@ enum Operation<T> {
 impl<T> Port<T> {
     pub fn open(info: Info, terms: Terms) -> Result<Self, Error> {
         let objects = Objects::open(info, terms.quirks)?;
-        let (wait_fd, device) = (objects.wait_fd, Arc::new(Device::new(objects, terms)));
+        let (wait_fd, domain) = (objects.wait_fd, Arc::new(ProviderDomain::new(objects, terms)));
         let (operations, contexts, shelves, free) = Default::default();
         let mut port = Self {
-            device,
+            domain,
             wait_fd,
             operations,
             contexts,
@@ -97,10 +97,10 @@ impl<T> Port<T> {
         use std::mem::take;
         let (operations, contexts) = (take(&mut self.operations), take(&mut self.contexts));
         let (shelves, free) = (take(&mut self.shelves), take(&mut self.free));
-        let (device, is_handed_over) =
-            (Arc::clone(&self.device), std::mem::replace(&mut self.is_handed_over, true));
+        let (domain, is_handed_over) =
+            (Arc::clone(&self.domain), std::mem::replace(&mut self.is_handed_over, true));
         Self {
-            device,
+            domain,
             wait_fd: None,
             operations,
             contexts,
@@ -112,12 +112,12 @@ impl<T> Port<T> {
         }
     }
 
-    pub fn device(&self) -> &Arc<Device> {
-        &self.device
+    pub fn domain(&self) -> &Arc<ProviderDomain> {
+        &self.domain
     }
 
     pub fn terms(&self) -> &Terms {
-        &self.device.terms
+        &self.domain.terms
     }
 
     pub fn max_packet(&self) -> usize {
@@ -132,7 +132,7 @@ impl<T> Port<T> {
 
     #[inline]
     fn call<R>(&self, call: impl FnOnce(&Objects) -> R) -> R {
-        call(self.device.turn().objects().expect("the device is open while its port lives"))
+        call(self.domain.turn().objects().expect("the domain is open while its port lives"))
     }
 
     pub fn describe(&self, code: Code) -> String {
@@ -170,7 +170,7 @@ impl<T> Port<T> {
     pub fn publish(&mut self, page: &Arc<Arena>) -> Option<Region> {
         self.terms()
             .can_read
-            .then(|| self.device.open_region(page.bytes(), FI_REMOTE_READ, Some(page)).ok())?
+            .then(|| self.domain.open_region(page.bytes(), FI_REMOTE_READ, Some(page)).ok())?
     }
 
     fn buffer(&mut self) -> Result<Buffer, Code> {
@@ -180,9 +180,9 @@ impl<T> Port<T> {
             // Copy-on-write would part this process from the pages that an adapter has.
             let _ = shelf.advise(rustix::mm::Advice::LinuxDontFork);
             let bytes = NonNull::slice_from_raw_parts(shelf.start(), shelf.len());
-            let register = || self.device.open_region(bytes, FI_SEND | FI_RECV | FI_READ, None);
+            let register = || self.domain.open_region(bytes, FI_SEND | FI_RECV | FI_READ, None);
             let region = self.terms().needs_local_registration().then(register).transpose()?;
-            let descriptor = region.as_ref().and_then(Region::descriptor).unwrap_or(null_mut());
+            let descriptor = descriptor(region.as_ref());
             let starts = (0..BUFFERS_PER_SHELF)
                 .map(|index| shelf.start().as_ptr().wrapping_add(index * STRIDE));
             self.free.extend(starts.map(|start| Buffer { start, descriptor }));
@@ -195,7 +195,7 @@ impl<T> Port<T> {
 impl<T> Drop for Port<T> {
     fn drop(&mut self) {
         if !self.is_handed_over {
-            self.device.close();
+            self.domain.close();
         }
         for (_, operation) in &mut self.operations {
             if let Operation::Read(_, hold) = operation {

@@ -2,13 +2,12 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
-use std::ptr::null_mut;
 
 use super::super::abi::*;
 use super::super::objects::{Code, Objects, PeerIndex};
-use super::super::regions::{DeviceKey, Region};
+use super::super::regions::descriptor;
 use super::{Buffer, Context, Operation, Port, STRIDE};
-use crate::memory::Hold;
+use crate::memory::{DeviceKey, Hold};
 
 const RECEIVES: usize = 64;
 
@@ -137,7 +136,7 @@ impl<T> Port<T> {
     /// Reads a peer's bytes into held memory, which comes back with the completion or the refusal.
     pub fn read(&mut self, from: Source, into: Hold, tag: T) -> Result<(), (Refusal, Hold)> {
         let (bytes, context) = (into.bytes(), self.next_context());
-        let descriptor = into.region().and_then(Region::descriptor).unwrap_or(null_mut());
+        let descriptor = descriptor(into.region());
         // SAFETY: the hold keeps the bytes valid and untouched, and stays with the operation.
         let status = self.call(|all| unsafe {
             ((*(*all.ep).rma).read)(
