@@ -3,18 +3,23 @@
 use super::connection::Connection;
 use super::libfabric::PeerIndex;
 use super::packet::{self, ConnectionId};
+use super::slot_cache::SlotCache;
 use crate::Time;
 
 /// Each packet has a byte in front that gives its length. Nothing panics, and no bytes are made up.
 pub fn packets(mut data: &[u8]) {
     let (mut connection, mut unread) =
         (Connection::new(ConnectionId(0), PeerIndex(0), Time::ZERO), 0);
+    let mut cache = SlotCache::default();
     while let Some(bytes) =
         data.split_off_first().and_then(|len| data.split_off(..usize::from(*len)))
     {
         let Some((header, body)) = packet::decode(bytes) else { continue };
-        connection.hear(header, body);
-        connection.note_sent(connection.room().min(bytes.len() << 12));
+        connection.on_packet(header, body);
+        if let packet::Body::Page(number, at) = body {
+            cache.set_page(number.into(), at);
+        }
+        connection.on_posted(connection.room().min(bytes.len() << 12));
         unread += bytes.len() - packet::HEADER;
         let read = connection.read(&mut [0; 16]).unwrap_or(0);
         assert!(read <= unread);

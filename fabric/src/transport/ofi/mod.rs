@@ -2,168 +2,188 @@
 //!
 //! A provider gives reliable datagrams and remote reads, but no connections and no word of a dead
 //! peer. This back end makes streams out of the datagrams, and probes peers that fall silent.
+//!
+//! [`Ofi`] only routes: each call of the endpoint, packet, completion and timer goes to the part
+//! that owns its state.
 
+mod address_vector;
+mod completions;
 mod connection;
+mod connections;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod housemates;
+mod io;
 mod libfabric;
+mod listener;
+mod liveness;
 mod names;
 mod open;
 mod packet;
-mod peers;
 mod reads;
-mod traffic;
+mod sender;
+mod shm;
+mod slot_cache;
+mod stream;
+mod waiter;
 
-use std::collections::{BTreeMap, VecDeque};
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use slab::Slab;
-
 pub(crate) use self::names::Purpose;
 pub(crate) use self::open::{Opened, providers};
 
+use self::completions::{Completions, Deferred};
 use self::connection::Connection;
-use self::libfabric::{MIN_READ, PeerIndex, Port};
-use self::packet::{Body, ConnectionId};
-use self::peers::Peers;
-use self::reads::Errand;
-use self::traffic::Deferred;
-use super::{Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
+use self::connections::Connections;
+use self::io::Io;
+use self::libfabric::MIN_READ;
+use self::listener::Listener;
+use self::liveness::Liveness;
+use self::packet::{Body, ConnectionId, Header};
+use self::reads::Reads;
+use self::sender::Sender;
+use super::{Habits, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
-use crate::memory::{Locked, Region};
-use crate::sys::{ForeignListener, Interest};
-use crate::{Bell, ByLink, Deadlines, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
+use crate::memory::Locked;
+use crate::{Bell, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
 
 /// After this much silence the peer may have restarted, and is probed before it is called.
 const SUSPECT_AFTER: Duration = Duration::from_millis(50);
-/// The pauses between polls of a provider that has nothing to sleep on.
-const NAP: std::ops::Range<Duration> = Duration::from_micros(20)..Duration::from_millis(5);
 /// An injected packet has no completion, so it is given this long to leave.
 const TIME_TO_LEAVE: Duration = Duration::from_millis(2);
+/// Peers that never stop sending hold up a close for this long.
+const MAX_DRAIN: Duration = Duration::from_secs(1);
 
 pub(super) struct Ofi {
     /// First, so that the provider is closed before anything that it may refer to is dropped.
-    port: Port<Tag>,
-    /// The `tcp` provider listens even on a side that only dials.
-    _provider_socket: Option<ForeignListener>,
-    domain: Domain,
-    bell: Bell,
-    silence_timeout: Duration,
-    name: Vec<u8>,
-    is_listening: bool,
-    peers: Peers,
-    connections: ByLink<Connection>,
-    by_id: foldhash::HashMap<ConnectionId, LinkId>,
-    /// Those who have asked to connect, and their names.
-    callers: VecDeque<(ConnectionId, Vec<u8>)>,
-    /// How many of the connections are those of strangers.
-    strangers: usize,
-    sweeping: VecDeque<LinkId>,
-    /// The registered pages of the table of slots.
-    pages: BTreeMap<usize, Option<Region>>,
-    errands: Slab<Errand>,
-    last_packets: usize,
-    retries: Deadlines,
-    watches: Deadlines,
-    next_chores: Time,
-    nap: Duration,
-    /// How often it has been about to sleep since anything completed.
-    futile_waits: u32,
-    is_starved: bool,
-    sleepers: usize,
-    packet: Vec<u8>,
-    deferred: Vec<Deferred>,
-    ready: Vec<Ready>,
-}
-
-#[derive(Clone, Copy)]
-enum Tag {
-    Packet(Option<LinkId>, PeerIndex),
-    Errand(usize),
+    io: Io,
+    completions: Completions,
+    connections: Connections,
+    listener: Listener,
+    liveness: Liveness,
+    sender: Sender,
+    reads: Reads,
 }
 
 impl Ofi {
     pub fn new(
-        Opened { port, .. }: Opened,
+        provider: Opened,
         settings: &Settings,
         domain: &Domain,
         bell: &Bell,
     ) -> Result<Self, Error> {
-        let name = port.name().map_err(|code| {
-            Error::new(ErrorKind::Io, format_args!("fi_getname: {}", port.describe(code)))
-        })?;
-        if port.terms().quirks.is_shm {
-            housemates::move_in(&name);
-        }
-        if let Some(wait_fd) = port.wait_fd() {
-            let watched = bell.watch(wait_fd, Ready::Listener(Kind::Ofi).into());
-            watched
-                .map_err(|cause| Error::os(ErrorKind::Io, "cannot watch the provider", cause))?;
-        }
-        let provider_socket = match port.terms().quirks.leaks_listener {
-            // SAFETY: the socket with this name is the provider's, and lives as long as the port.
-            true => unsafe { ForeignListener::find(&name) },
-            false => None,
-        };
         Ok(Self {
-            port,
-            _provider_socket: provider_socket,
-            domain: domain.clone(),
-            bell: bell.clone(),
-            silence_timeout: settings.silence_timeout,
-            name,
-            is_listening: false,
-            peers: Peers::default(),
-            connections: ByLink::default(),
-            by_id: Default::default(),
-            callers: VecDeque::new(),
-            strangers: 0,
-            sweeping: VecDeque::new(),
-            pages: BTreeMap::new(),
-            errands: Slab::new(),
-            last_packets: 0,
-            retries: Deadlines::default(),
-            watches: Deadlines::default(),
-            next_chores: Time::ZERO,
-            nap: Duration::ZERO,
-            futile_waits: 0,
-            is_starved: false,
-            sleepers: 0,
-            packet: Vec::new(),
-            deferred: Vec::new(),
-            ready: Vec::new(),
+            io: Io::new(provider.port, bell)?,
+            completions: Completions::default(),
+            connections: Connections::default(),
+            listener: Listener::default(),
+            liveness: Liveness::new(settings.silence_timeout),
+            sender: Sender::new(domain),
+            reads: Reads::default(),
         })
     }
 
     fn add(&mut self, link: LinkId, id: ConnectionId, name: &[u8]) -> Option<&mut Connection> {
-        let (peer, now) = (self.peers.enter(name, &mut self.port)?, Time::now());
-        self.sweep(now);
-        self.sweeping.push_back(link);
-        self.by_id.insert(id, link);
+        let (peer, now) = (self.io.acquire_peer(name)?, Time::now());
+        // An idle engine probes nobody. So each new peer has two old ones checked, and the dead
+        // cannot pile up.
+        for _ in 0..2 {
+            if let Some(silent) = self.liveness.sweep(&mut self.connections, now) {
+                self.probe(silent, now);
+            }
+        }
+        self.liveness.insert(link);
+        self.reads.insert(link);
         let connection = self.connections.insert(link, Connection::new(id, peer, now));
-        connection.life = names::Life::of(name);
-        connection.only_injects = self.port.terms().major_version >= 2 && housemates::is_here(name);
+        connection.shm_file = shm::PeerFile::of(name);
+        connection.only_injects = self.io.port.attrs().major_version >= 2 && shm::is_local(name);
         Some(connection)
     }
 
-    /// A provider that is out of descriptors cannot accept, and its own stays readable. Meanwhile
-    /// it is polled between naps.
-    fn review_starvation(&mut self) {
-        self.futile_waits = self.futile_waits.saturating_add(1);
-        let is_starved =
-            (self.is_starved || self.futile_waits > 16) && self.bell.check_descriptors().is_err();
-        if let Some(wait_fd) = self.port.wait_fd().filter(|_| is_starved != self.is_starved) {
-            let interest = if is_starved { Interest::Nothing } else { Interest::Read };
-            let _ = self.bell.rewatch(wait_fd, Ready::Listener(Kind::Ofi).into(), interest);
-        }
-        self.is_starved = is_starved;
+    fn flush_control(&mut self, link: LinkId) {
+        self.sender.flush_control(link, &mut self.connections, &mut self.io);
     }
 
-    fn connection(&mut self, link: LinkId) -> &mut Connection {
-        self.connections.get_mut(link).expect(KNOWN)
+    /// Drives the provider once, and returns whether anything completed.
+    #[inline]
+    fn drain(&mut self, now: Time) -> bool {
+        let Self { io, completions, connections, liveness, reads, .. } = self;
+        let has_completed = completions.poll(&mut io.port, |header, body| {
+            let Some((link, connection)) = connections.find(header.to) else {
+                return !matches!(body, Body::Connect(_) | Body::Probe(_));
+            };
+            let is_confirmed =
+                connection.on_packet(header, body) && liveness.on_heard(link, connection, now);
+            if connection.is_ack_due {
+                connections.retry_at(link, now);
+            }
+            if let Body::Page(number, at) = body {
+                reads.on_page(link, number, at);
+            }
+            connections.ready.extend(is_confirmed.then_some(Ready::Confirmed(link)));
+            connections.report(link);
+            true
+        });
+        while let Some(deferred) = self.completions.pop_deferred() {
+            self.on_deferred(deferred);
+        }
+        has_completed
+    }
+
+    fn on_deferred(&mut self, deferred: Deferred) {
+        let Self { io, connections, sender, reads, .. } = self;
+        match deferred {
+            Deferred::Packet(bytes) => {
+                let (header, body) = packet::decode(&bytes).expect("it has been decoded before");
+                self.on_unknown_connection(header, body);
+            }
+            Deferred::Sent(link, to, result) => sender.on_sent(link, to, result, connections, io),
+            Deferred::SlotRead(op, result) => reads.on_slot_read(op, result, connections, io),
+            Deferred::DataRead(op, result, hold) => {
+                reads.on_data_read(op, result, hold, connections, io)
+            }
+        }
+    }
+
+    fn on_unknown_connection(&mut self, header: Header, body: Body<'_>) {
+        let (Body::Connect(name) | Body::Probe(name)) = body else { return };
+        if self.listener.is_queued(header.to) || !self.io.is_plausible(name) {
+            return;
+        }
+        if matches!(body, Body::Probe(_)) || !self.listener.is_listening {
+            let answer = Header { to: header.to.other_end(), offset: 0, consumed: 0 };
+            self.sender.post_to(name, answer, Body::Unknown, &mut self.io);
+        } else if self.listener.push(header.to, name) {
+            self.connections.ready.push(Ready::Listener(Kind::Ofi));
+        }
+    }
+
+    #[inline]
+    fn run_timers(&mut self, now: Time) {
+        while let Some(link) = self.connections.pop_retry(now) {
+            self.flush_control(link);
+            self.connections.report(link);
+            self.reads.retry(link, &mut self.connections, &mut self.io);
+        }
+        while let Some(link) = self.liveness.run_timers(&mut self.connections, now) {
+            self.flush_control(link);
+        }
+        self.io.clean_up(now);
+    }
+
+    /// Takes what has arrived, and what peers send before they get their `Close`.
+    fn drain_until_quiet(&mut self) {
+        let started = Time::now();
+        let mut last_busy = started;
+        while last_busy < started + MAX_DRAIN {
+            let now = Time::now();
+            if self.drain(now) {
+                last_busy = Time::now();
+            } else if now >= last_busy + TIME_TO_LEAVE {
+                return;
+            }
+        }
     }
 }
 
@@ -171,15 +191,15 @@ impl Transport for Ofi {
     fn habits(&self) -> Habits {
         Habits {
             polling: Polling::Needless,
-            batch_bytes: self.port.max_packet(),
+            batch_bytes: self.io.port.max_packet(),
             carried_push: 2 * MIN_READ as u64,
             trusted_for: Duration::from_micros(100),
         }
     }
 
     fn listen(&mut self, _: &Route) -> Result<Route, Error> {
-        self.is_listening = true;
-        Ok(Route::Ofi(names::route_of(&self.name, self.port.terms())))
+        self.listener.is_listening = true;
+        Ok(Route::Ofi(names::route_of(&self.io.name, self.io.port.attrs())))
     }
 
     fn listener(&self) -> Option<BorrowedFd<'_>> {
@@ -188,12 +208,12 @@ impl Transport for Ofi {
 
     fn dial(&mut self, link: LinkId, route: &Route) -> Result<Origin, Error> {
         let Route::Ofi(to) = route else { unreachable!("routes are sorted by kind") };
-        let name = names::name_of(to, self.port.terms())?;
+        let name = names::name_of(to, self.io.port.attrs())?;
         let id =
             sys::random().map_err(|cause| Error::os(ErrorKind::Io, "cannot connect", cause))?;
-        let is_plausible = names::is_plausible(&name, &self.name, self.port.terms());
-        if is_plausible && self.port.terms().quirks.is_shm {
-            self.peers.refresh(&name, &mut self.port);
+        let is_plausible = self.io.is_plausible(&name);
+        if is_plausible && self.io.port.attrs().quirks.is_shm {
+            self.io.peers.remove_if_unused(&name, &mut self.io.port);
         }
         if !is_plausible || self.add(link, ConnectionId(id), &name).is_none() {
             return Err(Error::new(
@@ -201,167 +221,126 @@ impl Transport for Ofi {
                 "cannot connect: the provider refuses the address",
             ));
         }
-        self.start_probing(link, Time::now());
+        self.probe(link, Time::now());
         Ok(Origin { label: route.to_string(), credentials: None })
     }
 
     fn accept(&mut self, link: LinkId) -> Result<Option<Origin>, Error> {
-        while let Some((id, name)) = self.callers.pop_front() {
+        while let Some((id, name)) = self.listener.pop() {
             let Some(connection) = self.add(link, id, &name) else { continue };
-            (connection.is_established, connection.is_stranger) = (true, true);
-            self.strangers += 1;
-            return Ok(Some(Origin {
-                label: names::route_of(&name, self.port.terms()).to_string(),
-                credentials: None,
-            }));
+            (connection.is_established, connection.awaits_admission) = (true, true);
+            self.listener.on_accepted();
+            let label = names::route_of(&name, self.io.port.attrs()).to_string();
+            return Ok(Some(Origin { label, credentials: None }));
         }
         Ok(None)
     }
 
     fn admit(&mut self, link: LinkId) {
-        self.strangers -= usize::from(std::mem::take(&mut self.connection(link).is_stranger));
-        self.connection(link).shares_sent = Some(0);
-        self.pay_debts(link);
+        let connection = self.connections.open(link);
+        if std::mem::take(&mut connection.awaits_admission) {
+            self.listener.on_settled();
+        }
+        connection.shares_sent = Some(0);
+        self.flush_control(link);
     }
 
     fn close(&mut self, link: LinkId) {
-        let connection = self.connections.remove(link).expect(KNOWN);
-        self.by_id.remove(&connection.id);
-        self.strangers -= usize::from(connection.is_stranger);
-        self.retries.set(link.index(), Time::NEVER);
-        self.watches.set(link.index(), Time::NEVER);
-        if connection.is_established && connection.ended.is_none() {
-            self.post_last_packet(connection.peer, connection.header(), Body::Close);
+        let connection = self.connections.remove(link);
+        if connection.awaits_admission {
+            self.listener.on_settled();
         }
-        self.peers.release(connection.peer);
-        connection.unposted.into_iter().for_each(|errand| self.post_errand(errand));
+        self.liveness.remove(link);
+        if connection.is_established && connection.ended.is_none() {
+            let (to, header) = (connection.peer, connection.header());
+            self.sender.post_unlinked(to, header, Body::Close, &mut self.io);
+        }
+        self.io.peers.release(connection.peer);
+        self.reads.remove(link, &mut self.connections, &mut self.io);
     }
 
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
-        let connection = self.connection(link);
+        let connection = self.connections.open(link);
         let len = connection.read(into)?;
-        if connection.owes_ack {
-            self.pay_debts(link);
+        if connection.is_ack_due {
+            self.flush_control(link);
         }
         Ok(len)
     }
 
     fn write(&mut self, link: LinkId, parts: &[IoSlice<'_>]) -> Result<usize, Error> {
-        let (mut rest, mut part) = (parts.iter(), &[][..]);
-        let (mut written, total) = (0, parts.iter().map(|part| part.len()).sum::<usize>());
-        while written < total && self.pay_debts(link) {
-            let connection = self.connections.get_mut(link).expect(KNOWN);
-            let longest = self.port.max_packet().min(if connection.only_injects {
-                self.port.terms().inject_size
-            } else {
-                usize::MAX
-            });
-            let len = (total - written).min(connection.room()).min(longest - packet::HEADER);
-            packet::encode(connection.header(), Body::Data(&[]), &mut self.packet);
-            while let missing @ 1.. = packet::HEADER + len - self.packet.len() {
-                while part.is_empty() {
-                    part = rest.next().expect("the parts add up to `total`");
-                }
-                self.packet.extend(part.split_off(..missing.min(part.len())).unwrap_or_default());
-            }
-            if len == 0 || !self.post_packet(link) {
-                break;
-            }
-            self.connection(link).note_sent(len);
-            written += len;
-        }
+        let written = self.sender.write(link, parts, &mut self.connections, &mut self.io);
         if written > 0 {
-            let (now, quiet_after) = (Time::now(), self.quiet_after());
-            let connection = self.connection(link);
-            connection.last_sent = now;
-            if !connection.is_probing() && now >= connection.last_heard + quiet_after {
-                self.watches.set_if_earlier(link.index(), now + quiet_after);
-            }
+            self.liveness.on_written(link, self.connections.open(link), Time::now());
         }
         Ok(written)
     }
 
     fn read_remote(&mut self, link: LinkId, read: &mut RemoteRead, into: &mut Locked<'_>) -> Step {
-        self.read_directly(link, read, into)
+        self.reads.step(link, read, into, &mut self.connections, &mut self.io)
     }
 
     fn is_broken(&mut self, link: LinkId) -> bool {
-        // A farewell may be waiting in the provider.
+        // A `Close` may be waiting in the provider.
         if (0..8).take_while(|_| self.drain(Time::now())).count() > 0 {
-            self.note_posted();
+            self.io.waiter.wake();
         }
-        self.connection(link).ended.is_some()
+        self.connections.open(link).ended.is_some()
     }
 
     fn is_confirmed(&mut self, link: LinkId, now: Time) -> bool {
-        let is_confirmed = now < self.connection(link).last_heard + SUSPECT_AFTER;
+        let is_confirmed = now < self.connections.open(link).last_heard + SUSPECT_AFTER;
         if !is_confirmed {
-            self.start_probing(link, now);
+            self.probe(link, now);
         }
         is_confirmed
     }
 
     fn probe(&mut self, link: LinkId, now: Time) {
-        self.start_probing(link, now);
+        if self.connections.get(link).is_some_and(|connection| !connection.is_probing()) {
+            self.liveness.probe(link, &mut self.connections, now);
+            self.flush_control(link);
+        }
     }
 
     fn is_delivered(&mut self, link: LinkId) -> bool {
-        let connection = self.connection(link);
+        let connection = self.connections.open(link);
         connection.sends_in_flight == 0 && Time::now() >= connection.last_sent + TIME_TO_LEAVE
     }
 
     fn arm(&mut self, link: LinkId, _writing: bool) -> bool {
-        !self.connection(link).has_news()
+        !self.connections.open(link).is_readable()
     }
 
     fn poll(&mut self, now: Time, ready: &mut Vec<Ready>) {
         if self.drain(now) {
-            (self.nap, self.futile_waits) = (Duration::ZERO, 0);
+            self.io.waiter.on_completion();
         }
         self.run_timers(now);
-        ready.append(&mut self.ready);
+        ready.append(&mut self.connections.ready);
     }
 
     fn prepare_wait(&mut self, now: Time) -> Wait {
-        self.sleepers += 1;
-        self.review_starvation();
-        if !self.ready.is_empty()
-            || !self.callers.is_empty()
-            || !self.is_starved && !self.port.may_sleep()
-        {
-            self.ready.extend((!self.callers.is_empty()).then_some(Ready::Listener(Kind::Ofi)));
-            return Wait::Busy;
-        }
-        self.next_chores = self.chores_due();
-        self.nap = (self.nap + self.nap / 8).clamp(NAP.start, NAP.end);
-        let nap_until =
-            if self.port.can_wake() && !self.is_starved { Time::NEVER } else { now + self.nap };
-        let until = nap_until
-            .min(self.retries.earliest())
-            .min(self.watches.earliest())
-            .min(self.next_chores);
-        self.next_chores = self.next_chores.min(now + Duration::from_secs(1));
-        Wait::Until(until)
+        let ready = &mut self.connections.ready;
+        ready.extend(self.listener.has_backlog().then_some(Ready::Listener(Kind::Ofi)));
+        let wait = self.io.prepare_wait(!ready.is_empty(), now);
+        wait.min(Wait::Until(self.connections.next_retry().min(self.liveness.next_timer())))
     }
 
     fn finish_wait(&mut self) {
-        self.sleepers = self.sleepers.saturating_sub(1);
+        self.io.waiter.finish_wait();
     }
 }
 
 impl Drop for Ofi {
     fn drop(&mut self) {
-        // Farewells spare the peers a wait, but nothing waits long for them.
+        // A `Close` spares its peer a wait, but nothing waits long for it to leave.
         let until = Time::now() + TIME_TO_LEAVE;
-        while self.last_packets > 0 && Time::now() < until {
+        while self.sender.has_unlinked_in_flight() && Time::now() < until {
             self.drain(until);
         }
-        if self.port.terms().quirks.chokes_on_leftovers {
+        if self.io.port.attrs().quirks.crashes_on_unread_packets {
             self.drain_until_quiet();
-        }
-        self.port.wait_fd().into_iter().for_each(|wait_fd| self.bell.unwatch(wait_fd));
-        if self.port.terms().quirks.is_shm {
-            housemates::move_out(&self.name, Box::new(self.port.hand_over()));
         }
     }
 }

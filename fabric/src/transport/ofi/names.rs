@@ -1,14 +1,11 @@
 //! Between caloris's addresses and a provider's own names for endpoints.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::unix::fs::MetadataExt;
 
-use super::libfabric::{Terms, Wanted};
+use super::libfabric::{Attributes, Wanted};
+use super::shm;
 use crate::address::{Host, OfiRoute, outward_address};
 use crate::{Error, ErrorKind};
-
-/// With this prefix, `shm` takes a name as it is.
-pub(super) const SHM_PREFIX: &str = "fi_ns://";
 
 /// Whether an endpoint is opened to be found at its address, or to reach the peer there.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,10 +74,10 @@ fn from_sockaddr(name: &[u8]) -> Option<SocketAddr> {
 }
 
 /// The address of the endpoint that has this name.
-pub(super) fn route_of(name: &[u8], terms: &Terms) -> OfiRoute {
+pub(super) fn route_of(name: &[u8], attrs: &Attributes) -> OfiRoute {
     let (host, port) = match (
-        from_sockaddr(name).filter(|_| terms.has_ip_addresses),
-        name.strip_prefix(SHM_PREFIX.as_bytes()),
+        from_sockaddr(name).filter(|_| attrs.has_ip_addresses),
+        name.strip_prefix(shm::PREFIX.as_bytes()),
     ) {
         (Some(socket), _) => (Host::Ip(socket.ip()), Some(socket.port())),
         (None, Some(text)) => (
@@ -94,15 +91,15 @@ pub(super) fn route_of(name: &[u8], terms: &Terms) -> OfiRoute {
             None,
         ),
     };
-    OfiRoute { provider: terms.provider.clone(), domain: None, host, port }
+    OfiRoute { provider: attrs.provider.clone(), domain: None, host, port }
 }
 
-pub(super) fn name_of(route: &OfiRoute, terms: &Terms) -> Result<Vec<u8>, Error> {
+pub(super) fn name_of(route: &OfiRoute, attrs: &Attributes) -> Result<Vec<u8>, Error> {
     let invalid = |why: String| {
         Error::new(ErrorKind::InvalidAddress, format_args!("cannot reach `{route}`: {why}"))
     };
-    if route.provider != terms.provider && route.provider != terms.core() {
-        return Err(invalid(format!("this side uses the provider `{}`", terms.provider)));
+    if route.provider != attrs.provider && route.provider != attrs.core() {
+        return Err(invalid(format!("this side uses the provider `{}`", attrs.provider)));
     }
     let from_hex = |hex: &str| {
         (0..hex.len())
@@ -111,11 +108,11 @@ pub(super) fn name_of(route: &OfiRoute, terms: &Terms) -> Result<Vec<u8>, Error>
             .collect()
     };
     let name = match (&route.host, route.port) {
-        (Host::Ip(ip), Some(port)) if terms.has_ip_addresses => {
+        (Host::Ip(ip), Some(port)) if attrs.has_ip_addresses => {
             Some(to_sockaddr(SocketAddr::new(*ip, port)))
         }
-        (Host::Name(name), None) if terms.quirks.is_shm => {
-            Some(format!("{SHM_PREFIX}{name}\0").into_bytes())
+        (Host::Name(name), None) if attrs.quirks.is_shm => {
+            Some(format!("{}{name}\0", shm::PREFIX).into_bytes())
         }
         (Host::Name(name), None) => name.strip_prefix("0x").and_then(from_hex),
         _ => None,
@@ -124,32 +121,13 @@ pub(super) fn name_of(route: &OfiRoute, terms: &Terms) -> Result<Vec<u8>, Error>
 }
 
 /// Whether a peer's name can be given to the provider, which trusts what it gets.
-pub(super) fn is_plausible(name: &[u8], own: &[u8], terms: &Terms) -> bool {
-    match terms.core() {
+pub(super) fn is_plausible(name: &[u8], own: &[u8], attrs: &Attributes) -> bool {
+    match attrs.core() {
         "shm" => {
-            name.starts_with(SHM_PREFIX.as_bytes())
+            name.starts_with(shm::PREFIX.as_bytes())
                 && name.len() < 128
-                && super::housemates::meet(own, name)
+                && shm::note_contact(own, name)
         }
-        _ => name.len() == own.len() && (!terms.has_ip_addresses || name[..2] == own[..2]),
-    }
-}
-
-/// One life of a peer on `shm`. That provider goes on writing to the old file of a peer that has
-/// restarted, so no probe would reach the new one.
-pub(super) struct Life {
-    path: String,
-    inode: u64,
-}
-
-impl Life {
-    pub fn of(name: &[u8]) -> Option<Self> {
-        let name = str::from_utf8(name.strip_prefix(SHM_PREFIX.as_bytes())?).ok()?;
-        let path = format!("/dev/shm/{}", name.trim_end_matches('\0'));
-        Some(Self { inode: std::fs::metadata(&path).ok()?.ino(), path })
-    }
-
-    pub fn is_over(&self) -> bool {
-        std::fs::metadata(&self.path).is_ok_and(|file| file.ino() != self.inode)
+        _ => name.len() == own.len() && (!attrs.has_ip_addresses || name[..2] == own[..2]),
     }
 }

@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::libfabric::{Info, Port, Wanted, survey, with_library};
-use super::names::{self, Purpose, SHM_PREFIX};
-use super::{Tag, housemates};
+use super::io::Tag;
+use super::libfabric::{Info, Port, ProviderDomain, Wanted, survey, with_library};
+use super::names::{self, Purpose};
+use super::shm;
 use crate::address::{Host, OfiRoute, Route};
 use crate::memory::Device;
 use crate::{Address, Error, ErrorKind, PeerId, Settings, TransportInfo, sys};
@@ -58,20 +59,21 @@ impl Opened {
         let wanted = names::wanted(route, purpose)?;
         let opened = with_library(&settings.libfabric, |library| {
             let before = kindred_threads();
-            let (mut info, terms) = Info::negotiate(library, &wanted)?;
-            if settings.secrecy && terms.quirks.is_rdma {
+            let (mut info, attrs) = Info::negotiate(library, &wanted)?;
+            if settings.secrecy && attrs.quirks.is_rdma {
                 let why = "`secrecy` cannot be kept on an RDMA adapter, which lets peers read even the buffers of messages; use `tcp`";
                 return Err(Error::new(ErrorKind::Unsupported, why));
             }
-            if terms.quirks.is_shm {
+            if attrs.quirks.is_shm {
                 sys::check_file_size(SHM_FILE).map_err(|cause| {
                     Error::os(ErrorKind::Exhausted, "it needs a file of 16 MiB", cause)
                 })?;
                 let name = match &route.host {
-                    Host::Name(name) if purpose == Purpose::Listen => format!("{SHM_PREFIX}{name}"),
-                    _ => format!("{SHM_PREFIX}caloris-{}-{id:?}", std::process::id()),
+                    Host::Name(name) if purpose == Purpose::Listen => name.clone(),
+                    _ => format!("caloris-{}-{id:?}", std::process::id()),
                 };
-                if !housemates::is_fresh(name.as_bytes()) {
+                let name = format!("{}{name}", shm::PREFIX);
+                if !shm::is_unused(name.as_bytes()) {
                     return Err(Error::new(
                         ErrorKind::AddressInUse,
                         "`shm` cannot use a name twice in one process",
@@ -79,7 +81,7 @@ impl Opened {
                 }
                 info.set_source(&name);
             }
-            let port = Port::open(info, terms)?;
+            let port = Port::open(ProviderDomain::open(info, attrs)?)?;
             let info =
                 describe(&port, library.version, kindred_threads().difference(&before).count());
             Ok(Self { port, info })
@@ -110,25 +112,25 @@ fn is_true(setting: &str) -> bool {
 }
 
 fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
-    let terms = port.terms();
+    let attrs = port.attrs();
     let mut notes =
-        vec![format!("libfabric {}.{}, domain {}", version >> 16, version & 0xffff, terms.domain)];
+        vec![format!("libfabric {}.{}, domain {}", version >> 16, version & 0xffff, attrs.domain)];
     notes.push(format!(
         "injects {} bytes, and reads up to {} MiB at once",
-        terms.inject_size,
-        (terms.max_message >> 20).min(8)
+        attrs.inject_size,
+        (attrs.max_message >> 20).min(8)
     ));
-    notes.extend(terms.refused.iter().map(|what| format!("it refuses {what}")));
-    if terms.quirks.is_fragile {
+    notes.extend(attrs.refused.iter().map(|what| format!("it refuses {what}")));
+    if attrs.quirks.is_fragile {
         notes.push("it crashes if it is restarted on a port that its old peers still send to; pick a new one".into());
     }
     let setting = |name| std::env::var(name).unwrap_or_default();
-    if terms.quirks.chokes_on_leftovers && !is_true(&setting("FI_OFI_RXM_USE_SRX")) {
+    if attrs.quirks.crashes_on_unread_packets && !is_true(&setting("FI_OFI_RXM_USE_SRX")) {
         let note = "it can crash if a message arrives as a connection closes; FI_OFI_RXM_USE_SRX=1 stops that";
-        tracing::warn!(provider = terms.provider, "{note}");
+        tracing::warn!(provider = attrs.provider, "{note}");
         notes.push(note.into());
     }
-    if terms.quirks.is_rdma
+    if attrs.quirks.is_rdma
         && setting("FI_MR_CACHE_MAX_COUNT") != "0"
         && setting("FI_MR_CACHE_MONITOR") != "disabled"
     {
@@ -139,14 +141,14 @@ fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
     }
     if threads > 0 {
         tracing::warn!(
-            provider = terms.provider,
+            provider = attrs.provider,
             threads,
             ?notes,
             "the provider has started threads"
         );
     }
     TransportInfo {
-        name: format!("ofi+{}", terms.provider),
+        name: format!("ofi+{}", attrs.provider),
         threads,
         can_sleep: port.wait_fd().is_some(),
         notes,

@@ -1,50 +1,61 @@
-//! Reading a peer's exposure: look at its slot, read the bytes, and look again.
+//! Reading a peer's exposure: look at its slot, read the bytes, and check the slot again.
 //!
-//! The first look gives the key, so a stale or forged descriptor never reaches the provider, where
-//! a bad key would break the connection. The second shows that the bytes were still exposed.
+//! The look gives the key, so a stale or forged descriptor never reaches the provider, where a bad
+//! key would break the connection. The check shows that the bytes were still exposed.
+//!
+//! A transfer has at most one [`ReadOp`] at a time, which starts in one of two stages:
+//!
+//! ```text
+//! slot not cached:  Look ----------> Copied(0), and the transfer's next step finds the slot cached
+//! slot cached:      Read --> Check --> Copied(len), or Failed(Revoked)
+//! ```
+//!
+//! In each stage it is either posted, or waits in its link's `unposted` for the next retry.
+//! - If the provider fails it, it ends as `Copied(0)` and clears the cache, so the step starts
+//!   afresh. After two failures in a row the owner is asked to send the bytes.
+//! - If its transfer or its link has gone, it ends instead of being posted. One that is posted cannot
+//!   be cancelled, and keeps its memory and its peer's address until it completes.
+//! - Bytes that no check has vouched for are zeroed before their memory is given back.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use super::libfabric::{Code, GRACE, MIN_READ, PeerIndex, Refusal, Source};
-use super::{Ofi, Tag};
+use slab::Slab;
+
+use super::connections::Connections;
+use super::io::{Io, Tag};
+use super::libfabric::{Code, MIN_READ, PeerIndex, PostError, Source};
+use super::slot_cache::{Lookup, SlotCache};
 use crate::error::Fault;
-use crate::memory::{DeviceKey, Hold, Locked, PublicSlot, SlotCopy, SlotIndex};
-use crate::transport::{Cursor, KNOWN, Ready, RemoteRead, Step};
-use crate::{Key, LinkId, Time};
+use crate::memory::{DeviceKey, Hold, Locked, PublicSlot, SlotCopy};
+use crate::transport::{Cursor, KNOWN, RemoteRead, Step};
+use crate::{ByLink, Key, LinkId, Time};
 
 const MAX_READ: usize = 8 << 20;
-const MAX_HOPS: usize = 16;
-const MAX_SIGHTS: usize = 128;
-/// How long a look at a slot can stand in for the first look of further reads.
-const SIGHT_LASTS: Duration = GRACE.checked_div(2).expect("two is not zero");
 
-/// What has been seen of a peer's table.
 #[derive(Default)]
-pub(super) struct Sights {
-    pages: Vec<Option<DeviceKey>>,
-    recent: VecDeque<Sight>,
+pub(super) struct Reads {
+    ops: Slab<ReadOp>,
+    links: ByLink<LinkReads>,
+}
+
+#[derive(Default)]
+struct LinkReads {
+    cache: SlotCache,
     /// Reads that have failed since the last one that worked.
     failures: u32,
+    unposted: Vec<usize>,
 }
 
-struct Sight {
-    /// The slot, and the generation of the exposure that it was looked at for.
-    of: Key,
-    slot: SlotCopy,
-    asked_at: Time,
-}
-
-/// One step of a direct read, while the provider has it or has yet to take it.
-pub(super) struct Errand {
+/// One step of a direct read.
+struct ReadOp {
     link: LinkId,
     peer: PeerIndex,
-    /// The slot to look at, and where it lies.
+    /// The slot to look at or check, and where it lies.
     key: Key,
     slot: DeviceKey,
     stage: Stage,
-    asked_at: Time,
+    posted_at: Time,
+    /// Shared with the transfer, for as long as that wants it.
     result: Arc<OnceLock<Step>>,
 }
 
@@ -55,62 +66,27 @@ enum Stage {
     Check(Hold),
 }
 
-impl Sights {
-    pub fn learn_page(&mut self, number: usize, at: DeviceKey) {
-        if number < SlotIndex::PAGES {
-            self.pages.resize(self.pages.len().max(number + 1), None);
-            self.pages[number] = Some(at);
-        }
-    }
-
-    fn locate(&self, slot: SlotIndex) -> Option<DeviceKey> {
-        let (page, position) = slot.locate();
-        let page = (*self.pages.get(page)?)?;
-        Some(DeviceKey {
-            address: page.address.wrapping_add((position * PublicSlot::BYTES) as u64),
-            ..page
-        })
-    }
-
-    fn get(&self, of: Key, now: Time) -> Option<SlotCopy> {
-        self.recent
-            .iter()
-            .find(|sight| sight.of == of && now < sight.asked_at + SIGHT_LASTS)
-            .map(|sight| sight.slot)
-    }
-
-    fn note(&mut self, sight: Sight) {
-        self.recent.retain(|older| older.of != sight.of);
-        self.recent.truncate(MAX_SIGHTS - 1);
-        self.recent.push_front(sight);
-    }
-
-    /// Where the next bytes lie and how many there are; or else the slot to look at, or the end.
-    fn find(&self, read: &RemoteRead, now: Time) -> Result<(DeviceKey, u64), Result<Key, Step>> {
-        let (mut key, mut skip) = (read.source.key, read.source.offset);
-        let head = self.get(key, now).ok_or(Ok(key))?;
-        head.check(key.generation, skip, read.left).map_err(|fault| Err(Step::Failed(fault)))?;
-        for _ in 0..MAX_HOPS {
-            let segment = self.get(key, now).ok_or(Ok(key))?.segment();
-            if skip < segment.len {
-                let at = segment.device.ok_or(Err(Step::Unavailable))?;
-                return Ok((
-                    DeviceKey { address: at.address.wrapping_add(skip), ..at },
-                    segment.len - skip,
-                ));
+impl ReadOp {
+    fn post(&mut self, tag: Tag, io: &mut Io) -> Result<(), PostError> {
+        let peer = self.peer;
+        self.posted_at = Time::now();
+        match &mut self.stage {
+            Stage::Read(at, memory) => {
+                let hold = memory.take().expect("the provider does not have it");
+                io.port.read(Source { peer, at: *at }, hold, tag).map_err(|(error, hold)| {
+                    *memory = Some(hold);
+                    error
+                })?;
             }
-            (key.slot, skip) = (segment.next.ok_or(Err(Step::Unavailable))?, skip - segment.len);
+            Stage::Look | Stage::Check(_) => {
+                io.port.peek(Source { peer, at: self.slot }, PublicSlot::BYTES, tag)?;
+            }
         }
-        Err(Err(Step::Unavailable))
-    }
-}
-
-impl Errand {
-    pub fn peer(&self) -> PeerIndex {
-        self.peer
+        io.waiter.wake();
+        Ok(())
     }
 
-    /// Ends it without a verdict on the bytes, so they are wiped.
+    /// Ends it with no bytes to show. This takes the lock of the slot that it read into.
     fn abandon(self, step: Step) {
         if let Stage::Read(_, Some(mut hold)) | Stage::Check(mut hold) = self.stage {
             hold.write(|unverified| unverified.fill(0));
@@ -119,149 +95,156 @@ impl Errand {
     }
 }
 
-impl Ofi {
-    pub(super) fn read_directly(
+/// Only [`Reads::step`] may be called with a slot's lock held.
+impl Reads {
+    pub fn insert(&mut self, link: LinkId) {
+        self.links.insert(link, LinkReads::default());
+    }
+
+    pub fn remove(&mut self, link: LinkId, connections: &mut Connections, io: &mut Io) {
+        for op in self.links.remove(link).expect(KNOWN).unposted {
+            self.finish(op, connections, io).abandon(Step::Unavailable);
+        }
+    }
+
+    pub fn on_page(&mut self, link: LinkId, number: u8, at: DeviceKey) {
+        self.link(link).cache.set_page(number.into(), at);
+    }
+
+    /// Gives the result of the transfer's operation, or starts its next.
+    pub fn step(
         &mut self,
         link: LinkId,
         read: &mut RemoteRead,
         into: &mut Locked<'_>,
+        connections: &mut Connections,
+        io: &mut Io,
     ) -> Step {
         if let Cursor::Device(result) = &read.cursor {
             let Some(&step) = result.get() else { return Step::Pending };
             read.cursor = Cursor::Start;
             return step;
         }
-        let (connection, terms) = (self.connections.get(link).expect(KNOWN), self.port.terms());
-        let can_land = !terms.needs_local_registration()
+        let (state, connection, attrs) = (self.link(link), connections.open(link), io.port.attrs());
+        let can_land = !attrs.needs_local_registration()
             || into.region().is_some_and(|region| region.local.is_some());
-        let is_worth_it = into.holdable_len().min(terms.max_message) >= MIN_READ;
+        let is_worth_it = into.holdable_len().min(attrs.max_message) >= MIN_READ;
+        let can_read = attrs.can_read && !connection.only_injects && can_land;
         // A read that a reset has lost gets one more try.
-        if !terms.can_read
-            || connection.only_injects
-            || !can_land
-            || !is_worth_it
-            || connection.sights.failures > 1
-        {
-            self.connections.get_mut(link).expect(KNOWN).sights.failures = 0;
+        if !can_read || !is_worth_it || state.failures > 1 {
+            state.failures = 0;
             return Step::Unavailable;
         }
-        let (key, source) = match connection.sights.find(read, Time::now()) {
-            Ok((_, len)) if len < MIN_READ as u64 => return Step::Unavailable,
-            Ok(source) => (read.source.key, Some(source)),
-            Err(Ok(unseen)) => (unseen, None),
-            Err(Err(step)) => return step,
+        let (key, source) = match state.cache.look_up(read, Time::now()) {
+            Lookup::Hit(_, len) if len < MIN_READ as u64 => return Step::Unavailable,
+            Lookup::Hit(at, len) => (read.source.key, Some((at, len))),
+            Lookup::Miss(key) => (key, None),
+            Lookup::End(step) => return step,
         };
-        let Some(slot) = connection.sights.locate(key.slot) else { return Step::Unavailable };
+        let Some(slot) = state.cache.locate(key.slot) else { return Step::Unavailable };
         // `rxd` loses so much of a long read that it hardly moves.
         let longest =
-            if terms.quirks.is_fragile { 64 << 10 } else { MAX_READ }.min(terms.max_message);
+            if attrs.quirks.is_fragile { 64 << 10 } else { MAX_READ }.min(attrs.max_message);
         let stage = source
             .map_or(Stage::Look, |(at, len)| Stage::Read(at, into.hold(longest.min(len as usize))));
-        let (peer, result) = (connection.peer, Arc::default());
+        let (peer, posted_at, result) = (connection.peer, Time::ZERO, Arc::default());
         read.cursor = Cursor::Device(Arc::clone(&result));
-        self.peers.retain(peer);
-        let errand = self.errands.insert(Errand {
-            link,
-            peer,
-            key,
-            slot,
-            stage,
-            asked_at: Time::ZERO,
-            result,
-        });
-        // Failing an errand takes the slot's lock, which `into` holds. So that is left to the retry.
-        if self.try_post(errand).is_err() {
-            self.post_later(errand);
+        io.peers.retain(peer);
+        let op = self.ops.insert(ReadOp { link, peer, key, slot, stage, posted_at, result });
+        // Failing it would take the slot's lock, which `into` holds. So that is left to the retry.
+        if self.ops[op].post(Tag::ReadOp(op), io).is_err() {
+            self.post_later(op, connections, io);
         }
         Step::Pending
     }
 
-    /// No slot's lock may be held.
-    pub(super) fn post_errand(&mut self, index: usize) {
-        let errand = &self.errands[index];
-        if Arc::strong_count(&errand.result) == 1 || self.connections.get(errand.link).is_none() {
-            return self.end_errand(index).abandon(Step::Unavailable);
-        }
-        match self.try_post(index) {
-            Ok(()) => {}
-            Err(Refusal::NotNow) => self.post_later(index),
-            Err(Refusal::Failed(code)) => self.fail_errand(index, code),
+    /// Posts what the provider has refused.
+    pub fn retry(&mut self, link: LinkId, connections: &mut Connections, io: &mut Io) {
+        for op in std::mem::take(&mut self.link(link).unposted) {
+            self.post(op, connections, io);
         }
     }
 
-    fn post_later(&mut self, index: usize) {
-        let link = self.errands[index].link;
-        self.connection(link).unposted.push(index);
-        self.retry_later(link);
-    }
-
-    fn try_post(&mut self, index: usize) -> Result<(), Refusal> {
-        let errand = &mut self.errands[index];
-        let peer = errand.peer;
-        errand.asked_at = Time::now();
-        let posted = match &mut errand.stage {
-            Stage::Read(at, memory) => {
-                let hold = memory.take().expect("the provider does not have it");
-                self.port.read(Source { peer, at: *at }, hold, Tag::Errand(index)).map_err(
-                    |(refusal, hold)| {
-                        *memory = Some(hold);
-                        refusal
-                    },
-                )
-            }
-            Stage::Look | Stage::Check(_) => self.port.peek(
-                Source { peer, at: errand.slot },
-                PublicSlot::BYTES,
-                Tag::Errand(index),
-            ),
-        };
-        posted.map(|()| self.note_posted())
-    }
-
-    fn end_errand(&mut self, index: usize) -> Errand {
-        let errand = self.errands.remove(index);
-        self.peers.release(errand.peer());
-        self.ready.push(Ready::Link(errand.link));
-        errand
-    }
-
-    /// The flow starts the step afresh, from the first look.
-    fn fail_errand(&mut self, index: usize, code: Code) {
-        let errand = self.end_errand(index);
-        tracing::debug!(cause = self.port.describe(code), "a remote read failed");
-        if let Some(connection) = self.connections.get_mut(errand.link) {
-            connection.sights.recent.clear();
-            connection.sights.failures += 1;
-        }
-        errand.abandon(Step::Copied(0));
-    }
-
-    pub(super) fn hear_read(&mut self, index: usize, result: Result<(), Code>, hold: Hold) {
-        self.errands[index].stage = Stage::Check(hold);
+    pub fn on_data_read(
+        &mut self,
+        op: usize,
+        result: Result<(), Code>,
+        hold: Hold,
+        connections: &mut Connections,
+        io: &mut Io,
+    ) {
+        self.ops[op].stage = Stage::Check(hold);
         match result {
-            Ok(()) => self.post_errand(index),
-            Err(code) => self.fail_errand(index, code),
+            Ok(()) => self.post(op, connections, io),
+            Err(code) => self.fail(op, code, connections, io),
         }
     }
 
-    pub(super) fn hear_peek(&mut self, index: usize, result: Result<SlotCopy, Code>) {
+    pub fn on_slot_read(
+        &mut self,
+        op: usize,
+        result: Result<SlotCopy, Code>,
+        connections: &mut Connections,
+        io: &mut Io,
+    ) {
         let slot = match result {
             Ok(slot) => slot,
-            Err(code) => return self.fail_errand(index, code),
+            Err(code) => return self.fail(op, code, connections, io),
         };
-        let errand = self.end_errand(index);
-        if let Some(connection) = self.connections.get_mut(errand.link) {
-            connection.sights.note(Sight { of: errand.key, slot, asked_at: errand.asked_at });
-            if matches!(errand.stage, Stage::Check(_)) {
-                connection.sights.failures = 0;
+        let op = self.finish(op, connections, io);
+        if let Some(state) = self.links.get_mut(op.link) {
+            state.cache.insert(op.key, slot, op.posted_at);
+            if matches!(op.stage, Stage::Check(_)) {
+                state.failures = 0;
             }
         }
-        match &errand.stage {
-            Stage::Check(hold) if slot.check(errand.key.generation, 0, 0).is_ok() => {
-                let _ = errand.result.set(Step::Copied(hold.len()));
+        match &op.stage {
+            Stage::Check(hold) if slot.check(op.key.generation, 0, 0).is_ok() => {
+                let _ = op.result.set(Step::Copied(hold.len()));
             }
-            Stage::Check(_) => errand.abandon(Step::Failed(Fault::Revoked)),
-            _ => errand.abandon(Step::Copied(0)),
+            Stage::Check(_) => op.abandon(Step::Failed(Fault::Revoked)),
+            _ => op.abandon(Step::Copied(0)),
         }
+    }
+
+    fn link(&mut self, link: LinkId) -> &mut LinkReads {
+        self.links.get_mut(link).expect(KNOWN)
+    }
+
+    fn post(&mut self, op: usize, connections: &mut Connections, io: &mut Io) {
+        let ReadOp { link, result, .. } = &self.ops[op];
+        if Arc::strong_count(result) == 1 || self.links.get(*link).is_none() {
+            return self.finish(op, connections, io).abandon(Step::Unavailable);
+        }
+        match self.ops[op].post(Tag::ReadOp(op), io) {
+            Ok(()) => {}
+            Err(PostError::TryAgain) => self.post_later(op, connections, io),
+            Err(PostError::Failed(code)) => self.fail(op, code, connections, io),
+        }
+    }
+
+    fn post_later(&mut self, op: usize, connections: &mut Connections, io: &mut Io) {
+        let link = self.ops[op].link;
+        self.link(link).unposted.push(op);
+        connections.back_off(link);
+        io.waiter.wake();
+    }
+
+    fn fail(&mut self, op: usize, code: Code, connections: &mut Connections, io: &mut Io) {
+        let op = self.finish(op, connections, io);
+        tracing::debug!(cause = io.port.describe(code), "a remote read failed");
+        if let Some(state) = self.links.get_mut(op.link) {
+            state.cache.clear();
+            state.failures += 1;
+        }
+        op.abandon(Step::Copied(0));
+    }
+
+    /// Takes an operation out, and has its transfer look for the result.
+    fn finish(&mut self, op: usize, connections: &mut Connections, io: &mut Io) -> ReadOp {
+        let op = self.ops.remove(op);
+        io.peers.release(op.peer);
+        connections.report(op.link);
+        op
     }
 }

@@ -20,7 +20,7 @@ pub struct Wanted {
 
 /// One thing to ask of a provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Wish {
+enum Hint {
     Datagrams,
     Messages,
     Modes,
@@ -32,19 +32,19 @@ enum Wish {
     FullQueues,
 }
 
-const REQUIRED: [(Wish, &str); 6] = [
-    (Wish::Datagrams, "reliable datagram endpoints (FI_EP_RDM)"),
-    (Wish::Messages, "messages (FI_MSG)"),
-    (Wish::Modes, "to do without a mode that caloris lacks"),
-    (Wish::ManualProgress, "manual progress (FI_PROGRESS_MANUAL)"),
-    (Wish::Domain, "that domain"),
-    (Wish::Source, "that address"),
+const REQUIRED: [(Hint, &str); 6] = [
+    (Hint::Datagrams, "reliable datagram endpoints (FI_EP_RDM)"),
+    (Hint::Messages, "messages (FI_MSG)"),
+    (Hint::Modes, "to do without a mode that caloris lacks"),
+    (Hint::ManualProgress, "manual progress (FI_PROGRESS_MANUAL)"),
+    (Hint::Domain, "that domain"),
+    (Hint::Source, "that address"),
 ];
 
-const PREFERRED: [(Wish, &str); 3] = [
-    (Wish::FullQueues, "FI_RM_ENABLED, so a full queue may end a connection"),
-    (Wish::RemoteReads, "FI_RMA, so bulk data travels in messages"),
-    (Wish::ThreadSafety, "FI_THREAD_SAFE, so registering memory holds up progress"),
+const PREFERRED: [(Hint, &str); 3] = [
+    (Hint::FullQueues, "FI_RM_ENABLED, so a full queue may end a connection"),
+    (Hint::RemoteReads, "FI_RMA, so bulk data travels in messages"),
+    (Hint::ThreadSafety, "FI_THREAD_SAFE, so registering memory holds up progress"),
 ];
 
 /// A list of `fi_info` from the library.
@@ -58,7 +58,7 @@ unsafe impl Send for Info {}
 
 /// What a provider offers and demands.
 #[derive(Clone, Debug)]
-pub struct Terms {
+pub struct Attributes {
     pub provider: String,
     pub quirks: Quirks,
     pub domain: String,
@@ -75,7 +75,7 @@ pub struct Terms {
     pub refused: Vec<&'static str>,
 }
 
-impl Terms {
+impl Attributes {
     /// The provider at the bottom of the stack.
     pub fn core(&self) -> &str {
         self.provider.split(';').next().unwrap_or_default()
@@ -83,6 +83,11 @@ impl Terms {
 
     pub fn needs_local_registration(&self) -> bool {
         self.mr_mode & FI_MR_LOCAL != 0
+    }
+
+    /// Whether a region is good on only one endpoint.
+    pub fn binds_regions(&self) -> bool {
+        self.mr_mode & FI_MR_ENDPOINT != 0
     }
 }
 
@@ -93,9 +98,9 @@ fn duplicate(text: &str) -> *mut libc::c_char {
 }
 
 impl Info {
-    fn ask(library: Library, wanted: &Wanted, wishes: &[Wish]) -> Option<Self> {
-        let has = |wish| wishes.contains(&wish);
-        let source = wanted.source.filter(|_| has(Wish::Source));
+    fn ask(library: Library, wanted: &Wanted, asked: &[Hint]) -> Option<Self> {
+        let has = |hint| asked.contains(&hint);
+        let source = wanted.source.filter(|_| has(Hint::Source));
         let node = source.and_then(|source| CString::new(source.ip().to_string()).ok());
         let service = source.and_then(|source| CString::new(source.port().to_string()).ok());
         let [node, service] =
@@ -109,26 +114,26 @@ impl Info {
                 (*info.fabric_attr).prov_name = duplicate(&wanted.provider);
             }
             info.mode =
-                if has(Wish::Modes) { FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV } else { u64::MAX };
+                if has(Hint::Modes) { FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV } else { u64::MAX };
             domain.mr_mode =
                 FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
             domain.threading = FI_THREAD_DOMAIN;
-            for wish in wishes {
-                match (wish, &wanted.domain, source) {
-                    (Wish::Datagrams, ..) => (*info.ep_attr).r#type = FI_EP_RDM,
-                    (Wish::Messages, ..) => info.caps |= FI_MSG | FI_SEND | FI_RECV,
-                    (Wish::ManualProgress, ..) => {
+            for hint in asked {
+                match (hint, &wanted.domain, source) {
+                    (Hint::Datagrams, ..) => (*info.ep_attr).r#type = FI_EP_RDM,
+                    (Hint::Messages, ..) => info.caps |= FI_MSG | FI_SEND | FI_RECV,
+                    (Hint::ManualProgress, ..) => {
                         (domain.data_progress, domain.control_progress) =
                             (FI_PROGRESS_MANUAL, FI_PROGRESS_MANUAL);
                     }
-                    (Wish::Domain, Some(name), _) => domain.name = duplicate(name),
-                    (Wish::Source, _, Some(at)) => {
+                    (Hint::Domain, Some(name), _) => domain.name = duplicate(name),
+                    (Hint::Source, _, Some(at)) => {
                         info.addr_format =
                             if at.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 }
                     }
-                    (Wish::RemoteReads, ..) => info.caps |= FI_RMA | FI_READ | FI_REMOTE_READ,
-                    (Wish::FullQueues, ..) => domain.resource_mgmt = FI_RM_ENABLED,
-                    (Wish::ThreadSafety, ..) => domain.threading = FI_THREAD_SAFE,
+                    (Hint::RemoteReads, ..) => info.caps |= FI_RMA | FI_READ | FI_REMOTE_READ,
+                    (Hint::FullQueues, ..) => domain.resource_mgmt = FI_RM_ENABLED,
+                    (Hint::ThreadSafety, ..) => domain.threading = FI_THREAD_SAFE,
                     _ => {}
                 }
             }
@@ -139,35 +144,35 @@ impl Info {
         }
     }
 
-    pub fn negotiate(library: Library, wanted: &Wanted) -> Result<(Self, Terms), Error> {
-        let mut wishes = REQUIRED.map(|(wish, _)| wish).to_vec();
-        let all = [&wishes[..], &PREFERRED.map(|(wish, _)| wish)].concat();
+    pub fn negotiate(library: Library, wanted: &Wanted) -> Result<(Self, Attributes), Error> {
+        let mut asked = REQUIRED.map(|(hint, _)| hint).to_vec();
+        let all = [&asked[..], &PREFERRED.map(|(hint, _)| hint)].concat();
         if let Some(info) = Self::ask(library, wanted, &all) {
-            return Ok(info.with_terms(&all));
+            return Ok(info.with_attributes(&all));
         }
         let mut best =
-            Self::ask(library, wanted, &wishes).ok_or_else(|| nothing_fits(library, wanted))?;
-        for (wish, _) in PREFERRED {
-            if let Some(better) = Self::ask(library, wanted, &[&wishes[..], &[wish]].concat()) {
+            Self::ask(library, wanted, &asked).ok_or_else(|| nothing_fits(library, wanted))?;
+        for (hint, _) in PREFERRED {
+            if let Some(better) = Self::ask(library, wanted, &[&asked[..], &[hint]].concat()) {
                 best = better;
-                wishes.push(wish);
+                asked.push(hint);
             }
         }
-        Ok(best.with_terms(&wishes))
+        Ok(best.with_attributes(&asked))
     }
 
-    fn with_terms(self, granted: &[Wish]) -> (Self, Terms) {
+    fn with_attributes(self, granted: &[Hint]) -> (Self, Attributes) {
         // SAFETY: an entry from `fi_getinfo` has every attribute structure.
-        let terms = unsafe {
+        let attrs = unsafe {
             let info = self.list.as_ref();
             let provider = text((*info.fabric_attr).prov_name);
-            Terms {
+            Attributes {
                 quirks: Quirks::of(&provider),
                 provider,
                 domain: text((*info.domain_attr).name),
                 major_version: self.library.version >> 16,
-                can_read: granted.contains(&Wish::RemoteReads),
-                is_thread_safe: granted.contains(&Wish::ThreadSafety),
+                can_read: granted.contains(&Hint::RemoteReads),
+                is_thread_safe: granted.contains(&Hint::ThreadSafety),
                 has_ip_addresses: matches!(info.addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6),
                 inject_size: (*info.tx_attr).inject_size,
                 max_message: (*info.ep_attr).max_msg_size,
@@ -176,12 +181,12 @@ impl Info {
                 key_size: (*info.domain_attr).mr_key_size,
                 refused: PREFERRED
                     .iter()
-                    .filter(|(wish, _)| !granted.contains(wish))
+                    .filter(|(hint, _)| !granted.contains(hint))
                     .map(|(_, what)| *what)
                     .collect(),
             }
         };
-        (self, terms)
+        (self, attrs)
     }
 
     /// Names the endpoint, for a provider whose addresses are strings.
@@ -226,11 +231,11 @@ pub fn survey(library: Library, wanted: &Wanted) -> Vec<(String, Option<&'static
             names.insert(text((*info.fabric_attr).prov_name));
         }
     }
-    let wishes = REQUIRED.map(|(wish, _)| wish);
+    let asked = REQUIRED.map(|(hint, _)| hint);
     let verdict = |provider: String| {
         let wanted = Wanted { provider, ..wanted.clone() };
         let refused =
-            (0..wishes.len()).find(|last| Info::ask(library, &wanted, &wishes[..=*last]).is_none());
+            (0..asked.len()).find(|last| Info::ask(library, &wanted, &asked[..=*last]).is_none());
         (wanted.provider, refused.map(|index| REQUIRED[index].1))
     };
     names.into_iter().map(verdict).collect()
@@ -241,7 +246,7 @@ fn nothing_fits(library: Library, wanted: &Wanted) -> Error {
     let on_any_port =
         Wanted { source: wanted.source.map(|at| SocketAddr::new(at.ip(), 0)), ..wanted.clone() };
     if on_any_port.source != wanted.source
-        && Info::ask(library, &on_any_port, &REQUIRED.map(|(wish, _)| wish)).is_some()
+        && Info::ask(library, &on_any_port, &REQUIRED.map(|(hint, _)| hint)).is_some()
     {
         return Error::new(ErrorKind::AddressInUse, "the port is already in use");
     }

@@ -1,10 +1,11 @@
-//! The objects that make up one libfabric endpoint: opening them, and closing them in order.
+//! The objects that make up a libfabric domain and its endpoints: opening them, and closing them in order.
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::ptr::{self, null_mut};
 
 use super::abi::*;
+use super::library::Library;
 use super::negotiate::Info;
 use super::quirks::Quirks;
 use crate::{Error, ErrorKind};
@@ -18,10 +19,18 @@ pub struct Code(pub c_int);
 pub struct PeerIndex(pub u64);
 
 /// Each pointer is null or open.
-pub struct Objects {
+pub struct DomainObjects {
     pub info: Info,
     pub fabric: *mut fid_fabric,
     pub domain: *mut fid_domain,
+    /// Those that are open on it. It does not own them.
+    pub endpoints: Vec<*mut fid_ep>,
+}
+
+/// Each pointer is null or open. It has to be closed before its domain.
+pub struct EndpointObjects {
+    /// The domain's.
+    pub fabric: *mut fid_fabric,
     pub av: *mut fid_av,
     pub cq: *mut fid_cq,
     /// If it is open, receives complete here, where that costs no signal.
@@ -30,10 +39,10 @@ pub struct Objects {
     pub wait_fd: Option<RawFd>,
 }
 
-// SAFETY: libfabric's objects belong to no thread. `ProviderDomain` serialises the calls on them.
-unsafe impl Send for Objects {}
+// SAFETY: libfabric's objects belong to no thread. `ProviderDomain` serialises calls where needed.
+unsafe impl Send for DomainObjects {}
 // SAFETY: as above.
-unsafe impl Sync for Objects {}
+unsafe impl Sync for DomainObjects {}
 
 pub fn check(status: c_int) -> Result<(), Code> {
     if status == 0 { Ok(()) } else { Err(Code(status.saturating_abs())) }
@@ -71,47 +80,68 @@ fn made<T>(call: impl FnOnce(&mut *mut T) -> c_int) -> Result<*mut T, Code> {
     check(call(&mut object)).map(|()| object)
 }
 
-impl Objects {
-    pub fn open(info: Info, quirks: Quirks) -> Result<Self, Error> {
-        let (library, entry) = (info.library, info.as_ptr());
-        let (fabric, domain, av, cq, ep) =
-            (null_mut(), null_mut(), null_mut(), null_mut(), null_mut());
-        let mut all =
-            Self { info, fabric, domain, av, cq, quiet_cq: null_mut(), ep, wait_fd: None };
-        let failed = |call: &'static str| {
-            move |Code(code)| {
-                let (kind, hint) = match code {
-                    libc::EADDRINUSE | libc::EBUSY | libc::EEXIST => (ErrorKind::AddressInUse, ""),
-                    libc::EINVAL if call == "fi_enable" => {
-                        (ErrorKind::Io, "; a small adapter may need a lower FI_UNIVERSE_SIZE")
-                    }
-                    libc::EMFILE | libc::ENFILE => {
-                        (ErrorKind::Exhausted, "; raise the limit on open files (`ulimit -n`)")
-                    }
-                    libc::ENOMEM => {
-                        (ErrorKind::Exhausted, "; check the limit on locked memory (`ulimit -l`)")
-                    }
-                    _ => (ErrorKind::Io, ""),
-                };
-                Error::new(kind, format_args!("{call}: {}{hint}", library.describe(code)))
+fn failure(library: Library, call: &'static str) -> impl Fn(Code) -> Error {
+    move |Code(code)| {
+        let (kind, hint) = match code {
+            libc::EADDRINUSE | libc::EBUSY | libc::EEXIST => (ErrorKind::AddressInUse, ""),
+            libc::EINVAL if call == "fi_enable" => {
+                (ErrorKind::Io, "; a small adapter may need a lower FI_UNIVERSE_SIZE")
             }
+            libc::EMFILE | libc::ENFILE => {
+                (ErrorKind::Exhausted, "; raise the limit on open files (`ulimit -n`)")
+            }
+            libc::ENOMEM => {
+                (ErrorKind::Exhausted, "; check the limit on locked memory (`ulimit -l`)")
+            }
+            _ => (ErrorKind::Io, ""),
         };
+        Error::new(kind, format_args!("{call}: {}{hint}", library.describe(code)))
+    }
+}
+
+impl DomainObjects {
+    pub fn open(info: Info) -> Result<Self, Error> {
+        let (library, entry) = (info.library, info.as_ptr());
+        let mut all = Self { info, fabric: null_mut(), domain: null_mut(), endpoints: Vec::new() };
+        // SAFETY: this is the manual's sequence, on an entry from `fi_getinfo`.
+        unsafe {
+            all.fabric = made(|out| (library.fabric)((*entry).fabric_attr, out, null_mut()))
+                .map_err(failure(library, "fi_fabric"))?;
+            all.domain =
+                made(|out| ((*(*all.fabric).ops).domain)(all.fabric, entry, out, null_mut()))
+                    .map_err(failure(library, "fi_domain"))?;
+        }
+        Ok(all)
+    }
+}
+
+impl Drop for DomainObjects {
+    fn drop(&mut self) {
+        // SAFETY: each is null or open, and goes before the object that it was opened from.
+        unsafe {
+            close(self.domain);
+            close(self.fabric);
+        }
+    }
+}
+
+impl EndpointObjects {
+    pub fn open(on: &DomainObjects, quirks: Quirks) -> Result<Self, Error> {
+        let (domain, entry) = (on.domain, on.info.as_ptr());
+        let (av, cq, quiet_cq, ep) = (null_mut(), null_mut(), null_mut(), null_mut());
+        let mut all = Self { fabric: on.fabric, av, cq, quiet_cq, ep, wait_fd: None };
+        let failed = |call| failure(on.info.library, call);
         // SAFETY: this is the manual's sequence. Each call gets objects that the ones before have
         // opened, and attributes for which zero is the default.
         unsafe {
-            all.fabric = made(|out| (library.fabric)((*entry).fabric_attr, out, null_mut()))
-                .map_err(failed("fi_fabric"))?;
-            all.domain =
-                made(|out| ((*(*all.fabric).ops).domain)(all.fabric, entry, out, null_mut()))
-                    .map_err(failed("fi_domain"))?;
-            let ops = &*(*all.domain).ops;
+            let ops = &*(*domain).ops;
             let mut av_attr = fi_av_attr { r#type: FI_AV_TABLE, ..std::mem::zeroed() };
-            all.av = made(|out| (ops.av_open)(all.domain, &mut av_attr, out, null_mut()))
+            all.av = made(|out| (ops.av_open)(domain, &mut av_attr, out, null_mut()))
                 .map_err(failed("fi_av_open"))?;
             let open_cq = |wait_obj| {
                 let mut attr =
                     fi_cq_attr { format: FI_CQ_FORMAT_MSG, wait_obj, ..std::mem::zeroed() };
-                made(|out| (ops.cq_open)(all.domain, &mut attr, out, null_mut()))
+                made(|out| (ops.cq_open)(domain, &mut attr, out, null_mut()))
             };
             if let Ok(cq) = open_cq(FI_WAIT_FD) {
                 let mut fd: RawFd = -1;
@@ -130,7 +160,7 @@ impl Objects {
             if all.wait_fd.is_some() && quirks.signals_each_completion {
                 all.quiet_cq = open_cq(FI_WAIT_NONE).map_err(failed("fi_cq_open"))?;
             }
-            all.ep = made(|out| (ops.endpoint)(all.domain, entry, out, null_mut()))
+            all.ep = made(|out| (ops.endpoint)(domain, entry, out, null_mut()))
                 .map_err(failed("fi_endpoint"))?;
             bind(all.ep, all.av, 0)
                 .and_then(|()| match all.quiet_cq.is_null() {
@@ -144,23 +174,25 @@ impl Objects {
         Ok(all)
     }
 
-    /// After this the provider touches no buffer and no context.
-    pub fn close_endpoint(&mut self) {
+    /// Closes the `fid_ep` alone. After this the provider touches no buffer and no context.
+    pub fn close_ep(&mut self) {
         // SAFETY: the pointer is null or open, and is not kept.
-        unsafe { close(std::mem::replace(&mut self.ep, null_mut())) };
+        unsafe { close(std::mem::take(&mut self.ep)) };
+    }
+
+    pub fn close(&mut self) {
+        self.close_ep();
+        // SAFETY: each is null or open, and is not kept. The endpoint that used them is closed.
+        unsafe {
+            close(std::mem::take(&mut self.quiet_cq));
+            close(std::mem::take(&mut self.cq));
+            close(std::mem::take(&mut self.av));
+        }
     }
 }
 
-impl Drop for Objects {
+impl Drop for EndpointObjects {
     fn drop(&mut self) {
-        self.close_endpoint();
-        // SAFETY: each is null or open, and goes before the object that it was opened from.
-        unsafe {
-            close(self.quiet_cq);
-            close(self.cq);
-            close(self.av);
-            close(self.domain);
-            close(self.fabric);
-        }
+        self.close();
     }
 }

@@ -18,7 +18,7 @@ pub struct Quirks {
     pub signals_each_completion: bool,
     /// Unless it has a shared receive queue, it crashes if it closes a connection on which packets
     /// wait: it posts their buffers again, on what it has just freed.
-    pub chokes_on_leftovers: bool,
+    pub crashes_on_unread_packets: bool,
     /// It reports the limit on reads as if it held for messages too.
     pub max_packet: Option<usize>,
 }
@@ -37,7 +37,7 @@ impl Quirks {
             "verbs" => Self {
                 pins_pages: true,
                 is_rdma: true,
-                chokes_on_leftovers: provider.ends_with("rxm"),
+                crashes_on_unread_packets: provider.ends_with("rxm"),
                 ..plain
             },
             "cxi" => Self { pins_pages: true, is_rdma: true, ..plain },

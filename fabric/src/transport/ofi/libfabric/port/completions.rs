@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull, null_mut};
 
 use super::super::abi::*;
-use super::super::objects::{Code, Objects};
-use super::{Buffer, Context, Operation, Port, STRIDE};
+use super::super::objects::{Code, EndpointObjects};
+use super::{BUFFER_BYTES, Buffer, Context, Operation, Port};
 use crate::memory::Hold;
 
 pub enum Completion<'a, T> {
@@ -22,7 +22,7 @@ impl<T> Port<T> {
     pub fn poll(&mut self, mut complete: impl FnMut(Completion<'_, T>)) -> usize {
         // Last time's buffers go back now, so that doing it delayed no answer.
         let _ = self.post_receives();
-        let has_quiet_queue = self.terms().quirks.signals_each_completion && self.wait_fd.is_some();
+        let has_quiet_queue = !self.objects.quiet_cq.is_null();
         let quiet =
             if has_quiet_queue { self.read_queue(|all| all.quiet_cq, &mut complete) } else { 0 };
         let is_due =
@@ -36,7 +36,7 @@ impl<T> Port<T> {
     #[inline]
     fn read_queue(
         &mut self,
-        queue: fn(&Objects) -> *mut fid_cq,
+        queue: fn(&EndpointObjects) -> *mut fid_cq,
         complete: &mut impl FnMut(Completion<'_, T>),
     ) -> usize {
         let mut entries = [const { MaybeUninit::<fi_cq_msg_entry>::uninit() }; 16];
@@ -86,9 +86,9 @@ impl<T> Port<T> {
         else {
             return;
         };
-        // SAFETY: the provider is done with the buffer, which has `STRIDE` initialised bytes.
+        // SAFETY: the provider is done with the buffer, which has `BUFFER_BYTES` initialised bytes.
         let bytes = |buffer: &Buffer, len: usize| unsafe {
-            &*ptr::slice_from_raw_parts(buffer.start, len.min(STRIDE))
+            &*ptr::slice_from_raw_parts(buffer.start, len.min(BUFFER_BYTES))
         };
         let buffer = match self.operations.try_remove(key) {
             Some(Operation::Receive(buffer)) => {
@@ -111,19 +111,19 @@ impl<T> Port<T> {
             }
             None => return,
         };
-        self.free.push(buffer);
+        self.buffers.put(buffer);
     }
 
     /// Whether a packet would wake a sleeper. It does not while the provider refuses every receive.
     pub fn can_wake(&self) -> bool {
-        self.wait_fd.is_some() && self.receives > 0
+        self.objects.wait_fd.is_some() && self.receives > 0
     }
 
     /// Tells every layer of the provider that its driver is about to sleep on [`Port::wait_fd`].
     pub fn may_sleep(&mut self) -> bool {
         let _ = self.post_receives();
         // SAFETY: the fabric and the queues are open, and a read of no entries writes nothing.
-        let is_idle = |all: &Objects| unsafe {
+        let is_idle = |all: &EndpointObjects| unsafe {
             let is_quiet = || {
                 all.quiet_cq.is_null()
                     || ((*(*all.quiet_cq).ops).read)(all.quiet_cq, null_mut(), 0) == -FI_EAGAIN

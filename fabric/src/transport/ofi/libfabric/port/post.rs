@@ -4,18 +4,18 @@ use std::cell::UnsafeCell;
 use std::ffi::c_void;
 
 use super::super::abi::*;
-use super::super::objects::{Code, Objects, PeerIndex};
-use super::super::regions::descriptor;
-use super::{Buffer, Context, Operation, Port, STRIDE};
+use super::super::domain::descriptor;
+use super::super::objects::{Code, EndpointObjects, PeerIndex};
+use super::{BUFFER_BYTES, Buffer, Context, Operation, Port};
 use crate::memory::{DeviceKey, Hold};
 
 const RECEIVES: usize = 64;
 
 /// Why an operation was not posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum PostError {
     /// A full queue, a connection being made, or a dead peer: they look alike.
-    NotNow,
+    TryAgain,
     Failed(Code),
 }
 
@@ -26,11 +26,11 @@ pub struct Source {
     pub at: DeviceKey,
 }
 
-fn posted(status: isize) -> Result<(), Refusal> {
+fn posted(status: isize) -> Result<(), PostError> {
     match -status {
         0 => Ok(()),
-        FI_EAGAIN => Err(Refusal::NotNow),
-        code => Err(Refusal::Failed(Code(code as i32))),
+        FI_EAGAIN => Err(PostError::TryAgain),
+        code => Err(PostError::Failed(Code(code as i32))),
     }
 }
 
@@ -50,22 +50,23 @@ impl<T> Port<T> {
     #[inline]
     fn post(
         &mut self,
-        post: impl FnOnce(&Objects, &Buffer, *mut c_void) -> isize,
+        post: impl FnOnce(&EndpointObjects, &Buffer, *mut c_void) -> isize,
         operation: impl FnOnce(Buffer) -> Operation<T>,
-    ) -> Result<(), Refusal> {
-        let (buffer, context) = (self.buffer().map_err(Refusal::Failed)?, self.next_context());
+    ) -> Result<(), PostError> {
+        let buffer = self.buffers.take(&self.domain).map_err(PostError::Failed)?;
+        let context = self.next_context();
         let result = posted(self.call(|all| post(all, &buffer, context)));
         match result {
             Ok(()) => drop(self.operations.insert(operation(buffer))),
-            Err(_) => self.free.push(buffer),
+            Err(_) => self.buffers.put(buffer),
         }
         result
     }
 
     pub(super) fn post_receives(&mut self) -> Result<(), Code> {
         let len = self.max_packet();
-        while self.receives < RECEIVES.min(self.terms().max_receives) {
-            let receive = |all: &Objects, into: &Buffer, context| {
+        while self.receives < RECEIVES.min(self.attrs().max_receives) {
+            let receive = |all: &EndpointObjects, into: &Buffer, context| {
                 // SAFETY: the buffer and the context stay with the operation until it completes.
                 unsafe {
                     ((*(*all.ep).msg).recv)(
@@ -80,8 +81,8 @@ impl<T> Port<T> {
             };
             match self.post(receive, Operation::Receive) {
                 Ok(()) => self.receives += 1,
-                Err(Refusal::NotNow) => break,
-                Err(Refusal::Failed(code)) => return Err(code),
+                Err(PostError::TryAgain) => break,
+                Err(PostError::Failed(code)) => return Err(code),
             }
         }
         Ok(())
@@ -89,18 +90,18 @@ impl<T> Port<T> {
 
     /// Sends a short packet, for which no completion comes. `None` if it is too long for that.
     #[inline]
-    pub fn inject(&mut self, to: PeerIndex, packet: &[u8]) -> Option<Result<(), Refusal>> {
+    pub fn inject(&mut self, to: PeerIndex, packet: &[u8]) -> Option<Result<(), PostError>> {
         // SAFETY: the provider is done with the bytes when it returns.
-        let inject = |all: &Objects| unsafe {
+        let inject = |all: &EndpointObjects| unsafe {
             ((*(*all.ep).msg).inject)(all.ep, packet.as_ptr().cast(), packet.len(), to.0)
         };
-        (packet.len() <= self.terms().inject_size).then(|| posted(self.call(inject)))
+        (packet.len() <= self.attrs().inject_size).then(|| posted(self.call(inject)))
     }
 
-    pub fn send(&mut self, to: PeerIndex, packet: &[u8], tag: T) -> Result<(), Refusal> {
-        assert!(packet.len() <= STRIDE);
+    pub fn send(&mut self, to: PeerIndex, packet: &[u8], tag: T) -> Result<(), PostError> {
+        assert!(packet.len() <= BUFFER_BYTES);
         // SAFETY: the packet fits the buffer, which stays with the operation, as the context does.
-        let send = |all: &Objects, from: &Buffer, context| unsafe {
+        let send = |all: &EndpointObjects, from: &Buffer, context| unsafe {
             from.start.copy_from_nonoverlapping(packet.as_ptr(), packet.len());
             ((*(*all.ep).msg).send)(
                 all.ep,
@@ -115,10 +116,10 @@ impl<T> Port<T> {
     }
 
     /// Reads a few of a peer's bytes into one of the port's buffers.
-    pub fn peek(&mut self, from: Source, len: usize, tag: T) -> Result<(), Refusal> {
-        assert!(len <= STRIDE);
+    pub fn peek(&mut self, from: Source, len: usize, tag: T) -> Result<(), PostError> {
+        assert!(len <= BUFFER_BYTES);
         // SAFETY: the bytes fit the buffer, which stays with the operation, as the context does.
-        let read = |all: &Objects, into: &Buffer, context| unsafe {
+        let read = |all: &EndpointObjects, into: &Buffer, context| unsafe {
             ((*(*all.ep).rma).read)(
                 all.ep,
                 into.start.cast(),
@@ -134,7 +135,7 @@ impl<T> Port<T> {
     }
 
     /// Reads a peer's bytes into held memory, which comes back with the completion or the refusal.
-    pub fn read(&mut self, from: Source, into: Hold, tag: T) -> Result<(), (Refusal, Hold)> {
+    pub fn read(&mut self, from: Source, into: Hold, tag: T) -> Result<(), (PostError, Hold)> {
         let (bytes, context) = (into.bytes(), self.next_context());
         let descriptor = descriptor(into.region());
         // SAFETY: the hold keeps the bytes valid and untouched, and stays with the operation.
@@ -152,7 +153,7 @@ impl<T> Port<T> {
         });
         match posted(status) {
             Ok(()) => drop(self.operations.insert(Operation::Read(tag, into))),
-            Err(refusal) => return Err((refusal, into)),
+            Err(error) => return Err((error, into)),
         }
         Ok(())
     }

@@ -1,4 +1,7 @@
 //! The address vector: one entry for each peer, for as long as anything uses it.
+//!
+//! An entry is *in use* while a connection or a posted operation counts on it. Then it *lingers*, in
+//! `unused`, until it is used again or expires. So the provider never loses a peer that it still needs.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -10,7 +13,7 @@ use crate::Time;
 const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(super) struct Peers {
+pub(super) struct AddressVector {
     by_name: HashMap<Vec<u8>, PeerIndex>,
     entries: foldhash::HashMap<PeerIndex, Entry>,
     unused: BTreeSet<(Time, PeerIndex)>,
@@ -23,9 +26,9 @@ struct Entry {
     expires: Time,
 }
 
-impl Peers {
+impl AddressVector {
     /// Counts as one use.
-    pub fn enter<T>(&mut self, name: &[u8], port: &mut Port<T>) -> Option<PeerIndex> {
+    pub fn acquire<T>(&mut self, name: &[u8], port: &mut Port<T>) -> Option<PeerIndex> {
         let peer = self.by_name.get(name).copied().or_else(|| port.insert(name))?;
         // Two spellings may be one peer to the provider.
         self.entries.entry(peer).or_insert_with(|| {
@@ -57,20 +60,20 @@ impl Peers {
         self.unused.first().map_or(Time::NEVER, |(expires, _)| *expires)
     }
 
-    pub fn forget_expired<T>(&mut self, now: Time, port: &mut Port<T>) {
+    pub fn remove_expired<T>(&mut self, now: Time, port: &mut Port<T>) {
         while let Some(&(_, peer)) = self.unused.first().filter(|(expires, _)| *expires <= now) {
-            self.forget(peer, port);
+            self.remove(peer, port);
         }
     }
 
     /// Drops what the provider remembers of an earlier life of that peer, if nothing uses it.
-    pub fn refresh<T>(&mut self, name: &[u8], port: &mut Port<T>) {
+    pub fn remove_if_unused<T>(&mut self, name: &[u8], port: &mut Port<T>) {
         if let Some(&peer) = self.by_name.get(name).filter(|peer| self.entries[peer].users == 0) {
-            self.forget(peer, port);
+            self.remove(peer, port);
         }
     }
 
-    fn forget<T>(&mut self, peer: PeerIndex, port: &mut Port<T>) {
+    fn remove<T>(&mut self, peer: PeerIndex, port: &mut Port<T>) {
         if let Some(entry) = self.entries.remove(&peer) {
             self.unused.remove(&(entry.expires, peer));
             self.by_name.remove(&entry.name);

@@ -1,0 +1,204 @@
+//! A provider's domain: it registers memory, from any thread, and endpoints are opened on it.
+//!
+//! It closes with its last endpoint. Regions may outlive that, and then mean nothing.
+
+use std::ffi::c_void;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::abi::*;
+use super::library::Library;
+use super::negotiate::{Attributes, Info};
+use super::objects::{Code, DomainObjects, EndpointObjects, bind, check, close, enable};
+use super::regions::{OpenRegion, RegionTable};
+use crate::memory::{Device, DeviceKey, Region, RegionId};
+use crate::{Arena, Error, Time};
+
+/// Shorter pieces cost less in messages than the round trips of a read.
+pub const MIN_READ: usize = 32 << 10;
+
+pub struct ProviderDomain {
+    pub attrs: Attributes,
+    pub library: Library,
+    /// `None` once closed. Unless the provider is thread-safe, every call of it takes this lock
+    /// exclusively. If it is, registering shares the lock, and an endpoint's calls do without.
+    objects: RwLock<Option<DomainObjects>>,
+    /// Taken after `objects`.
+    regions: Mutex<RegionTable>,
+    registrations: AtomicU64,
+}
+
+impl ProviderDomain {
+    pub fn open(info: Info, attrs: Attributes) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self {
+            attrs,
+            library: info.library,
+            objects: RwLock::new(Some(DomainObjects::open(info)?)),
+            regions: Mutex::default(),
+            registrations: AtomicU64::new(0),
+        }))
+    }
+
+    /// Give it back to [`ProviderDomain::close_endpoint`].
+    pub(super) fn open_endpoint(&self) -> Result<EndpointObjects, Error> {
+        let mut objects = self.objects.write();
+        let objects = objects.as_mut().expect("it is new, or the caller has an endpoint on it");
+        let endpoint = EndpointObjects::open(objects, self.attrs.quirks)?;
+        objects.endpoints.push(endpoint.ep);
+        Ok(endpoint)
+    }
+
+    /// After this the provider touches none of that endpoint's buffers and contexts.
+    pub(super) fn close_endpoint(&self, endpoint: &mut EndpointObjects) {
+        let mut objects = self.objects.write();
+        let endpoints = &mut objects.as_mut().expect("it has an endpoint").endpoints;
+        endpoints.retain(|ep| *ep != endpoint.ep);
+        if !endpoints.is_empty() {
+            return endpoint.close();
+        }
+        let regions = std::mem::take(&mut *self.regions.lock());
+        // Regions that are bound to the endpoint go before it, and others after its operations.
+        if !self.attrs.binds_regions() {
+            endpoint.close_ep();
+        }
+        // SAFETY: each region is open, and the table no longer names it.
+        regions.iter().for_each(|region| unsafe { close(region.mr) });
+        endpoint.close();
+        *objects = None;
+    }
+
+    /// Makes a call on one of its endpoints.
+    #[inline]
+    pub(super) fn serialise<R>(&self, call: impl FnOnce() -> R) -> R {
+        let _guard = (!self.attrs.is_thread_safe).then(|| self.objects.write());
+        call()
+    }
+
+    /// Makes a call on the domain or a region, unless it has closed.
+    fn while_open<R>(&self, call: impl FnOnce(&DomainObjects) -> R) -> Option<R> {
+        match self.attrs.is_thread_safe {
+            true => self.objects.read().as_ref().map(call),
+            false => self.objects.write().as_ref().map(call),
+        }
+    }
+
+    pub(super) fn open_region(
+        self: &Arc<Self>,
+        bytes: NonNull<[u8]>,
+        access: u64,
+        arena: Option<&Arc<Arena>>,
+    ) -> Result<Region, Code> {
+        static SERIALS: AtomicU64 = AtomicU64::new(1);
+        let id = RegionId(SERIALS.fetch_add(1, Relaxed));
+        // A key that can be guessed would let in a party that has never greeted.
+        let requested = match self.attrs.key_size {
+            8.. => crate::sys::random().map_err(|_| Code(libc::EIO))? >> 1,
+            _ => id.0,
+        };
+        let (start, len, mut mr) = (bytes.as_ptr().cast::<c_void>(), bytes.len(), null_mut());
+        let register = |objects: &DomainObjects| {
+            // SAFETY: registering changes no byte. The domain and its endpoints are open meanwhile.
+            let keys = unsafe {
+                let (domain, reg) = (objects.domain.cast(), (*(*objects.domain).mr).reg);
+                check(reg(domain, start, len, access, 0, requested, 0, &mut mr, null_mut()))?;
+                if self.attrs.binds_regions() {
+                    let bound = bind(mr, objects.endpoints[0], 0).and_then(|()| enable(mr));
+                    bound.inspect_err(|_| close(mr))?;
+                }
+                // Some providers choose the key only when the region is enabled.
+                ((*mr).key, (*mr).mem_desc.expose_provenance())
+            };
+            let mut regions = self.regions.lock();
+            regions.insert(id, OpenRegion { mr, len });
+            if let Some(arena) = arena.filter(|_| !self.pins_pages()) {
+                regions.keep_alive(arena);
+            }
+            Ok(keys)
+        };
+        let (key, descriptor) = self.while_open(register).unwrap_or(Err(Code(libc::ESHUTDOWN)))?;
+        self.registrations.fetch_add(1, Relaxed);
+        let address =
+            if self.attrs.mr_mode & FI_MR_VIRT_ADDR != 0 { start.addr() as u64 } else { 0 };
+        let remote = (access & FI_REMOTE_READ != 0).then_some(DeviceKey { key, address });
+        let local = (access & FI_READ != 0).then_some(descriptor);
+        Ok(Region { device: self.clone(), id, start: start.addr(), remote, local })
+    }
+
+    /// Closes the region that was retired first, if `is_due` says so, and returns whether it did.
+    fn close_oldest(&self, is_due: impl FnOnce(&mut RegionTable) -> bool) -> bool {
+        let closed = self.while_open(|_| {
+            let mut regions = self.regions.lock();
+            let oldest = is_due(&mut regions).then(|| regions.pop_retired()).flatten();
+            drop(regions);
+            // SAFETY: the region is open, as the domain is, and the table no longer names it.
+            oldest.map(|region| unsafe { close(region.mr) })
+        });
+        closed.flatten().is_some()
+    }
+
+    /// When the next retired key is due.
+    pub fn next_closing(&self) -> Time {
+        self.regions.lock().first_due()
+    }
+
+    /// Call it after progress, so that reads that waited in a socket have been served.
+    pub fn close_one_due(&self, now: Time) {
+        self.close_oldest(|regions| regions.first_due() <= now);
+    }
+}
+
+impl Device for ProviderDomain {
+    fn min_len(&self) -> usize {
+        MIN_READ
+    }
+
+    fn pins_pages(&self) -> bool {
+        self.attrs.quirks.pins_pages
+    }
+
+    fn register(
+        self: Arc<Self>,
+        bytes: NonNull<[u8]>,
+        arena: Option<&Arc<Arena>>,
+    ) -> std::io::Result<Option<Region>> {
+        // Freeing memory under an adapter does no harm. Under a provider in software it does.
+        let remote = if self.pins_pages() || arena.is_some() { FI_REMOTE_READ } else { 0 };
+        let local = if self.attrs.needs_local_registration() { FI_READ } else { 0 };
+        let mut result = Err(Code(0));
+        // Memory that is mapped read-only cannot be registered for writing.
+        for access in [remote | local, remote]
+            .into_iter()
+            .filter(|access| *access != 0 && self.attrs.can_read)
+        {
+            result = result.or_else(|_| self.open_region(bytes, access, arena));
+            while matches!(result, Err(Code(libc::ENOMEM))) && self.close_oldest(|_| true) {
+                result = self.open_region(bytes, access, arena);
+            }
+        }
+        match result {
+            Err(Code(libc::ENOMEM)) => Err(std::io::Error::from_raw_os_error(libc::ENOMEM)),
+            result => Ok(result.ok()),
+        }
+    }
+
+    fn deregister(&self, id: RegionId) {
+        let mut regions = self.regions.lock();
+        regions.retire(id, Time::now());
+        let is_over_limit = regions.is_over_limit();
+        drop(regions);
+        while is_over_limit && self.close_oldest(|regions| regions.is_over_limit()) {}
+    }
+
+    fn registrations(&self) -> u64 {
+        self.registrations.load(Relaxed)
+    }
+}
+
+/// What the provider wants with an operation on memory in `region`.
+pub fn descriptor(region: Option<&Region>) -> *mut c_void {
+    region.and_then(|region| region.local).map_or(null_mut(), std::ptr::with_exposed_provenance_mut)
+}

@@ -1,0 +1,197 @@
+//! Building packets and posting them.
+//!
+//! Nothing is queued here. What the provider refuses stays due in its connection, or stays with the
+//! writer, and is built again at the retry.
+
+use std::collections::BTreeMap;
+use std::io::IoSlice;
+
+use super::connections::Connections;
+use super::io::{Io, Tag};
+use super::libfabric::{Code, PeerIndex, PostError};
+use super::packet::{self, Body, Header};
+use crate::memory::{DeviceKey, Region, Share, ShareKind};
+use crate::{Domain, Error, ErrorKind, LinkId};
+
+/// A peer that takes nothing can tie up only so many buffers.
+const MAX_SENDS_IN_FLIGHT: usize = 40;
+
+pub(super) struct Sender {
+    domain: Domain,
+    /// The registered pages of the table of slots.
+    pages: BTreeMap<usize, Option<Region>>,
+    /// The packet that is being built.
+    packet: Vec<u8>,
+    unlinked_in_flight: usize,
+}
+
+impl Sender {
+    pub fn new(domain: &Domain) -> Self {
+        let domain = domain.clone();
+        Self { domain, pages: BTreeMap::new(), packet: Vec::new(), unlinked_in_flight: 0 }
+    }
+
+    /// Sends as much of `parts` as the window and the provider take, and returns how much that is.
+    pub fn write(
+        &mut self,
+        link: LinkId,
+        parts: &[IoSlice<'_>],
+        connections: &mut Connections,
+        io: &mut Io,
+    ) -> usize {
+        let (mut rest, mut part) = (parts.iter(), &[][..]);
+        let (mut written, total) = (0, parts.iter().map(|part| part.len()).sum::<usize>());
+        while written < total && self.flush_control(link, connections, io) {
+            let connection = connections.open(link);
+            let longest = match connection.only_injects {
+                true => io.port.max_packet().min(io.port.attrs().inject_size),
+                false => io.port.max_packet(),
+            };
+            let len = (total - written).min(connection.room()).min(longest - packet::HEADER);
+            packet::encode(connection.header(), Body::Data(&[]), &mut self.packet);
+            while let missing @ 1.. = packet::HEADER + len - self.packet.len() {
+                while part.is_empty() {
+                    part = rest.next().expect("the parts add up to `total`");
+                }
+                self.packet.extend(part.split_off(..missing.min(part.len())).unwrap_or_default());
+            }
+            if len == 0 || !self.post(link, connections, io) {
+                break;
+            }
+            connections.open(link).on_posted(len);
+            written += len;
+        }
+        written
+    }
+
+    /// Sends the control packets that are due, and returns whether all have gone.
+    pub fn flush_control(
+        &mut self,
+        link: LinkId,
+        connections: &mut Connections,
+        io: &mut Io,
+    ) -> bool {
+        loop {
+            let connection = connections.open(link);
+            let share = connection.shares_sent.and_then(|sent| self.domain.nth_share(sent));
+            let body = match share {
+                _ if connection.is_probe_due && connection.is_established => Body::Probe(&io.name),
+                _ if connection.is_probe_due => Body::Connect(&io.name),
+                _ if connection.is_ack_due => Body::Ack,
+                None => return true,
+                Some(share) => match self.page_key(&share, io) {
+                    Some(at) => Body::Page(share.number as u8, at),
+                    None => {
+                        connection.shares_sent = connection.shares_sent.map(|sent| sent + 1);
+                        continue;
+                    }
+                },
+            };
+            packet::encode(connection.header(), body, &mut self.packet);
+            if !self.post(link, connections, io) {
+                return false;
+            }
+            let connection = connections.open(link);
+            connection.on_posted(0);
+            if !std::mem::take(&mut connection.is_probe_due)
+                && !std::mem::take(&mut connection.is_ack_due)
+            {
+                connection.shares_sent = connection.shares_sent.map(|sent| sent + 1);
+            }
+        }
+    }
+
+    /// Where peers can read `share`, if it is a page of the table and the provider takes it.
+    fn page_key(&mut self, share: &Share, io: &Io) -> Option<DeviceKey> {
+        let page = share.arena.upgrade().filter(|_| share.kind == ShareKind::TablePage)?;
+        let region = self.pages.entry(share.number).or_insert_with(|| io.port.publish(&page));
+        region.as_ref()?.key_at(page.address())
+    }
+
+    /// Posts the packet that has been built. If it cannot, a retry or the connection's end follows.
+    fn post(&mut self, link: LinkId, connections: &mut Connections, io: &mut Io) -> bool {
+        let connection = connections.open(link);
+        let peer = connection.peer;
+        // Only completions tell how much is in flight.
+        let is_fragile = io.port.attrs().quirks.is_fragile;
+        let injected = if is_fragile { None } else { io.port.inject(peer, &self.packet) };
+        let result = injected.unwrap_or_else(|| {
+            if connection.sends_in_flight >= if is_fragile { 4 } else { MAX_SENDS_IN_FLIGHT } {
+                return Err(PostError::TryAgain);
+            }
+            io.port.send(peer, &self.packet, Tag::Packet(Some(link), peer))?;
+            connection.sends_in_flight += 1;
+            io.peers.retain(peer);
+            Ok(())
+        });
+        match result {
+            Ok(()) => io.waiter.wake(),
+            Err(PostError::TryAgain) => {
+                connections.back_off(link);
+                io.waiter.wake();
+            }
+            Err(PostError::Failed(code)) => fail(link, code, connections, io),
+        }
+        result.is_ok()
+    }
+
+    /// Tries once to send a packet whose loss ends no connection. Returns whether it was posted.
+    pub fn post_unlinked(
+        &mut self,
+        to: PeerIndex,
+        header: Header,
+        body: Body<'_>,
+        io: &mut Io,
+    ) -> bool {
+        packet::encode(header, body, &mut self.packet);
+        let is_posted = io.port.send(to, &self.packet, Tag::Packet(None, to)).is_ok();
+        if is_posted {
+            self.unlinked_in_flight += 1;
+            io.peers.retain(to);
+            io.waiter.wake();
+        }
+        is_posted
+    }
+
+    /// Likewise, to an endpoint that has no connection here. The name must be plausible.
+    pub fn post_to(&mut self, name: &[u8], header: Header, body: Body<'_>, io: &mut Io) -> bool {
+        let Some(peer) = io.acquire_peer(name) else { return false };
+        let is_posted = self.post_unlinked(peer, header, body, io);
+        io.peers.release(peer);
+        is_posted
+    }
+
+    pub fn has_unlinked_in_flight(&self) -> bool {
+        self.unlinked_in_flight > 0
+    }
+
+    pub fn on_sent(
+        &mut self,
+        link: Option<LinkId>,
+        peer: PeerIndex,
+        result: Result<(), Code>,
+        connections: &mut Connections,
+        io: &mut Io,
+    ) {
+        io.peers.release(peer);
+        let Some(link) = link else { return self.unlinked_in_flight -= 1 };
+        let Some(connection) = connections.get(link) else { return };
+        connection.sends_in_flight -= 1;
+        // A writer that was refused may find room now.
+        if !connection.backoff.is_zero() {
+            connections.report(link);
+        }
+        result.unwrap_or_else(|code| fail(link, code, connections, io));
+    }
+}
+
+fn fail(link: LinkId, code: Code, connections: &mut Connections, io: &Io) {
+    let connection = connections.open(link);
+    // A lost probe is repeated, and may then find the peer restarted.
+    if !connection.is_probing() {
+        let cause = io.port.describe(code);
+        let message = format_args!("the connection failed: {cause}");
+        connection.end(Error::new(ErrorKind::PeerLost, message));
+        connections.report(link);
+    }
+}
