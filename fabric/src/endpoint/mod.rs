@@ -21,7 +21,7 @@ use self::table::{Entry, LinkTable};
 use crate::address::Route;
 use crate::link::{Greeting, Link, Local, MAX_HELLO, message_header};
 use crate::memory::DomainOptions;
-use crate::transport::{Kind, Opened, Purpose, Ready, TransportInfo, Transports};
+use crate::transport::{Kind, Provider, Purpose, Ready, TransportInfo, Transports};
 use crate::{
     Address, Bell, Deadlines, Domain, Error, ErrorKind, Events, LinkId, MAX_MESSAGE, PeerId,
     PeerInfo, Settings, Time, Traffic, Transfer, TransferId, sys,
@@ -95,7 +95,7 @@ impl Endpoint {
         let random =
             || settings.network.as_ref().map_or_else(sys::random, |network| Ok(network.random()));
         let id = PeerId(random().map_err(failed)?);
-        let provider = Opened::for_address(transport, purpose, &settings, id)?;
+        let provider = Provider::for_address(transport, purpose, &settings, id)?;
         let routes = transport.routes.iter();
         let routes = routes.filter(|route| provider.is_some() || !matches!(route, Route::Ofi(_)));
         let routes: Vec<_> = routes.collect();
@@ -104,7 +104,7 @@ impl Endpoint {
             (kind, _) => TransportInfo::built_in(kind),
         };
         let described = routes.iter().map(describe).collect();
-        let device = provider.as_ref().map(Opened::device);
+        let device = provider.as_ref().map(Provider::device);
         let options = DomainOptions { pin: settings.pin, secrecy: settings.secrecy, device };
         let domain = Domain::new(id, random().map_err(failed)?, options);
         let bell = Bell::new().map_err(failed)?;

@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use self::info::TransportInfo;
-pub(crate) use self::ofi::{Opened, Purpose};
+pub(crate) use self::ofi::{Provider, Purpose};
 use self::{dealer::Dealer, sim::Node, sm::Sm, tcp::Tcp, unconnected::Unconnected};
 use crate::address::Route;
 use crate::error::Fault;
@@ -233,7 +233,7 @@ impl Transports {
         settings: &Settings,
         domain: &Domain,
         bell: &Bell,
-        provider: Option<Opened>,
+        provider: Option<Provider>,
     ) -> Result<Self, Error> {
         let mut all = Self::default();
         if let Some(network) = &settings.network {

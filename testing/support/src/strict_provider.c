@@ -19,32 +19,42 @@
 
 #define DEMAND(holds) ((holds) ? (void)0 : (fprintf(stderr, "strict provider: %s: %s\n", __func__, #holds), abort()))
 #define NEW(type) ((type *)calloc(1, sizeof(type)))
-enum { QUEUE = 4, INJECT = 32, PEERS = 64, SCRIBBLE = 0xa5, BASIC = FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_ENDPOINT };
+enum { QUEUE = 4, INJECT = 32, PEERS = 64, SCRIBBLE = 0xa5, LOCAL = FI_MR_LOCAL | FI_MR_ALLOCATED, BASIC = LOCAL | FI_MR_ENDPOINT };
 
-static const struct provider { const char *name; uint64_t caps; int mr_mode; size_t max_message; bool is_manual; } providers[] = {
+static const struct provider { const char *name; uint64_t caps; int mr_mode; size_t max_message; bool is_manual, is_thread_safe; } providers[] = {
     {"strict", FI_RMA | FI_READ | FI_REMOTE_READ, BASIC | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY, 40000, true},
     {"strict_offsets", FI_RMA | FI_READ | FI_REMOTE_READ, BASIC, 1 << 20, true},
+    {"strict_shards", FI_RMA | FI_READ | FI_REMOTE_READ, LOCAL | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY, 40000, true},
+    {"strict_threads", FI_RMA | FI_READ | FI_REMOTE_READ, LOCAL, 1 << 20, true, true},
     {"strict_messages", 0, BASIC, 900, true},
     {"strict_automatic", 0, 0, 900, false},
 };
 
-struct region { struct fid_mr mr; struct node *node; struct region *next; char *start; size_t len; uint64_t access, key; bool is_bound, is_enabled; };
+struct region { struct fid_mr mr; struct region *next; char *start; size_t len; uint64_t access, key; struct node *bound_to; bool is_enabled; };
 struct operation { enum { SEND, READ } kind; char *bytes; size_t len; uint64_t peer, address, key; void *context; };
 struct packet { struct packet *next; size_t len; char bytes[]; };
 
-/* A fabric with its one domain, vector, queue and endpoint. Each fid's context points to it. */
-struct node {
-    struct fid_fabric fabric; struct fid_domain domain; struct fid_av av; struct fid_cq cq; struct fid_ep ep;
+/* A fabric with its one domain. Their fids' contexts, and those of regions, point to it. */
+struct domain {
+    struct fid_fabric fabric; struct fid_domain domain;
     const struct provider *provider;
-    struct node *next;
     struct region *regions;
+    struct node *newest;
+    int open_objects;
+    atomic_bool is_in_call;
+};
+
+/* An endpoint with its own queue and vector; opening the vector makes it. Their fids' contexts point to it. */
+struct node {
+    struct fid_av av; struct fid_cq cq; struct fid_ep ep;
+    struct domain *domain;
+    struct node *next;
     struct packet *arrived;
     struct operation posted[QUEUE], receives[QUEUE];
-    int posted_count, receive_count, open_objects, bell;
+    int posted_count, receive_count, bell;
     uint64_t name, peers[PEERS];
     void *failed;
     bool is_enabled, is_armed, has_rung;
-    atomic_bool is_in_call;
 };
 
 static pthread_mutex_t world = PTHREAD_MUTEX_INITIALIZER;
@@ -66,18 +76,28 @@ static bool fails(const char *call) {
     return !strcmp(call, fault.call) && fault.spared-- <= 0 && fault.failed < fault.count && ++fault.failed;
 }
 
-/* FI_THREAD_DOMAIN: the caller serialises its calls. */
-static struct node *enter(void *object) {
-    struct node *node = ((struct fid *)object)->context;
-    DEMAND(!atomic_exchange(&node->is_in_call, true));
+/* FI_THREAD_DOMAIN: the caller serialises its calls on all objects of a domain. */
+static struct domain *enter_domain(struct domain *domain) {
+    DEMAND(domain->provider->is_thread_safe || !atomic_exchange(&domain->is_in_call, true));
     pthread_mutex_lock(&world);
-    return node;
+    return domain;
 }
 
-static ssize_t leave(struct node *node, ssize_t result) {
+static ssize_t leave_domain(struct domain *domain, ssize_t result) {
     pthread_mutex_unlock(&world);
-    node->is_in_call = false;
+    domain->is_in_call = false;
     return result;
+}
+
+static struct node *enter(void *object) {
+    struct node *node = ((struct fid *)object)->context;
+    return enter_domain(node->domain), node;
+}
+
+static ssize_t leave(struct node *node, ssize_t result) { return leave_domain(node->domain, result); }
+
+static bool serves(struct region *region, struct node *node) {
+    return region->is_enabled && (!region->bound_to || region->bound_to == node);
 }
 
 static struct node *find(uint64_t name) {
@@ -87,9 +107,9 @@ static struct node *find(uint64_t name) {
 }
 
 static void check_local(struct node *node, const void *bytes, size_t len, void *descriptor, uint64_t access) {
-    struct region *region = node->regions;
+    struct region *region = node->domain->regions;
     while (region && region != descriptor) region = region->next;
-    DEMAND(region && region->is_enabled && (region->access & access));
+    DEMAND(region && serves(region, node) && (region->access & access));
     DEMAND((const char *)bytes >= region->start && (const char *)bytes + len <= region->start + region->len);
 }
 
@@ -116,7 +136,7 @@ static void deliver(uint64_t to, const void *bytes, size_t len) {
 }
 
 static ssize_t admit(struct node *node, fi_addr_t to, size_t len) {
-    DEMAND(node->is_enabled && to < PEERS && node->peers[to] && len <= node->provider->max_message);
+    DEMAND(node->is_enabled && to < PEERS && node->peers[to] && len <= node->domain->provider->max_message);
     return node->posted_count < QUEUE && find(node->peers[to]) ? 0 : -FI_EAGAIN;
 }
 
@@ -136,7 +156,7 @@ static ssize_t send_(struct fid_ep *ep, const void *bytes, size_t len, void *des
 static ssize_t read_(struct fid_ep *ep, void *bytes, size_t len, void *descriptor, fi_addr_t from, uint64_t address, uint64_t key, void *context) {
     if (fails("fi_read")) return -FI_EIO;
     struct node *node = enter(ep);
-    DEMAND(node->provider->caps & FI_RMA);
+    DEMAND(node->domain->provider->caps & FI_RMA);
     return post(node, from, descriptor, FI_READ, (struct operation){READ, bytes, len, 0, address, key, context});
 }
 
@@ -162,11 +182,11 @@ static ssize_t recv_(struct fid_ep *ep, void *bytes, size_t len, void *descripto
 /* A bad key breaks the whole connection on real providers, so using one is a breach. */
 static bool copy_remote(struct operation *read) {
     struct node *owner = find(read->peer);
-    if (!owner || !owner->regions) return false;
-    struct region *region = owner->regions;
-    while (region && !(region->is_enabled && region->key == read->key)) region = region->next;
+    if (!owner || !owner->domain->regions) return false;
+    struct region *region = owner->domain->regions;
+    while (region && !(serves(region, owner) && region->key == read->key)) region = region->next;
     DEMAND(region && (region->access & FI_REMOTE_READ));
-    uint64_t offset = read->address - (owner->provider->mr_mode & FI_MR_VIRT_ADDR ? (uint64_t)region->start : 0);
+    uint64_t offset = read->address - (owner->domain->provider->mr_mode & FI_MR_VIRT_ADDR ? (uint64_t)region->start : 0);
     DEMAND(offset <= region->len && read->len <= region->len - offset);
     return memcpy(read->bytes, region->start + offset, read->len);
 }
@@ -205,8 +225,8 @@ static ssize_t cq_readerr(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint
 
 static int trywait(struct fid_fabric *fabric, struct fid **queues, int count) {
     if (fails("fi_trywait")) return -FI_EIO;
-    struct node *node = enter(fabric);
-    DEMAND(count == 1 && queues[0] == &node->cq.fid && node->receive_count);
+    struct node *node = enter(queues[0]);
+    DEMAND(fabric == &node->domain->fabric && count == 1 && queues[0] == &node->cq.fid && node->receive_count);
     node->is_armed = !node->posted_count && !node->arrived && !node->failed && !node->has_rung;
     return leave(node, node->is_armed ? 0 : -FI_EAGAIN);
 }
@@ -235,61 +255,92 @@ static int getname(fid_t ep, void *name, size_t *len) {
 
 static int close_(struct fid *fid) {
     struct node *node = enter(fid);
-    if (fid->fclass == FI_CLASS_MR) {
-        struct region **link = &node->regions;
-        while (*link != (struct region *)fid) link = &(*link)->next;
-        *link = (*link)->next, free(fid);
-    } else if (fid == &node->ep.fid) {
-        DEMAND(!node->regions);
+    if (fid == &node->ep.fid) {
+        for (struct region *region = node->domain->regions; region; region = region->next) DEMAND(region->bound_to != node);
         node->is_enabled = false;
-    } else {
-        DEMAND(!node->is_enabled && (fid != &node->domain.fid || node->open_objects == 2));
-        if (fid == &node->cq.fid) close(node->bell);
     }
-    node->open_objects -= fid == &node->ep.fid || fid == &node->cq.fid || fid == &node->av.fid;
+    DEMAND(!node->is_enabled);
+    if (fid == &node->cq.fid) close(node->bell);
+    node->domain->open_objects--;
     return leave(node, 0);
 }
 
 static int bind_(struct fid *fid, struct fid *to, uint64_t flags) {
     if (fails("fi_bind")) return -FI_EIO;
     struct node *node = enter(fid);
-    if (fid->fclass == FI_CLASS_MR) ((struct region *)fid)->is_bound = to == &node->ep.fid;
+    DEMAND(to->context == node);
     return leave(node, 0);
 }
 
 static int control(struct fid *fid, int command, void *argument) {
     if (fails("fi_control")) return -FI_EIO;
     struct node *node = enter(fid);
-    struct region *region = (struct region *)fid;
-    DEMAND(command == FI_GETWAIT || command == FI_ENABLE);
+    DEMAND(fid == (command == FI_GETWAIT ? &node->cq.fid : &node->ep.fid) && (command == FI_GETWAIT || command == FI_ENABLE));
     if (command == FI_GETWAIT) *(int *)argument = node->bell;
-    else if (fid == &node->ep.fid) node->is_enabled = true;
-    else DEMAND(region->is_bound), region->is_enabled = true, region->mr.key = region->key;
+    else node->is_enabled = true;
     return leave(node, 0);
 }
 
-static struct fi_ops ops = {sizeof ops, close_, bind_, control};
+static int close_region(struct fid *fid) {
+    struct domain *domain = enter_domain(fid->context);
+    struct region **link = &domain->regions;
+    while (*link != (struct region *)fid) link = &(*link)->next;
+    *link = (*link)->next, free(fid);
+    return leave_domain(domain, 0);
+}
 
-static int register_(struct fid *domain, const void *start, size_t len, uint64_t access, uint64_t offset, uint64_t key, uint64_t flags, struct fid_mr **out, void *context) {
+static int bind_region(struct fid *fid, struct fid *to, uint64_t flags) {
+    if (fails("fi_bind")) return -FI_EIO;
+    struct node *node = enter(to);
+    DEMAND(to == &node->ep.fid && fid->context == node->domain && (node->domain->provider->mr_mode & FI_MR_ENDPOINT));
+    ((struct region *)fid)->bound_to = node;
+    return leave(node, 0);
+}
+
+static int enable_region(struct fid *fid, int command, void *argument) {
+    if (fails("fi_control")) return -FI_EIO;
+    struct domain *domain = enter_domain(fid->context);
+    struct region *region = (struct region *)fid;
+    DEMAND(command == FI_ENABLE && region->bound_to);
+    region->is_enabled = true, region->mr.key = region->key;
+    return leave_domain(domain, 0);
+}
+
+static int register_(struct fid *fid, const void *start, size_t len, uint64_t access, uint64_t offset, uint64_t key, uint64_t flags, struct fid_mr **out, void *context) {
+    static struct fi_ops ops = {sizeof ops, close_region, bind_region, enable_region};
     if (fails("fi_mr_reg")) return -FI_EIO;
-    struct node *node = enter(domain);
+    struct domain *domain = enter_domain(fid->context);
     struct region *region = NEW(struct region);
     DEMAND(len && !(access & (FI_WRITE | FI_REMOTE_WRITE)));
-    if (node->provider->mr_mode & FI_MR_PROV_KEY) key = ++serial << 20;
-    for (struct region *other = node->regions; other; other = other->next) DEMAND(other->key != key);
-    *region = (struct region){{{FI_CLASS_MR, node, &ops}, region, FI_KEY_NOTAVAIL}, node, node->regions, (char *)start, len, access, key};
-    node->regions = region, *out = &region->mr;
-    return leave(node, 0);
+    if (domain->provider->mr_mode & FI_MR_PROV_KEY) key = ++serial << 20;
+    for (struct region *other = domain->regions; other; other = other->next) DEMAND(other->key != key);
+    *region = (struct region){{{FI_CLASS_MR, domain, &ops}, region, FI_KEY_NOTAVAIL}, domain->regions, (char *)start, len, access, key};
+    if (!(domain->provider->mr_mode & FI_MR_ENDPOINT)) region->is_enabled = true, region->mr.key = key;
+    domain->regions = region, *out = &region->mr;
+    return leave_domain(domain, 0);
 }
 
-static struct node *opened(void *parent) {
-    struct node *node = ((struct fid *)parent)->context;
-    node->open_objects++;
-    return node;
+static struct node *opened(struct fid_domain *parent) {
+    struct domain *domain = enter_domain(parent->fid.context);
+    domain->open_objects++;
+    return leave_domain(domain, 0), domain->newest;
 }
 
-static int open_av(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **out, void *context) {
-    return fails("open") ? -FI_EIO : (*out = &opened(domain)->av, 0);
+static int open_av(struct fid_domain *parent, struct fi_av_attr *attr, struct fid_av **out, void *context) {
+    static struct fi_ops ops = {sizeof ops, close_, bind_, control};
+    static struct fi_ops_av av = {.insert = insert, .remove = remove_};
+    static struct fi_ops_cq cq = {.read = cq_read, .readerr = cq_readerr};
+    static struct fi_ops_cm cm = {.getname = getname};
+    static struct fi_ops_msg msg = {.recv = recv_, .send = send_, .inject = inject};
+    static struct fi_ops_rma rma = {.read = read_};
+    if (fails("open")) return -FI_EIO;
+    struct domain *domain = enter_domain(parent->fid.context);
+    struct node *node = NEW(struct node);
+    struct fid fid = {FI_CLASS_UNSPEC, node, &ops};
+    *node = (struct node){{fid, &av}, {fid, &cq}, {fid, NULL, &cm, &msg, &rma}, domain, nodes, .name = ++serial};
+    nodes = domain->newest = node;
+    leave_domain(domain, 0);
+    return *out = &opened(parent)->av, 0;
 }
 
 static int open_cq(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **out, void *context) {
@@ -305,28 +356,26 @@ static int open_ep(struct fid_domain *domain, struct fi_info *info, struct fid_e
 }
 
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **out, void *context) {
-    return fails("open") ? -FI_EIO : (*out = &opened(fabric)->domain, 0);
+    return fails("open") ? -FI_EIO : (*out = &((struct domain *)fabric->fid.context)->domain, 0);
+}
+
+static int close_domain(struct fid *fid) {
+    struct domain *domain = enter_domain(fid->context);
+    DEMAND(!domain->open_objects && !domain->regions);
+    return leave_domain(domain, 0);
 }
 
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context) {
-    static struct fi_ops_fabric fabric = {.domain = open_domain, .trywait = trywait};
-    static struct fi_ops_domain domain = {.av_open = open_av, .cq_open = open_cq, .endpoint = open_ep};
+    static struct fi_ops ops = {sizeof ops, close_domain};
+    static struct fi_ops_fabric fabric_ops = {.domain = open_domain, .trywait = trywait};
+    static struct fi_ops_domain domain_ops = {.av_open = open_av, .cq_open = open_cq, .endpoint = open_ep};
     static struct fi_ops_mr mr = {.reg = register_};
-    static struct fi_ops_av av = {.insert = insert, .remove = remove_};
-    static struct fi_ops_cq cq = {.read = cq_read, .readerr = cq_readerr};
-    static struct fi_ops_cm cm = {.getname = getname};
-    static struct fi_ops_msg msg = {.recv = recv_, .send = send_, .inject = inject};
-    static struct fi_ops_rma rma = {.read = read_};
     if (fails("open")) return -FI_EIO;
-    struct node *node = NEW(struct node);
-    struct fid fid = {FI_CLASS_UNSPEC, node, &ops};
-    *node = (struct node){{fid, &fabric}, {fid, &domain, &mr}, {fid, &av}, {fid, &cq}, {fid, NULL, &cm, &msg, &rma}, providers};
-    while (strcmp(node->provider->name, attr->prov_name)) node->provider++;
-    node->open_objects = 1;
-    pthread_mutex_lock(&world);
-    node->name = ++serial, node->next = nodes, nodes = node;
-    pthread_mutex_unlock(&world);
-    return *out = &node->fabric, 0;
+    struct domain *domain = NEW(struct domain);
+    struct fid fid = {FI_CLASS_UNSPEC, domain, &ops};
+    *domain = (struct domain){{fid, &fabric_ops}, {fid, &domain_ops, &mr}, providers};
+    while (strcmp(domain->provider->name, attr->prov_name)) domain->provider++;
+    return *out = &domain->fabric, 0;
 }
 
 struct fi_info *fi_dupinfo(const struct fi_info *original) {
@@ -347,7 +396,7 @@ void fi_freeinfo(struct fi_info *info) {
 static bool accepts(const struct provider *provider, const struct fi_info *hints) {
     const struct fi_domain_attr *domain = hints->domain_attr;
     return !strcmp(provider->name, hints->fabric_attr->prov_name) && !(hints->caps & ~(provider->caps | FI_MSG | FI_SEND | FI_RECV))
-        && (hints->mode & FI_CONTEXT2) && !(provider->mr_mode & ~domain->mr_mode) && domain->threading != FI_THREAD_SAFE
+        && (hints->mode & FI_CONTEXT2) && !(provider->mr_mode & ~domain->mr_mode) && (provider->is_thread_safe || domain->threading != FI_THREAD_SAFE)
         && domain->data_progress != (provider->is_manual ? FI_PROGRESS_AUTO : FI_PROGRESS_MANUAL);
 }
 

@@ -56,6 +56,10 @@ impl AddressVector {
         }
     }
 
+    pub fn name(&self, peer: PeerIndex) -> &[u8] {
+        &self.entries[&peer].name
+    }
+
     pub fn next_expiry(&self) -> Time {
         self.unused.first().map_or(Time::NEVER, |(expires, _)| *expires)
     }

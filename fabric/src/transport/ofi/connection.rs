@@ -5,7 +5,8 @@
 //! accept -> awaiting admission ------------------------admit--^          any state --> ended
 //! ```
 //!
-//! - *Connecting* has no room for data. Its probes go out as `Connect`, until something answers.
+//! - *Connecting* has no room for data. Its probes go out as `Connect`, until something answers. A
+//!   `Redirect` starts that afresh, with another peer; see `shards`.
 //! - *Awaiting admission* is established, but the peer has proved nothing, so it may make this side
 //!   buffer only a greeting.
 //! - Only an *admitted* peer is told where the table of slots can be read.
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use super::libfabric::PeerIndex;
 use super::packet::{Body, ConnectionId, Header};
+use super::shards::Home;
 use super::shm;
 use super::stream::{Stream, WINDOW};
 use crate::{Error, ErrorKind, Time};
@@ -33,6 +35,8 @@ pub(super) struct Connection {
     /// The id on packets for this end.
     pub id: ConnectionId,
     pub peer: PeerIndex,
+    /// If the peer is a shard that does not have its endpoint's address.
+    pub home: Option<Home>,
     pub shm_file: Option<shm::PeerFile>,
     /// Longer packets would crash the provider; see `shm`.
     pub only_injects: bool,
@@ -42,6 +46,9 @@ pub(super) struct Connection {
     pub ended: Option<Error>,
     pub is_ack_due: bool,
     pub is_probe_due: bool,
+    pub is_home_probe_due: bool,
+    /// This side's own home, until the peer has been told of it.
+    pub untold_home: Option<Home>,
     /// How many of the domain's shares have been dealt with; `None` until the peer is admitted.
     pub shares_sent: Option<usize>,
     pub sends_in_flight: usize,
@@ -66,6 +73,7 @@ impl Connection {
         Self {
             id,
             peer,
+            home: None,
             shm_file: None,
             only_injects: false,
             is_established: false,
@@ -73,6 +81,8 @@ impl Connection {
             ended: None,
             is_ack_due: false,
             is_probe_due: false,
+            is_home_probe_due: false,
+            untold_home: None,
             shares_sent: None,
             sends_in_flight: 0,
             last_sent: now,
@@ -86,7 +96,17 @@ impl Connection {
 
     pub fn header(&self) -> Header {
         let (offset, consumed) = (self.stream.sent(), self.stream.consumed());
-        Header { to: self.id.other_end(), offset, consumed }
+        let header = Header { to: self.id.other_end(), offset, consumed };
+        // All that it sends meanwhile is `Connect`.
+        if self.may_be_redirected() { header.announcing_redirects() } else { header }
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        self.shares_sent.is_some()
+    }
+
+    pub fn may_be_redirected(&self) -> bool {
+        !self.is_established && self.home.is_none()
     }
 
     /// A packet with [`Connection::header`] and so many bytes of data has been posted.
@@ -148,7 +168,7 @@ impl Connection {
 
     /// Returns whether it was probing.
     pub fn stop_probing(&mut self) -> bool {
-        self.is_probe_due = false;
+        (self.is_probe_due, self.is_home_probe_due) = (false, false);
         self.probing.take().is_some()
     }
 
@@ -169,6 +189,8 @@ impl Connection {
             ));
             return None;
         }
+        // The first probe is nearly always answered, so the home is spared it.
+        self.is_home_probe_due = self.home.is_some() && !probing.waited.is_zero();
         let pause = probing.pause.min(timeout - probing.waited);
         (probing.waited, probing.pause) = (probing.waited + pause, (pause * 2).min(SLOWEST_PROBE));
         self.is_probe_due = true;

@@ -33,6 +33,12 @@ impl Connections {
         connection
     }
 
+    pub fn change_id(&mut self, link: LinkId, id: ConnectionId) {
+        let old = std::mem::replace(&mut self.open(link).id, id);
+        self.by_id.remove(&old);
+        self.by_id.insert(id, link);
+    }
+
     /// For a link that the endpoint names.
     pub fn open(&mut self, link: LinkId) -> &mut Connection {
         self.get(link).expect(KNOWN)

@@ -37,6 +37,7 @@ fn mutated_packets_cause_no_panic() {
         (3, Body::Data(b"late")),
         (0, Body::Data(b"not")),
         (7, Body::Page(1, at)),
+        (7, Body::Home(1, b"name")),
         (7, Body::Close),
     ] {
         packet::encode(Header { to: ConnectionId(0), offset, consumed: offset }, body, &mut bytes);

@@ -1,10 +1,11 @@
 //! The open libfabric endpoint that the other parts post to, from its first use to its close.
 
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::address_vector::AddressVector;
-use super::libfabric::{PeerIndex, Port};
+use super::libfabric::{PeerIndex, PollerId, Port};
 use super::waiter::Waiter;
 use super::{names, shm};
 use crate::sys::ForeignListener;
@@ -24,9 +25,10 @@ pub(super) enum Tag {
 pub(super) struct Io {
     pub port: ManuallyDrop<Port<Tag>>,
     /// What `fi_getname` says.
-    pub name: Vec<u8>,
+    pub name: Arc<[u8]>,
     pub peers: AddressVector,
     pub waiter: Waiter,
+    poller: PollerId,
     next_cleanup: Time,
     /// The `tcp` provider listens even on a side that only dials.
     _provider_socket: Option<ForeignListener>,
@@ -47,8 +49,9 @@ impl Io {
             false => None,
         };
         Ok(Self {
+            poller: port.domain().add_poller(bell),
             port: ManuallyDrop::new(port),
-            name,
+            name: name.into(),
             peers: AddressVector::default(),
             waiter,
             next_cleanup: Time::ZERO,
@@ -70,14 +73,14 @@ impl Io {
     pub fn clean_up(&mut self, now: Time) {
         if now >= self.next_cleanup {
             self.peers.remove_expired(now, &mut self.port);
-            self.port.domain().close_one_due(now);
+            self.port.domain().close_one_due(self.poller, now);
             self.schedule_cleanup(now);
         }
     }
 
     /// Returns when something is next due.
     fn schedule_cleanup(&mut self, now: Time) -> Time {
-        let due = self.peers.next_expiry().min(self.port.domain().next_closing());
+        let due = self.peers.next_expiry().min(self.port.domain().next_closing(self.poller, now));
         self.next_cleanup = due.min(now + CLEANUP_EVERY);
         due
     }
@@ -94,6 +97,7 @@ impl Drop for Io {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let port = unsafe { ManuallyDrop::take(&mut self.port) };
+        port.domain().remove_poller(self.poller);
         port.wait_fd().into_iter().for_each(|wait_fd| self.waiter.unwatch(wait_fd));
         if port.attrs().quirks.is_shm {
             shm::close(&self.name, Box::new(port));

@@ -21,9 +21,12 @@ mod open;
 mod packet;
 mod reads;
 mod sender;
+mod shards;
 mod shm;
 mod slot_cache;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod waiter;
 
 use std::io::IoSlice;
@@ -31,18 +34,19 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 pub(crate) use self::names::Purpose;
-pub(crate) use self::open::{Opened, providers};
+pub(crate) use self::open::{Provider, providers};
 
 use self::completions::{Completions, Deferred};
 use self::connection::Connection;
 use self::connections::Connections;
-use self::io::Io;
-use self::libfabric::MIN_READ;
+use self::io::{Io, Tag};
+use self::libfabric::{MIN_READ, Port, with_library};
 use self::listener::Listener;
 use self::liveness::Liveness;
 use self::packet::{Body, ConnectionId, Header};
 use self::reads::Reads;
 use self::sender::Sender;
+use self::shards::{Home, Redirector};
 use super::{Habits, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
 use crate::memory::Locked;
@@ -64,24 +68,58 @@ pub(super) struct Ofi {
     liveness: Liveness,
     sender: Sender,
     reads: Reads,
+    redirector: Redirector,
+    /// Of a shard that is not the first, if they listen.
+    home: Option<Home>,
 }
 
 impl Ofi {
     pub fn new(
-        provider: Opened,
+        provider: Provider,
+        settings: &Settings,
+        domain: &Domain,
+        bell: &Bell,
+    ) -> Result<Self, Error> {
+        Self::on_port(provider.port, settings, domain, bell)
+    }
+
+    fn on_port(
+        port: Port<Tag>,
         settings: &Settings,
         domain: &Domain,
         bell: &Bell,
     ) -> Result<Self, Error> {
         Ok(Self {
-            io: Io::new(provider.port, bell)?,
+            io: Io::new(port, bell)?,
             completions: Completions::default(),
             connections: Connections::default(),
             listener: Listener::default(),
             liveness: Liveness::new(settings.silence_timeout),
             sender: Sender::new(domain),
             reads: Reads::default(),
+            redirector: Redirector::default(),
+            home: None,
         })
+    }
+
+    fn new_shard(
+        &mut self,
+        settings: &Settings,
+        domain: &Domain,
+        bell: &Bell,
+    ) -> Result<Self, Error> {
+        // Opening an endpoint, too, makes some providers take signals.
+        let port =
+            with_library(&settings.libfabric, |_| Port::open(self.io.port.domain().clone()))?;
+        let mut shard = Self::on_port(port, settings, domain, bell)?;
+        if self.listener.is_listening {
+            let failed = |cause| Error::os(ErrorKind::Io, "cannot create a shard", cause);
+            let life = sys::random().map_err(failed)?;
+            self.redirector.add_shard(life, &shard.io.name);
+            shard.home = Some(Home { name: self.io.name.clone(), life });
+            shard.listener.is_listening = true;
+        }
+        Ok(shard)
     }
 
     fn add(&mut self, link: LinkId, id: ConnectionId, name: &[u8]) -> Option<&mut Connection> {
@@ -113,6 +151,9 @@ impl Ofi {
             let Some((link, connection)) = connections.find(header.to) else {
                 return !matches!(body, Body::Connect(_) | Body::Probe(_));
             };
+            if matches!(body, Body::Redirect(..) | Body::Home(..)) {
+                return false;
+            }
             let is_confirmed =
                 connection.on_packet(header, body) && liveness.on_heard(link, connection, now);
             if connection.is_ack_due {
@@ -136,7 +177,13 @@ impl Ofi {
         match deferred {
             Deferred::Packet(bytes) => {
                 let (header, body) = packet::decode(&bytes).expect("it has been decoded before");
-                self.on_unknown_connection(header, body);
+                match body {
+                    Body::Connect(name) => self.on_connect(header, name),
+                    Body::Probe(name) => self.on_stray_probe(header, name),
+                    Body::Redirect(life, name) => self.on_redirect(header.to, life, name),
+                    Body::Home(life, name) => self.on_home(header.to, life, name),
+                    _ => unreachable!("the others are handled in place"),
+                }
             }
             Deferred::Sent(link, to, result) => sender.on_sent(link, to, result, connections, io),
             Deferred::SlotRead(op, result) => reads.on_slot_read(op, result, connections, io),
@@ -146,16 +193,51 @@ impl Ofi {
         }
     }
 
-    fn on_unknown_connection(&mut self, header: Header, body: Body<'_>) {
-        let (Body::Connect(name) | Body::Probe(name)) = body else { return };
-        if self.listener.is_queued(header.to) || !self.io.is_plausible(name) {
+    fn on_connect(&mut self, header: Header, from: &[u8]) {
+        let id = header.to;
+        if self.listener.is_queued(id) || !self.io.is_plausible(from) {
             return;
         }
-        if matches!(body, Body::Probe(_)) || !self.listener.is_listening {
-            let answer = Header { to: header.to.other_end(), offset: 0, consumed: 0 };
-            self.sender.post_to(name, answer, Body::Unknown, &mut self.io);
-        } else if self.listener.push(header.to, name) {
+        if !self.listener.is_listening {
+            self.sender.post_to(from, header.answer(), Body::Unknown, &mut self.io);
+        } else if header.announces_redirects()
+            && let Some((life, shard)) = self.redirector.deal(id)
+        {
+            self.sender.post_to(from, header.answer(), Body::Redirect(life, &shard), &mut self.io);
+        } else if self.listener.push(id, from) {
             self.connections.ready.push(Ready::Listener(Kind::Ofi));
+        }
+    }
+
+    /// A probe for a connection that this shard does not have.
+    fn on_stray_probe(&mut self, header: Header, from: &[u8]) {
+        let may_exist =
+            self.listener.is_queued(header.to) || self.redirector.is_alive(header.life());
+        if !may_exist && self.io.is_plausible(from) {
+            self.sender.post_to(from, header.answer(), Body::Unknown, &mut self.io);
+        }
+    }
+
+    fn on_redirect(&mut self, id: ConnectionId, life: u64, shard: &[u8]) {
+        let Some((link, connection)) = self.connections.find(id) else { return };
+        if !connection.may_be_redirected() || !self.io.is_plausible(shard) {
+            return;
+        }
+        let Some(peer) = self.io.acquire_peer(shard) else { return };
+        let home = std::mem::replace(&mut connection.peer, peer);
+        connection.home = Some(Home { name: self.io.peers.name(home).into(), life });
+        connection.stop_probing();
+        self.io.peers.release(home);
+        self.connections.change_id(link, id.after_redirect());
+        self.probe(link, Time::now());
+    }
+
+    fn on_home(&mut self, id: ConnectionId, life: u64, name: &[u8]) {
+        if let Some((_, connection)) = self.connections.find(id)
+            && connection.is_admitted()
+            && self.io.is_plausible(name)
+        {
+            connection.home = Some(Home { name: name.into(), life });
         }
     }
 
@@ -195,6 +277,18 @@ impl Transport for Ofi {
             carried_push: 2 * MIN_READ as u64,
             trusted_for: Duration::from_micros(100),
         }
+    }
+
+    fn sibling(
+        &mut self,
+        settings: &Settings,
+        domain: &Domain,
+        bell: &Bell,
+    ) -> Result<Option<Box<dyn Transport>>, Error> {
+        if self.io.port.attrs().why_one_shard().is_some() {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(self.new_shard(settings, domain, bell)?)))
     }
 
     fn listen(&mut self, _: &Route) -> Result<Route, Error> {
@@ -240,6 +334,9 @@ impl Transport for Ofi {
         let connection = self.connections.open(link);
         if std::mem::take(&mut connection.awaits_admission) {
             self.listener.on_settled();
+        } else {
+            // A peer that dialled has come by way of the home.
+            connection.untold_home.clone_from(&self.home);
         }
         connection.shares_sent = Some(0);
         self.flush_control(link);

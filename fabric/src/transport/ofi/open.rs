@@ -16,13 +16,13 @@ use crate::{Address, Error, ErrorKind, PeerId, Settings, TransportInfo, sys};
 /// The length of the file that `shm` makes for an endpoint, with its default settings.
 const SHM_FILE: usize = 16 << 20;
 
-/// An endpoint that has no transport around it yet.
-pub(crate) struct Opened {
+/// A provider's domain and first endpoint, open but with no back end around them yet.
+pub(crate) struct Provider {
     pub(super) port: Port<Tag>,
     pub info: TransportInfo,
 }
 
-impl Opened {
+impl Provider {
     /// The provider for the first `ofi+` route, if there is one. To dial, one that cannot be
     /// opened gives way to the address's other routes.
     pub fn for_address(
@@ -121,6 +121,7 @@ fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
         (attrs.max_message >> 20).min(8)
     ));
     notes.extend(attrs.refused.iter().map(|what| format!("it refuses {what}")));
+    notes.extend(attrs.why_one_shard().map(|why| format!("it serves one shard, since {why}")));
     if attrs.quirks.is_fragile {
         notes.push("it crashes if it is restarted on a port that its old peers still send to; pick a new one".into());
     }

@@ -12,6 +12,10 @@ impl ConnectionId {
     pub fn other_end(self) -> Self {
         Self(self.0 ^ 1)
     }
+
+    pub fn after_redirect(self) -> Self {
+        Self(self.0.wrapping_add(2))
+    }
 }
 
 /// Positions in a stream wrap; the window keeps them close together.
@@ -22,6 +26,35 @@ pub(super) struct Header {
     pub offset: u32,
     /// How many bytes the sender has consumed.
     pub consumed: u32,
+}
+
+/// In a `Connect` nothing has been consumed yet, so that field announces features. Its top bit puts
+/// it far outside the window, where every release ignores it.
+const FOLLOWS_REDIRECTS: u32 = 1 << 31 | 1;
+
+impl Header {
+    /// For an answer from an endpoint that does not have the connection.
+    pub fn answer(self) -> Self {
+        Self { to: self.to.other_end(), offset: 0, consumed: 0 }
+    }
+
+    /// For a `Connect` whose sender would follow a `Redirect`.
+    pub fn announcing_redirects(self) -> Self {
+        Self { consumed: FOLLOWS_REDIRECTS, ..self }
+    }
+
+    pub fn announces_redirects(self) -> bool {
+        self.consumed & FOLLOWS_REDIRECTS == FOLLOWS_REDIRECTS
+    }
+
+    /// For a `Probe` of a shard's home, which has no use for the two positions.
+    pub fn naming_life(self, life: u64) -> Self {
+        Self { offset: life as u32, consumed: (life >> 32) as u32, ..self }
+    }
+
+    pub fn life(self) -> u64 {
+        u64::from(self.consumed) << 32 | u64::from(self.offset)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +71,10 @@ pub(super) enum Body<'a> {
     Close,
     /// The sender has restarted, or has forgotten the connection.
     Unknown,
+    /// Answers a `Connect` with the life and the name of the shard to connect to instead.
+    Redirect(u64, &'a [u8]),
+    /// The life of the shard that has dialled, and the name of its home.
+    Home(u64, &'a [u8]),
 }
 
 pub(super) const HEADER: usize = 17;
@@ -51,12 +88,17 @@ pub(super) fn encode(header: Header, body: Body<'_>, out: &mut Vec<u8>) {
         Body::Page(..) => (5, &[][..]),
         Body::Close => (6, &[][..]),
         Body::Unknown => (7, &[][..]),
+        Body::Redirect(_, name) => (8, name),
+        Body::Home(_, name) => (9, name),
     };
     out.clear();
     out.put_u8(kind);
     out.put_u64_le(header.to.0);
     out.put_u32_le(header.offset);
     out.put_u32_le(header.consumed);
+    if let Body::Redirect(life, _) | Body::Home(life, _) = body {
+        out.put_u64_le(life);
+    }
     out.put_slice(bytes);
     if let Body::Page(number, at) = body {
         out.put_u8(number);
@@ -84,6 +126,8 @@ pub(super) fn decode(packet: &[u8]) -> Option<(Header, Body<'_>)> {
         ),
         6 => Body::Close,
         7 => Body::Unknown,
+        8 => Body::Redirect(rest.try_get_u64_le().ok()?, rest),
+        9 => Body::Home(rest.try_get_u64_le().ok()?, rest),
         _ => return None,
     };
     Some((header, body))
@@ -104,6 +148,8 @@ fn packets_stay_as_recorded() {
         ),
         (Body::Close, 6, b""),
         (Body::Unknown, 7, b""),
+        (Body::Redirect(3, b"name"), 8, b"\x03\0\0\0\0\0\0\0name"),
+        (Body::Home(3, b"name"), 9, b"\x03\0\0\0\0\0\0\0name"),
     ] {
         let (recorded, mut bytes) =
             ([&[kind, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 0, 0, 10, 0, 0, 0], rest].concat(), Vec::new());

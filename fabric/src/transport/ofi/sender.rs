@@ -71,6 +71,9 @@ impl Sender {
         connections: &mut Connections,
         io: &mut Io,
     ) -> bool {
+        if connections.open(link).is_home_probe_due {
+            self.probe_home(link, connections, io);
+        }
         loop {
             let connection = connections.open(link);
             let share = connection.shares_sent.and_then(|sent| self.domain.nth_share(sent));
@@ -78,6 +81,7 @@ impl Sender {
                 _ if connection.is_probe_due && connection.is_established => Body::Probe(&io.name),
                 _ if connection.is_probe_due => Body::Connect(&io.name),
                 _ if connection.is_ack_due => Body::Ack,
+                _ if let Some(home) = &connection.untold_home => Body::Home(home.life, &home.name),
                 None => return true,
                 Some(share) => match self.page_key(&share, io) {
                     Some(at) => Body::Page(share.number as u8, at),
@@ -95,9 +99,23 @@ impl Sender {
             connection.on_posted(0);
             if !std::mem::take(&mut connection.is_probe_due)
                 && !std::mem::take(&mut connection.is_ack_due)
+                && connection.untold_home.take().is_none()
             {
                 connection.shares_sent = connection.shares_sent.map(|sent| sent + 1);
             }
+        }
+    }
+
+    /// It goes to another peer than the connection's packets, so neither waits for the other.
+    #[cold]
+    fn probe_home(&mut self, link: LinkId, connections: &mut Connections, io: &mut Io) {
+        let (connection, name) = (connections.open(link), io.name.clone());
+        let Some(home) = &connection.home else { return };
+        let header = connection.header().naming_life(home.life);
+        connection.is_home_probe_due = !self.post_to(&home.name, header, Body::Probe(&name), io);
+        if connection.is_home_probe_due {
+            connections.back_off(link);
+            io.waiter.wake();
         }
     }
 

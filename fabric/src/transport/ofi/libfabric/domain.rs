@@ -7,6 +7,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
@@ -14,9 +15,9 @@ use super::abi::*;
 use super::library::Library;
 use super::negotiate::{Attributes, Info};
 use super::objects::{Code, DomainObjects, EndpointObjects, bind, check, close, enable};
-use super::regions::{OpenRegion, RegionTable};
+use super::regions::{OpenRegion, PollerId, RegionTable};
 use crate::memory::{Device, DeviceKey, Region, RegionId};
-use crate::{Arena, Error, Time};
+use crate::{Arena, Bell, Error, Time};
 
 /// Shorter pieces cost less in messages than the round trips of a read.
 pub const MIN_READ: usize = 32 << 10;
@@ -29,6 +30,8 @@ pub struct ProviderDomain {
     objects: RwLock<Option<DomainObjects>>,
     /// Taken after `objects`.
     regions: Mutex<RegionTable>,
+    /// The table's, in nanoseconds, so that a shard takes no lock to find that nothing is due.
+    first_due: AtomicU64,
     registrations: AtomicU64,
 }
 
@@ -39,6 +42,7 @@ impl ProviderDomain {
             library: info.library,
             objects: RwLock::new(Some(DomainObjects::open(info)?)),
             regions: Mutex::default(),
+            first_due: AtomicU64::new(u64::MAX),
             registrations: AtomicU64::new(0),
         }))
     }
@@ -49,6 +53,7 @@ impl ProviderDomain {
         let objects = objects.as_mut().expect("it is new, or the caller has an endpoint on it");
         let endpoint = EndpointObjects::open(objects, self.attrs.quirks)?;
         objects.endpoints.push(endpoint.ep);
+        objects.info.clear_source_port();
         Ok(endpoint)
     }
 
@@ -131,23 +136,54 @@ impl ProviderDomain {
     /// Closes the region that was retired first, if `is_due` says so, and returns whether it did.
     fn close_oldest(&self, is_due: impl FnOnce(&mut RegionTable) -> bool) -> bool {
         let closed = self.while_open(|_| {
-            let mut regions = self.regions.lock();
-            let oldest = is_due(&mut regions).then(|| regions.pop_retired()).flatten();
-            drop(regions);
+            let oldest =
+                self.change_regions(|regions| is_due(regions).then(|| regions.pop_retired())?);
             // SAFETY: the region is open, as the domain is, and the table no longer names it.
             oldest.map(|region| unsafe { close(region.mr) })
         });
         closed.flatten().is_some()
     }
 
-    /// When the next retired key is due.
-    pub fn next_closing(&self) -> Time {
-        self.regions.lock().first_due()
+    fn change_regions<R>(&self, change: impl FnOnce(&mut RegionTable) -> R) -> R {
+        let mut regions = self.regions.lock();
+        let result = change(&mut regions);
+        self.first_due.store((regions.first_due() - Time::ZERO).as_nanos() as u64, Relaxed);
+        result
+    }
+
+    fn first_due(&self) -> Time {
+        Time::ZERO + Duration::from_nanos(self.first_due.load(Relaxed))
+    }
+
+    /// Has retired keys wait for a shard that sleeps on `bell`, until it is removed.
+    pub fn add_poller(&self, bell: &Bell) -> PollerId {
+        self.regions.lock().add_poller(bell)
+    }
+
+    pub fn remove_poller(&self, poller: PollerId) {
+        self.regions.lock().remove_poller(poller);
+    }
+
+    /// When that shard should next call [`ProviderDomain::close_one_due`].
+    pub fn next_closing(&self, poller: PollerId, now: Time) -> Time {
+        let due = self.first_due();
+        if now < due { due } else { self.regions.lock().next_due(poller) }
     }
 
     /// Call it after progress, so that reads that waited in a socket have been served.
-    pub fn close_one_due(&self, now: Time) {
-        self.close_oldest(|regions| regions.first_due() <= now);
+    pub fn close_one_due(&self, poller: PollerId, now: Time) {
+        if now >= self.first_due() {
+            self.close_oldest(|regions| {
+                regions.on_polled(poller, now);
+                regions.may_close_oldest()
+            });
+        }
+    }
+
+    /// Takes every lock that its endpoints have in common.
+    #[cfg(test)]
+    pub fn lock_all(&self) -> impl Sized {
+        (self.objects.write(), self.regions.lock())
     }
 }
 
@@ -186,10 +222,10 @@ impl Device for ProviderDomain {
     }
 
     fn deregister(&self, id: RegionId) {
-        let mut regions = self.regions.lock();
-        regions.retire(id, Time::now());
-        let is_over_limit = regions.is_over_limit();
-        drop(regions);
+        let is_over_limit = self.change_regions(|regions| {
+            regions.retire(id, Time::now());
+            regions.is_over_limit()
+        });
         while is_over_limit && self.close_oldest(|regions| regions.is_over_limit()) {}
     }
 

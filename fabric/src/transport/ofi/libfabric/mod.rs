@@ -14,4 +14,4 @@ pub(super) use self::library::with_library;
 pub(super) use self::negotiate::{Attributes, Info, Wanted, survey};
 pub(super) use self::objects::{Code, PeerIndex};
 pub(super) use self::port::{Completion, Port, PostError, Source};
-pub(super) use self::regions::GRACE;
+pub(super) use self::regions::{GRACE, PollerId};

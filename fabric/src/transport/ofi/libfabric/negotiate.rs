@@ -44,7 +44,10 @@ const REQUIRED: [(Hint, &str); 6] = [
 const PREFERRED: [(Hint, &str); 3] = [
     (Hint::FullQueues, "FI_RM_ENABLED, so a full queue may end a connection"),
     (Hint::RemoteReads, "FI_RMA, so bulk data travels in messages"),
-    (Hint::ThreadSafety, "FI_THREAD_SAFE, so registering memory holds up progress"),
+    (
+        Hint::ThreadSafety,
+        "FI_THREAD_SAFE, so registering memory holds up progress, and shards take turns",
+    ),
 ];
 
 /// A list of `fi_info` from the library.
@@ -88,6 +91,15 @@ impl Attributes {
     /// Whether a region is good on only one endpoint.
     pub fn binds_regions(&self) -> bool {
         self.mr_mode & FI_MR_ENDPOINT != 0
+    }
+
+    /// Why its domain can have only one endpoint, if that is so.
+    pub fn why_one_shard(&self) -> Option<&'static str> {
+        if self.binds_regions() {
+            Some("it binds each key to one endpoint (FI_MR_ENDPOINT)")
+        } else {
+            self.quirks.is_shm.then_some("its endpoints in one process can crash each other")
+        }
     }
 }
 
@@ -196,6 +208,19 @@ impl Info {
             let info = self.list.as_mut();
             libc::free(std::mem::replace(&mut info.src_addr, duplicate(name).cast()));
             info.src_addrlen = name.len() + 1;
+        }
+    }
+
+    /// Lets the system choose the port of the next endpoint, if the addresses have ports.
+    pub fn clear_source_port(&mut self) {
+        // SAFETY: in these formats the address is a `sockaddr`, whose second `u16` is the port.
+        unsafe {
+            let info = self.list.as_mut();
+            if matches!(info.addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6)
+                && !info.src_addr.is_null()
+            {
+                info.src_addr.cast::<u16>().add(1).write(0);
+            }
         }
     }
 

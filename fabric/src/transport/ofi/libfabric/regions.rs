@@ -3,14 +3,19 @@
 //! A region is *in use* until its `Region` is dropped, and then *retired*: still open, since a peer
 //! may have its key. It is closed [`GRACE`] later, or sooner if too much is retired or the provider
 //! runs out of memory, and always the oldest first. Closing the domain closes them all.
+//!
+//! A read that was sent in time may still wait in the socket of a shard that is not being polled.
+//! So a region that is due is closed only when every shard has polled since.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use slab::Slab;
+
 use super::abi::fid_mr;
 use crate::memory::RegionId;
-use crate::{Arena, Time};
+use crate::{Arena, Bell, Time};
 
 /// A read on a closed key breaks the connection for every other transfer too. So a key stays open
 /// for this long after its last use, and readers trust what a slot said for less than that.
@@ -26,7 +31,18 @@ pub struct RegionTable {
     retired_bytes: usize,
     /// A provider in software may go on reading an arena after the key is closed.
     arenas: Vec<Arc<Arena>>,
+    pollers: Slab<Poller>,
 }
+
+/// A shard that serves reads of the regions.
+struct Poller {
+    /// It has served the reads that had arrived by then.
+    polled_at: Time,
+    bell: Bell,
+}
+
+#[derive(Clone, Copy)]
+pub struct PollerId(usize);
 
 pub struct OpenRegion {
     pub mr: *mut fid_mr,
@@ -67,6 +83,35 @@ impl RegionTable {
         self.retired.front().map_or(Time::NEVER, |(due, _)| *due)
     }
 
+    pub fn add_poller(&mut self, bell: &Bell) -> PollerId {
+        PollerId(self.pollers.insert(Poller { polled_at: Time::ZERO, bell: bell.clone() }))
+    }
+
+    pub fn remove_poller(&mut self, poller: PollerId) {
+        self.pollers.remove(poller.0);
+    }
+
+    /// Wakes the other pollers, if the oldest region is due and waits for them.
+    pub fn on_polled(&mut self, poller: PollerId, now: Time) {
+        self.pollers[poller.0].polled_at = now;
+        let due = self.first_due();
+        let awaited = self.pollers.iter().filter(|(_, other)| due <= now && other.polled_at < due);
+        awaited.for_each(|(_, other)| other.bell.ring());
+    }
+
+    pub fn may_close_oldest(&self) -> bool {
+        let due = self.first_due();
+        self.pollers.iter().all(|(_, poller)| due <= poller.polled_at)
+    }
+
+    /// When that poller can next close a region, or has to poll so that another can.
+    pub fn next_due(&self, poller: PollerId) -> Time {
+        let is_polled = |(due, _): &(Time, _)| *due <= self.pollers[poller.0].polled_at;
+        let next =
+            if self.may_close_oldest() { 0 } else { self.retired.partition_point(is_polled) };
+        self.retired.get(next).map_or(Time::NEVER, |(due, _)| *due)
+    }
+
     /// Takes out the oldest retired region, for the caller to close.
     pub fn pop_retired(&mut self) -> Option<OpenRegion> {
         let (_, id) = self.retired.pop_front()?;
@@ -78,4 +123,24 @@ impl RegionTable {
     pub fn iter(&self) -> impl Iterator<Item = &OpenRegion> {
         self.open.values()
     }
+}
+
+#[test]
+fn a_retired_region_waits_for_every_shard_and_wakes_those_that_sleep() {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let has_rung = |bell: &Bell| {
+        poll(&mut [PollFd::new(bell, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    };
+    let (mut table, bells) = (RegionTable::default(), [(); 2].map(|()| Bell::new().unwrap()));
+    let [busy, asleep] = bells.each_ref().map(|bell| table.add_poller(bell));
+    table.insert(RegionId(1), OpenRegion { mr: std::ptr::null_mut(), len: 1 });
+    table.retire(RegionId(1), Time::ZERO);
+    let due = Time::ZERO + GRACE;
+    table.on_polled(busy, Time::ZERO + GRACE / 2);
+    assert!(!table.may_close_oldest() && !has_rung(&bells[1]));
+    table.on_polled(busy, due);
+    assert!(!table.may_close_oldest() && !has_rung(&bells[0]) && has_rung(&bells[1]));
+    assert_eq!((table.next_due(busy), table.next_due(asleep)), (Time::NEVER, due));
+    table.on_polled(asleep, due);
+    assert!(table.may_close_oldest() && table.next_due(busy) == due);
 }
