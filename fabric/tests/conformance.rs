@@ -35,6 +35,8 @@ on_every_backend!(
     each_shard_dials_for_itself,
     shards_serve_until_they_are_dropped_in_any_order,
     a_sleeping_shard_is_woken_for_its_client,
+    shards_serve_their_clients_on_threads_of_their_own,
+    messages_and_transfers_mix_however_the_sides_pause,
 );
 
 /// An endpoint and what it has been told.
@@ -624,6 +626,78 @@ fn a_sleeping_shard_is_woken_for_its_client(backend: Backend) {
     client.connect(&last.address()).unwrap();
     let poll_the_others = || run_all(&mut client, &mut shards, |_, _| true);
     sleep_until(&mut last, poll_the_others, |last| last.link.is_some());
+}
+
+fn shards_serve_their_clients_on_threads_of_their_own(backend: Backend) {
+    let mut shards = shards(&backend, 2, |_| {});
+    let mut clients: Vec<_> = (0..shards.len()).map(|_| client_of(&mut shards).0).collect();
+    std::thread::scope(|scope| {
+        for (shard, client) in shards.iter_mut().zip(&mut clients) {
+            scope.spawn(|| {
+                shard.link = shard.endpoint.link_to(client.endpoint.domain().id(), backend.tick());
+                for round in 1..=200 {
+                    client.send(&noise(round));
+                    run(client, shard, |_, shard| shard.messages.len() == round);
+                    shard.send(&noise(round));
+                    run(client, shard, |client, _| client.messages.len() == round);
+                }
+                assert!(client.messages == shard.messages && client.messages[199] == noise(200));
+            });
+        }
+    });
+}
+
+/// Takes a link through every way of being driven, in a random order.
+fn messages_and_transfers_mix_however_the_sides_pause(backend: Backend) {
+    let mut sides: [Side; 2] = pair(&backend).into();
+    let regions = sides.each_ref().map(|side| side.expose(vec![7; 5000], Access::ReadWrite));
+    let (mut sent, mut started) = ([vec![], vec![]], [0; 2]);
+    let mut random = fastrand::Rng::with_seed(4);
+    for _ in 0..3000 {
+        let (own, len) = (random.usize(..2), [8, 52, 53, 600, 5000][random.usize(..5)]);
+        let (side, message) = (&mut sides[own], noise(len));
+        match random.u8(..100) {
+            0..30 => {
+                side.endpoint.send_now(side.link.unwrap(), &[sent[own].push_mut(message)]).unwrap()
+            }
+            30..40 => side.send(sent[own].push_mut(message)),
+            40..45 => {
+                let direction = [Direction::Pull, Direction::Push][random.usize(..2)];
+                let (local, remote) = (&regions[own], &regions[1 - own]);
+                side.start(direction, local.at(0), remote, remote.at(0), len as u64);
+                started[own] += 1;
+            }
+            45..50 => {
+                let _ = side.endpoint.prepare_wait(backend.tick());
+                side.endpoint.finish_wait();
+            }
+            50 => std::thread::sleep(Duration::from_millis(2)),
+            _ => side.poll(),
+        }
+    }
+    let [mut one, mut other] = sides;
+    run(&mut one, &mut other, |one, other| {
+        [one, other].map(|side| side.transfers.len()) == started
+            && [other, one].map(|side| side.messages.len()) == sent.each_ref().map(Vec::len)
+    });
+    assert!([other.messages, one.messages] == sent);
+    assert!(one.transfers.iter().chain(&other.transfers).all(Result::is_ok));
+}
+
+#[test]
+fn the_shard_that_polls_hands_out_what_a_device_has_let_go() {
+    let backend = Backend::simulated(true).unwrap();
+    let (mut shards, mut owner) = (shards(&backend, 2, |_| {}), Side::new(&backend, |_| {}));
+    shards[1].connect(&owner.address()).unwrap();
+    run(&mut shards[1], &mut owner, |shard, _| shard.link.is_some());
+    let source = owner.expose(noise(100), Access::Read);
+    let target = shards[0].expose(vec![0; 100], Access::Landing);
+    shards[1].start(Direction::Pull, target.at(0), &source, source.at(0), 100);
+    shards[1].poll();
+    let memory = std::sync::Arc::new(());
+    target.exposure.keep_until_released(Box::new(memory.clone()));
+    assert_eq!(std::sync::Arc::strong_count(&memory), 2, "the device holds it");
+    shards[1].poll_until(|_| std::sync::Arc::strong_count(&memory) == 1);
 }
 
 /// Two shards, and a client that has been dealt to the second and is not yet accepted there.

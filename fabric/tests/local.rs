@@ -143,3 +143,26 @@ fn a_lookout_follows_the_links_that_are_polled() {
     lookout.dismiss();
     assert!(!lookout.watch());
 }
+
+#[test]
+fn clients_that_fill_every_poll_hold_up_no_other() {
+    let mut world = World::new();
+    let mut floods = [(); 4].map(|()| world.connect());
+    let mut quiet = world.connect();
+    for round in 0..100 {
+        for flood in &mut floods {
+            if flood.endpoint.backlog(flood.link) == 0 {
+                (0..50).for_each(|_| flood.endpoint.send(flood.link, &[&[0; 1000]]).unwrap());
+            }
+            world.has_reply(flood);
+        }
+        if round == 60 {
+            quiet.endpoint.send_now(quiet.link, &[b"echo"]).unwrap();
+        }
+        world.serve();
+        if world.has_reply(&mut quiet) {
+            return assert!(round <= 65, "{round}");
+        }
+    }
+    panic!("it was never answered");
+}

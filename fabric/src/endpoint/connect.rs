@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use super::{Endpoint, Pass};
 use crate::address::Route;
-use crate::link::{Link, Role};
-use crate::sys::Interest;
+use crate::link::{Handshake, Link, Role};
 use crate::transport::{Kind, Origin, Purpose, Ready};
 use crate::{Address, Error, ErrorKind, LinkId, PeerId, Settings, Time};
 
 const ACCEPTS_PER_POLL: usize = 64;
-/// A listener that cannot accept stays readable, so it has to rest or it would spin.
-const LISTENER_PAUSE: Duration = Duration::from_millis(100);
 /// The pauses between attempts to connect, which grow with the time that has passed.
 const DIAL_PAUSE: Range<Duration> = Duration::from_millis(1)..Duration::from_millis(100);
 
@@ -91,7 +88,7 @@ impl Endpoint {
     fn ask_if_usable(&mut self, link: LinkId, now: Time) -> bool {
         let Some(entry) = self.links.get_mut(link) else { return false };
         if entry.link.peer().is_none() {
-            return !entry.link.has_failed() || !entry.link.untried.is_empty();
+            return !entry.link.has_failed() || entry.link.has_untried();
         }
         if let (Kind::Sm, Some(sm)) = (entry.link.kind, self.transports.sm()) {
             return !entry.link.has_failed() && sm.connection(link).is_alive(now);
@@ -144,8 +141,9 @@ impl Endpoint {
             match self.transports.for_route(&route).and_then(|transport| transport.dial(id, &route))
             {
                 Ok(origin) => {
-                    let mut link = self.new_link(Kind::of(&route), Role::Dialler, origin, now);
-                    link.untried = [postponed, untried].concat();
+                    let mut handshake = Handshake::new(Role::Dialler, origin, &self.local, now);
+                    handshake.untried = [postponed, untried].concat();
+                    let mut link = self.new_link(Kind::of(&route), handshake);
                     link.flush(self.transports.get(link.kind), id, &self.local.domain);
                     return Ok(link);
                 }
@@ -163,15 +161,14 @@ impl Endpoint {
             return Err(failure.unwrap_or_else(elsewhere));
         };
         let origin = Origin { label: next.to_string(), credentials: None };
-        let mut link = self.new_link(Kind::Unconnected, Role::Dialler, origin, now);
-        link.greet_by = now + ((now - created) / 4).clamp(DIAL_PAUSE.start, DIAL_PAUSE.end);
-        link.untried = postponed;
-        Ok(link)
+        let mut handshake = Handshake::new(Role::Dialler, origin, &self.local, now);
+        handshake.deadline = now + ((now - created) / 4).clamp(DIAL_PAUSE.start, DIAL_PAUSE.end);
+        handshake.untried = postponed;
+        Ok(self.new_link(Kind::Unconnected, handshake))
     }
 
-    fn new_link(&mut self, kind: Kind, role: Role, origin: Origin, now: Time) -> Link {
-        let habits = self.transports.get(kind).habits();
-        Link::new(kind, habits, role, origin, &self.local, now)
+    fn new_link(&mut self, kind: Kind, handshake: Handshake) -> Link {
+        Link::new(kind, self.transports.get(kind).habits(), handshake, &self.local)
     }
 
     pub(super) fn accept(&mut self, kind: Kind, now: Time) {
@@ -179,29 +176,17 @@ impl Endpoint {
             let id = self.links.next_id();
             match self.transports.get(kind).accept(id) {
                 Ok(Some(origin)) => {
-                    let link = self.new_link(kind, Role::Listener, origin, now);
+                    let handshake = Handshake::new(Role::Listener, origin, &self.local, now);
+                    let link = self.new_link(kind, handshake);
                     self.links.insert(id, link, None, now);
                     self.activate(id);
                 }
                 Ok(None) => return,
                 Err(error) => {
                     tracing::warn!(%error, "new peers have to wait");
-                    self.watch_listener(kind, Interest::Nothing);
-                    return self.paused.push((kind, now + LISTENER_PAUSE));
+                    return self.paused.pause(kind, &mut self.transports, &self.bell, now);
                 }
             }
-        }
-    }
-
-    pub(super) fn resume_listeners(&mut self, now: Time) {
-        while let Some((kind, _)) = self.paused.pop_if(|(_, until)| *until <= now) {
-            self.watch_listener(kind, Interest::Read);
-        }
-    }
-
-    fn watch_listener(&mut self, kind: Kind, interest: Interest) {
-        if let Some(listener) = self.transports.get(kind).listener() {
-            let _ = self.bell.rewatch(listener, Ready::Listener(kind).into(), interest);
         }
     }
 
@@ -215,7 +200,7 @@ impl Endpoint {
             error = Error::os(ErrorKind::Exhausted, error, cause);
         }
         let link = &mut self.links[id].link;
-        let (kind, untried) = (link.kind, std::mem::take(&mut link.untried));
+        let (kind, untried) = (link.kind, link.take_untried());
         // Last words, such as a refusal, go out if there is room.
         while link.flush(self.transports.get(kind), id, &self.local.domain) && link.backlog() > 0 {}
         self.transports.get(kind).close(id);
@@ -232,7 +217,6 @@ impl Endpoint {
         }
         self.with_context(id, pass, |link, cx| link.end(error, cx));
         self.links.remove(id);
-        self.deadlines.set(id.index(), Time::NEVER);
         false
     }
 }

@@ -91,9 +91,4 @@ impl DirectLinks {
             });
         }
     }
-
-    /// Takes all of them out, in the order in which they would be polled.
-    pub fn drain(&mut self, sm: &mut Sm) -> impl Iterator<Item = LinkId> {
-        self.links.drain(..).inspect(|link| sm.connection(*link).stop_direct())
-    }
 }

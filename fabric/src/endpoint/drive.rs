@@ -1,21 +1,10 @@
 //! Polling, and the two halves of the wait contract.
-//!
-//! A link is in one of three modes:
-//!
-//! | mode | each poll | becomes |
-//! |---|---|---|
-//! | resting | skips it: it is armed, so that its peer makes the bell readable, and its deadline is in the heap | active, when its back end names it, its deadline comes, or the user gives it work |
-//! | active | lets the link read, write and run its transfers | resting, once it has no work and polling does not pay; direct, on `sm`, once it has only messages |
-//! | direct | takes messages from its ring | active, for anything else: other bytes, an unfinished write, the user's work, a packet on its socket, a quiet spell, or a sleep |
-//!
-//! An endpoint sleeps only while all its links rest. Meanwhile, whoever activates one outside a
-//! poll rings the bell.
 
 use super::Endpoint;
 use super::direct::{Interruption, LINGER};
 use super::table::Mode;
 use crate::link::{Activity, Context, Link};
-use crate::transport::{Kind, Polling, Ready};
+use crate::transport::{Polling, Ready};
 use crate::{Event, Events, LinkId, Time, Wait};
 
 /// How much one poll copies for transfers before it returns.
@@ -42,19 +31,19 @@ impl Endpoint {
             self.flush();
         }
         if self.scans.is_check_due(now)
-            || self.direct.links().is_empty()
+            || self.schedule.direct.links().is_empty()
             || self.transports.needs_polling()
         {
             self.find_work(now, events);
         }
         let mut has_worked = false;
         if let Some(sm) = self.transports.sm()
-            && let Some(interruption) = self.direct.poll(sm, now, events)
+            && let Some(interruption) = self.schedule.direct.poll(sm, now, events)
         {
             self.on_interruption(interruption, now, events);
             has_worked = true;
         }
-        if !self.active.is_empty() {
+        if !self.schedule.active.is_empty() {
             has_worked |= self.poll_active(now, events);
         }
         if self.local.domain.has_released() {
@@ -95,14 +84,11 @@ impl Endpoint {
     /// leaves work or an earlier deadline rings the bell; only a caller that polls has to ring it.
     pub fn prepare_wait(&mut self, now: Time) -> Wait {
         self.flush();
-        self.activate_direct_links();
-        let mut active = std::mem::take(&mut self.active);
-        active.retain(|link| !self.try_to_rest(*link, now));
-        self.active = active;
+        let settings = &self.local.settings;
+        let all_rest = self.schedule.rest_all(&mut self.links, &mut self.transports, settings, now);
         self.sleepers += 1;
-        let listeners = self.paused.iter().map(|(_, until)| *until);
-        let own = match self.active.is_empty() && !self.local.domain.has_released() {
-            true => Wait::Until(listeners.fold(self.deadlines.earliest(), Time::min)),
+        let own = match all_rest && !self.local.domain.has_released() {
+            true => Wait::Until(self.schedule.deadlines.earliest().min(self.paused.due())),
             false => Wait::Busy,
         };
         self.transports.iter_mut().map(|transport| transport.prepare_wait(now)).fold(own, Wait::min)
@@ -137,7 +123,7 @@ impl Endpoint {
                     || link.is_writing()
                     || link.has_work()
                     || self.transports.get(link.kind).check_delivery(id, Time::recent())
-                        < self.deadlines.get(id.index())
+                        < self.schedule.deadlines.get(id.index())
             }
         };
         if needs_poll {
@@ -147,43 +133,14 @@ impl Endpoint {
 
     /// Returns whether the link was resting.
     fn add_to_active(&mut self, link: LinkId) -> bool {
-        let Some(entry) = self.links.get_mut(link) else { return false };
-        let before = std::mem::replace(&mut entry.mode, Mode::Active);
-        match (before, self.transports.sm()) {
-            (Mode::Active, _) => return false,
-            (Mode::Direct, Some(sm)) => {
-                self.direct.remove(sm, link);
-                (entry.last_polled, entry.expects_answer) = (self.direct.last_polled(), true);
-            }
-            _ => {
-                self.transports.get(entry.link.kind).disarm(link);
-                self.deadlines.set(link.index(), Time::NEVER);
-            }
-        }
-        self.active.push(link);
-        before == Mode::Resting
-    }
-
-    fn activate_direct_links(&mut self) {
-        let (Some(sm), last_polled) = (self.transports.sm(), self.direct.last_polled()) else {
-            return;
-        };
-        for link in self.direct.drain(sm) {
-            let entry = &mut self.links[link];
-            (entry.mode, entry.last_polled, entry.expects_answer) =
-                (Mode::Active, last_polled, true);
-            self.active.push(link);
-        }
-    }
-
-    fn polled_links(&self) -> usize {
-        self.active.len() + self.direct.links().len()
+        let entry = self.links.get_mut(link);
+        entry.is_some_and(|entry| self.schedule.activate(entry, &mut self.transports))
     }
 
     /// Accepts peers, and activates the resting links that have work.
     #[inline(never)]
     fn find_work(&mut self, now: Time, events: &mut Events) {
-        let has_nothing_to_poll = self.polled_links() == 0 && !self.transports.has_provider();
+        let has_nothing_to_poll = self.schedule.polled() == 0 && !self.transports.has_provider();
         if has_nothing_to_poll || self.scans.is_check_due(now) {
             let needs_scan = has_nothing_to_poll || self.scans.is_scan_due(now);
             if needs_scan {
@@ -193,13 +150,7 @@ impl Endpoint {
                 if !needs_scan {
                     sm.sweep(&mut self.ready);
                 }
-                let last_polled = self.direct.last_polled();
-                self.direct.remove_quiet(sm, now, |link| {
-                    let entry = &mut self.links[link];
-                    (entry.mode, entry.last_polled) = (Mode::Active, last_polled);
-                    entry.expects_answer = false;
-                    self.active.push(link);
-                });
+                self.schedule.activate_quiet(&mut self.links, sm, now);
             }
             self.transports.poll_listeners(now, &mut self.ready);
             self.scans.checked(now);
@@ -208,14 +159,14 @@ impl Endpoint {
         while let Some(ready) = self.ready.pop() {
             self.on_ready(ready, now, events);
         }
-        while let Some(index) = self.deadlines.pop_expired(now) {
+        while let Some(index) = self.schedule.deadlines.pop_expired(now) {
             self.add_to_active(self.links.id_at(index));
         }
     }
 
     #[inline(never)]
     fn scan(&mut self, now: Time) {
-        self.resume_listeners(now);
+        self.paused.resume_due(&mut self.transports, &self.bell, now);
         self.bell.scan(|token| self.ready.push(token.into()));
         self.scans.scanned(now, self.ready.is_empty() && !self.transports.has_sockets());
     }
@@ -236,7 +187,7 @@ impl Endpoint {
         self.transports.get(entry.link.kind).on_readable(link);
         let is_socket = entry.link.habits.polling == Polling::SystemCall;
         // With several sockets in use, one scan finds them all for less than polling each.
-        if self.add_to_active(link) && is_socket && self.polled_links() > 1 {
+        if self.add_to_active(link) && is_socket && self.schedule.polled() > 1 {
             self.scans.scan_always(now + LINGER);
         }
     }
@@ -250,7 +201,7 @@ impl Endpoint {
         });
         if !events.has_room() {
             // They wait behind the active links, which would otherwise never find room.
-            self.activate_direct_links();
+            self.schedule.activate_direct(&mut self.links, &mut self.transports);
         }
         self.add_to_active(link);
     }
@@ -259,16 +210,16 @@ impl Endpoint {
     #[inline(never)]
     fn poll_active(&mut self, now: Time, events: &mut Events) -> bool {
         let (mut pass, mut at) = (Pass { now, events, budget: BUDGET, has_worked: false }, 0);
-        while let Some(&link) = self.active.get(at) {
+        while let Some(&link) = self.schedule.active.get(at) {
             if pass.budget == 0 || !pass.events.has_room() {
                 // The next poll starts with those that were left out.
-                self.active.rotate_left(at);
+                self.schedule.active.rotate_left(at);
                 break;
             }
             if self.poll_link(link, &mut pass) {
                 at += 1;
             } else {
-                self.active.swap_remove(at);
+                self.schedule.active.swap_remove(at);
             }
         }
         pass.has_worked
@@ -284,28 +235,9 @@ impl Endpoint {
         if !was_open {
             self.links.index_by_peer(id);
         }
-        let (is_alone, entry) = (self.polled_links() == 1, &mut self.links[id]);
-        let last_polled = std::mem::replace(&mut entry.last_polled, now);
-        if std::mem::take(&mut entry.expects_answer) || activity != Activity::None {
-            entry.rests_at = now + LINGER;
-        }
         pass.has_worked |= activity != Activity::None;
-        let is_worth_polling = now < entry.rests_at
-            && match entry.link.habits.polling {
-                Polling::Load => true,
-                Polling::SystemCall => is_alone,
-                Polling::Needless => false,
-            };
-        if let (Kind::Sm, Some(sm)) = (entry.link.kind, self.transports.sm()) {
-            if activity == Activity::Received {
-                sm.connection(id).on_received(last_polled);
-            }
-            if is_worth_polling && entry.link.has_only_messages() && self.direct.insert(sm, id) {
-                entry.mode = Mode::Direct;
-                return false;
-            }
-        }
-        is_worth_polling || !self.try_to_rest(id, now)
+        let (entry, settings) = (&mut self.links[id], &self.local.settings);
+        self.schedule.on_polled(entry, activity, &mut self.transports, settings, now)
     }
 
     pub(super) fn with_context<T>(
@@ -325,24 +257,5 @@ impl Endpoint {
             budget: &mut pass.budget,
         };
         act(link, cx)
-    }
-
-    /// Leaves an active link to the bell, unless it has work. The caller takes it off the list.
-    #[inline(never)]
-    fn try_to_rest(&mut self, link: LinkId, now: Time) -> bool {
-        let entry = &mut self.links[link];
-        let transport = self.transports.get(entry.link.kind);
-        if entry.link.has_work() {
-            return false;
-        }
-        if !transport.arm(link, entry.link.is_writing()) {
-            transport.disarm(link);
-            return false;
-        }
-        entry.mode = Mode::Resting;
-        entry.link.shrink();
-        let deadline = entry.link.deadline(&self.local.settings);
-        self.deadlines.set(link.index(), deadline.min(transport.check_delivery(link, now)));
-        true
     }
 }

@@ -24,8 +24,9 @@ impl Endpoint {
     #[doc(hidden)]
     pub fn post(&mut self, lookout: &mut Lookout) {
         let Lookout { watches, is_posted } = lookout;
-        let count = self.direct.links().len() + self.active.len();
-        let mut links = self.direct.links().iter().chain(&self.active).enumerate();
+        let count = self.schedule.polled();
+        let mut links =
+            self.schedule.direct.links().iter().chain(&self.schedule.active).enumerate();
         watches.truncate(count);
         *is_posted = (1..=MAX_RINGS).contains(&count)
             && !self.local.domain.has_forked()

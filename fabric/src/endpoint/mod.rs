@@ -3,28 +3,31 @@
 mod connect;
 mod direct;
 mod drive;
+mod listeners;
 mod lookout;
 mod reader;
 mod scan;
+mod schedule;
 mod table;
 
 use std::fmt;
 use std::sync::Arc;
 
-use self::direct::DirectLinks;
 use self::drive::Pass;
+use self::listeners::PausedListeners;
 pub use self::lookout::Lookout;
 use self::reader::Readers;
 pub use self::reader::{ReadCursor, Reader};
 use self::scan::ScanTimer;
+use self::schedule::Schedule;
 use self::table::{Entry, LinkTable};
 use crate::address::Route;
 use crate::link::{Greeting, Link, Local, MAX_HELLO, message_header};
 use crate::memory::DomainOptions;
 use crate::transport::{Kind, Provider, Purpose, Ready, TransportInfo, Transports};
 use crate::{
-    Address, Bell, Deadlines, Domain, Error, ErrorKind, Events, LinkId, MAX_MESSAGE, PeerId,
-    PeerInfo, Settings, Time, Traffic, Transfer, TransferId, sys,
+    Address, Bell, Domain, Error, ErrorKind, Events, LinkId, MAX_MESSAGE, PeerId, PeerInfo,
+    Settings, Time, Traffic, Transfer, TransferId, sys,
 };
 
 /// One party on the fabric. It starts no thread, and only making one can block.
@@ -42,15 +45,12 @@ pub struct Endpoint {
     transports: Transports,
     described: Vec<TransportInfo>,
     links: LinkTable,
-    active: Vec<LinkId>,
-    direct: DirectLinks,
+    schedule: Schedule,
     unflushed: Vec<LinkId>,
-    /// Those of the resting links.
-    deadlines: Deadlines,
     ready: Vec<Ready>,
     scans: ScanTimer,
-    /// Listeners that rest because the process is out of descriptors, and until when.
-    paused: Vec<(Kind, Time)>,
+    paused: PausedListeners,
+    /// How many threads are between `prepare_wait` and `finish_wait`.
     sleepers: usize,
     traffic: Traffic,
     readers: Readers,
@@ -128,13 +128,11 @@ impl Endpoint {
             transports,
             described: Vec::new(),
             links: LinkTable::default(),
-            active: Vec::new(),
-            direct: DirectLinks::default(),
+            schedule: Schedule::default(),
             unflushed: Vec::new(),
-            deadlines: Deadlines::default(),
             ready: Vec::new(),
             scans: ScanTimer::default(),
-            paused: Vec::new(),
+            paused: PausedListeners::default(),
             sleepers: 0,
             traffic: Traffic::default(),
         }
@@ -319,11 +317,10 @@ impl Endpoint {
         }
         let pass = &mut Pass { now: Time::ZERO, events, budget: 0, has_worked: false };
         for link in self.links.iter().map(|entry| entry.id).collect::<Vec<_>>() {
-            self.links[link].link.untried.clear();
+            self.links[link].link.take_untried();
             self.end_link(link, why.clone(), pass);
         }
-        (self.active, self.direct) = Default::default();
-        self.paused.clear();
+        (self.schedule, self.paused) = Default::default();
         self.transports.close();
         events.released = self.local.domain.take_released();
     }
@@ -352,8 +349,7 @@ impl Endpoint {
     #[cold]
     fn disown(&mut self) {
         self.transports.disown();
-        (self.links, self.direct) = Default::default();
-        (self.active, self.unflushed, self.paused, self.deadlines) = Default::default();
+        (self.links, self.schedule, self.unflushed, self.paused) = Default::default();
     }
 
     /// Changes a link in a way that the next poll has to act on.

@@ -36,7 +36,7 @@ pub(super) struct Entry {
     pub rests_at: Time,
 }
 
-/// How a link is driven. [`drive`](super::drive) tells when that changes.
+/// How a link is driven. [`schedule`](super::schedule) tells when that changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mode {
     Resting,

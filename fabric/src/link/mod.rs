@@ -1,14 +1,10 @@
 //! The protocol of one connection, the same on every back end.
 //!
-//! A link goes through its states in one direction, and can end in any of them:
+//! A link starts as `Opening`, where its [`Handshake`] takes the peer's bytes. If that admits the
+//! peer, the link is `Open` for the rest of its life, and carries messages and the frames of
+//! transfers, each of which is a [`flow`].
 //!
-//! | state | waits for | and then |
-//! |---|---|---|
-//! | `Preamble` | the peer's magic and versions | `Handshake` |
-//! | `Handshake` | with a key, a challenge and a proof; then the hello | `Open`, if the peer is admitted |
-//! | `Open` | messages, and the frames of transfers | stays |
-//!
-//! It ends when [`Link::poll`] fails: because the stream has ended or broken the protocol, the
+//! It ends, in either state, when [`Link::poll`] fails: because the stream has ended or broken the protocol, the
 //! handshake took too long, or the user closed it. A failed write ends it only once nothing is left
 //! to read, so that the peer's last messages or its refusal are not lost.
 //!
@@ -26,9 +22,9 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod greeting;
-mod key;
-mod open;
+mod handshake;
 mod outbox;
+mod proof;
 mod receive;
 mod transfer;
 
@@ -41,14 +37,14 @@ pub use self::frame::MAX_MESSAGE;
 pub(crate) use self::frame::message_header;
 pub use self::greeting::PeerInfo;
 pub(crate) use self::greeting::{Greeting, MAX_HELLO, Role};
+pub(crate) use self::handshake::Handshake;
 pub use self::transfer::{Direction, Traffic, Transfer};
 
 use self::flows::Flows;
-use self::open::Expected;
 use self::outbox::{Mark, Outbox};
 use self::receive::Inbox;
 use crate::address::Route;
-use crate::transport::{Habits, Kind, Origin, Transport};
+use crate::transport::{Habits, Kind, Transport};
 use crate::{Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
 
 /// Copying a message of up to this length costs less than having the kernel gather its parts.
@@ -57,13 +53,7 @@ const MAX_COPIED: usize = 512;
 pub(crate) struct Link {
     pub kind: Kind,
     pub habits: Habits,
-    role: Role,
-    origin: Origin,
-    /// If it is not open by then, it fails or goes on to its next route.
-    pub greet_by: Time,
     state: State,
-    /// The routes to try if this one fails, last first.
-    pub untried: Vec<Route>,
     inbox: Inbox,
     outbox: Outbox,
     flows: Flows,
@@ -76,8 +66,7 @@ pub(crate) struct Link {
 }
 
 enum State {
-    Preamble(Box<Expected>),
-    Handshake(Box<Expected>),
+    Opening(Box<Handshake>),
     Open(Arc<PeerInfo>),
 }
 
@@ -129,16 +118,52 @@ impl Context<'_> {
 }
 
 impl Link {
+    pub fn new(kind: Kind, habits: Habits, mut handshake: Handshake, local: &Local) -> Self {
+        let mut outbox = Outbox::starting_with(greeting::preamble());
+        let close_reason = handshake.start(local, &mut outbox).err();
+        Self {
+            kind,
+            habits,
+            state: State::Opening(Box::new(handshake)),
+            inbox: Inbox::default(),
+            outbox,
+            flows: Flows::default(),
+            drain_mark: None,
+            write_error: None,
+            close_reason,
+        }
+    }
+
+    /// Carries on over another route what `failed` was asked to do.
+    pub fn inherit_transfers(&mut self, failed: Self) {
+        self.flows = failed.flows;
+    }
+
+    /// The routes that an opening link has yet to try, last first.
+    pub fn take_untried(&mut self) -> Vec<Route> {
+        match &mut self.state {
+            State::Opening(handshake) => std::mem::take(&mut handshake.untried),
+            State::Open(_) => Vec::new(),
+        }
+    }
+
+    pub fn has_untried(&self) -> bool {
+        matches!(&self.state, State::Opening(handshake) if !handshake.untried.is_empty())
+    }
+
     #[inline]
     pub fn peer(&self) -> Option<&Arc<PeerInfo>> {
         match &self.state {
             State::Open(peer) => Some(peer),
-            _ => None,
+            State::Opening(_) => None,
         }
     }
 
     pub fn label(&self) -> &str {
-        self.peer().map_or(&self.origin.label, |peer| &peer.label)
+        match &self.state {
+            State::Opening(handshake) => &handshake.origin.label,
+            State::Open(peer) => &peer.label,
+        }
     }
 
     /// Whether it is open, and has nothing to write and no transfer, drain mark, failure or
@@ -213,7 +238,7 @@ impl Link {
 
     pub fn close(&mut self, why: Error) {
         self.close_reason.get_or_insert(why);
-        self.untried.clear();
+        self.take_untried();
     }
 
     /// Whether [`Link::poll`] would do something even if the peer did nothing.
@@ -226,9 +251,9 @@ impl Link {
 
     #[inline]
     pub fn deadline(&self, settings: &Settings) -> Time {
-        match self.state {
+        match &self.state {
             State::Open(_) => self.flows.stalls_at(settings.stall_timeout),
-            _ => self.greet_by,
+            State::Opening(handshake) => handshake.deadline,
         }
     }
 
@@ -335,7 +360,7 @@ impl Link {
             _ => error,
         };
         self.flows.fail(|_| true, &error, &mut self.outbox, cx);
-        if self.peer().is_some() || self.role == Role::Dialler {
+        if !matches!(&self.state, State::Opening(handshake) if handshake.role == Role::Listener) {
             cx.events.push_closed(cx.link, error);
         } else {
             match (self.label(), error.kind()) {

@@ -1,7 +1,10 @@
 //! Reading a link's stream: cutting it into frames, and landing data in exposures.
 
+use std::sync::Arc;
+
 use super::events::READ;
 use super::frame::{Control, FlowId, Frame, HEADER};
+use super::handshake::out_of_turn;
 use super::{Context, Link, State, greeting};
 use crate::error::Fault;
 use crate::{Error, ErrorKind};
@@ -82,9 +85,11 @@ impl Link {
                     into[..len].copy_from_slice(&rest[..len]);
                     Ok(len)
                 })?
-            } else if let State::Preamble(first) = &self.state {
+            } else if let State::Opening(handshake) = &mut self.state
+                && !handshake.has_preamble
+            {
                 let Some(len) = greeting::check_preamble(rest)? else { break };
-                self.state = State::Handshake(first.clone());
+                handshake.has_preamble = true;
                 len
             } else {
                 let Some((frame, len)) = Frame::decode(rest)? else { break };
@@ -100,6 +105,16 @@ impl Link {
             at += used;
         }
         self.inbox.partial.extend_from_slice(&bytes[at..]);
+        Ok(())
+    }
+
+    fn on_handshake(&mut self, frame: Frame<'_>, cx: &mut Context<'_>) -> Result<(), Error> {
+        let State::Opening(handshake) = &mut self.state else { return Err(out_of_turn()) };
+        if let Some(peer) = handshake.on_frame(frame, cx.local, &mut self.outbox)?.map(Arc::new) {
+            cx.transport.admit(cx.link);
+            cx.events.push_opened(cx.link, Arc::clone(&peer));
+            self.state = State::Open(peer);
+        }
         Ok(())
     }
 

@@ -137,7 +137,7 @@ fn length(word: u64, position: u64) -> Option<u32> {
 
 #[inline]
 fn footprint(len: u64) -> u64 {
-    (HEADER + len + LINE - 1) / LINE * LINE
+    (HEADER + len + LINE - 1) & !(LINE - 1)
 }
 
 /// Call after publishing. Pairs with the fence in [`Rings::arm`]: either the sleeper sees what was

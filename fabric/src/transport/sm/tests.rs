@@ -1,7 +1,10 @@
 use std::io::IoSlice;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 
+use super::connection::Connection;
 use super::ring::*;
+use crate::{Time, sys};
 
 fn pair() -> (Rings, Rings) {
     let (dialler, file) = Rings::create().unwrap();
@@ -63,4 +66,21 @@ fn a_reader_that_keeps_up_leaves_most_of_the_ring_untouched() {
         assert_eq!(reader.read(&mut [0; 64]).unwrap().bytes, 44);
         assert!(writer.written % CAPACITY <= WARM);
     }
+}
+
+#[test]
+fn a_peer_that_will_not_say_when_it_closes_is_trusted_only_briefly() {
+    let ((rings, file), (socket, theirs)) = (Rings::create().unwrap(), UnixStream::pair().unwrap());
+    let peer = sys::credentials(socket.as_fd()).unwrap();
+    let mut connection = Connection::new(socket.into(), Some(rings), peer);
+    let at = |micros: u64| Time::ZERO.plus_nanos(1000 * micros);
+    connection.on_received(at(1000));
+    drop(theirs);
+    // The listener has left its word alone, as release 0.1.0 does.
+    assert!(connection.is_alive(at(1024)) && !connection.is_alive(at(1025)));
+
+    let listener = Rings::join(file.as_fd()).unwrap();
+    assert!(connection.is_alive(at(1499)) && !connection.is_alive(at(1500)));
+    listener.close();
+    assert!(!connection.is_alive(at(1000)));
 }
