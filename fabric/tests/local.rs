@@ -79,11 +79,15 @@ fn calls_50_microseconds_apart_make_one_system_call_in_2_milliseconds_on_each_si
 
 #[test]
 fn a_busy_server_answers_a_resting_client_at_once() {
-    let mut world = World::new();
-    let [mut resting, mut busy] = [(); 2].map(|()| world.connect());
-    for pause in 200..250 {
-        (0..pause).for_each(|_| world.call(&mut busy));
-        world.call(&mut resting);
+    // Its rings are swept if they are few, and else its descriptors are scanned.
+    for others in [0, 150] {
+        let mut world = World::new();
+        let _others: Vec<_> = (0..others).map(|_| world.connect()).collect();
+        let [mut resting, mut busy] = [(); 2].map(|()| world.connect());
+        for pause in 200..250 {
+            (0..pause).for_each(|_| world.call(&mut busy));
+            world.call(&mut resting);
+        }
     }
 }
 

@@ -81,7 +81,7 @@ impl Endpoint {
     #[inline]
     pub fn is_usable(&mut self, link: LinkId, now: Time) -> bool {
         !self.local.domain.has_forked()
-            && (self.transports.sm().is_some_and(|sm| sm.is_direct_and_trusted(link, now))
+            && (self.transports.sm().is_some_and(|sm| sm.is_fast_and_trusted(link, now))
                 || self.ask_if_usable(link, now))
     }
 
@@ -94,7 +94,7 @@ impl Endpoint {
             return !entry.link.has_failed() && sm.connection(link).is_alive(now);
         }
         // On the other back ends, a poll would have noticed the end.
-        if now >= entry.last_polled + entry.link.habits.trusted_for {
+        if now >= entry.last_polled + entry.link.capabilities.trusted_for {
             if self.transports.get(entry.link.kind).is_broken(link) {
                 return false;
             }
@@ -168,7 +168,7 @@ impl Endpoint {
     }
 
     fn new_link(&mut self, kind: Kind, handshake: Handshake) -> Link {
-        Link::new(kind, self.transports.get(kind).habits(), handshake, &self.local)
+        Link::new(kind, self.transports.get(kind).capabilities(), handshake, &self.local)
     }
 
     pub(super) fn accept(&mut self, kind: Kind, now: Time) {

@@ -1,7 +1,7 @@
 //! Polling, and the two halves of the wait contract.
 
 use super::Endpoint;
-use super::direct::{Interruption, LINGER};
+use super::fast_path::{Interruption, LINGER};
 use super::table::Mode;
 use crate::link::{Activity, Context, Link};
 use crate::transport::{Polling, Ready};
@@ -31,14 +31,14 @@ impl Endpoint {
             self.flush();
         }
         if self.scans.is_check_due(now)
-            || self.schedule.direct.links().is_empty()
+            || self.schedule.fast.links().is_empty()
             || self.transports.needs_polling()
         {
             self.find_work(now, events);
         }
         let mut has_worked = false;
         if let Some(sm) = self.transports.sm()
-            && let Some(interruption) = self.schedule.direct.poll(sm, now, events)
+            && let Some(interruption) = self.schedule.fast.poll(sm, now, events)
         {
             self.on_interruption(interruption, now, events);
             has_worked = true;
@@ -60,10 +60,10 @@ impl Endpoint {
             let Some(entry) = self.links.get_mut(link) else { continue };
             entry.is_unflushed = false;
             let is_written = self.transports.sm().is_some_and(|sm| {
-                entry.mode == Mode::Direct
+                entry.mode == Mode::Fast
                     && entry
                         .link
-                        .flush_messages(|bytes| sm.write_direct(link, bytes, &[], bytes.len()))
+                        .flush_messages(|bytes| sm.write_fast(link, bytes, &[], bytes.len()))
             });
             if !is_written {
                 self.flush_link(link);
@@ -117,7 +117,7 @@ impl Endpoint {
         let link = &entry.link;
         let needs_poll = match entry.mode {
             Mode::Active => false,
-            Mode::Direct => link.is_writing() || link.has_failed(),
+            Mode::Fast => link.is_writing() || link.has_failed(),
             Mode::Resting => {
                 self.sleepers == 0
                     || link.is_writing()
@@ -168,7 +168,7 @@ impl Endpoint {
     fn scan(&mut self, now: Time) {
         self.paused.resume_due(&mut self.transports, &self.bell, now);
         self.bell.scan(|token| self.ready.push(token.into()));
-        self.scans.scanned(now, self.ready.is_empty() && !self.transports.has_sockets());
+        self.scans.scanned(now, self.ready.is_empty() && !self.transports.needs_scans());
     }
 
     fn on_ready(&mut self, ready: Ready, now: Time, events: &mut Events) {
@@ -185,7 +185,7 @@ impl Endpoint {
     fn on_readable(&mut self, link: LinkId, now: Time) {
         let Some(entry) = self.links.get(link) else { return };
         self.transports.get(entry.link.kind).on_readable(link);
-        let is_socket = entry.link.habits.polling == Polling::SystemCall;
+        let is_socket = entry.link.capabilities.polling == Polling::SystemCall;
         // With several sockets in use, one scan finds them all for less than polling each.
         if self.add_to_active(link) && is_socket && self.schedule.polled() > 1 {
             self.scans.scan_always(now + LINGER);
@@ -201,7 +201,7 @@ impl Endpoint {
         });
         if !events.has_room() {
             // They wait behind the active links, which would otherwise never find room.
-            self.schedule.activate_direct(&mut self.links, &mut self.transports);
+            self.schedule.activate_fast(&mut self.links, &mut self.transports);
         }
         self.add_to_active(link);
     }

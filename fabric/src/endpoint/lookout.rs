@@ -25,8 +25,7 @@ impl Endpoint {
     pub fn post(&mut self, lookout: &mut Lookout) {
         let Lookout { watches, is_posted } = lookout;
         let count = self.schedule.polled();
-        let mut links =
-            self.schedule.direct.links().iter().chain(&self.schedule.active).enumerate();
+        let mut links = self.schedule.fast.links().iter().chain(&self.schedule.active).enumerate();
         watches.truncate(count);
         *is_posted = (1..=MAX_RINGS).contains(&count)
             && !self.local.domain.has_forked()

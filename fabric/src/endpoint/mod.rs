@@ -1,8 +1,8 @@
 //! The endpoint: its links, and what a user can ask of them.
 
 mod connect;
-mod direct;
 mod drive;
+mod fast_path;
 mod listeners;
 mod lookout;
 mod reader;
@@ -220,7 +220,7 @@ impl Endpoint {
         let entry = entry_to_send(&mut self.links, link, len)?;
         let before = entry.link.backlog();
         entry.link.queue(parts, len);
-        if (before..entry.link.backlog()).contains(&entry.link.habits.batch_bytes) {
+        if (before..entry.link.backlog()).contains(&entry.link.capabilities.batch_bytes) {
             entry.link.flush(self.transports.get(entry.link.kind), link, &self.local.domain);
         }
         if !std::mem::replace(&mut entry.is_unflushed, true) {
@@ -239,7 +239,7 @@ impl Endpoint {
         if !self.needs_flush()
             && !self.disown_if_forked()
             && let Some(sm) = self.transports.sm()
-            && sm.write_direct(link, &header, parts, header.len() + len)
+            && sm.write_fast(link, &header, parts, header.len() + len)
         {
             return Ok(());
         }

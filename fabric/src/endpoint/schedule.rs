@@ -5,13 +5,13 @@
 //! | mode | each poll | becomes |
 //! |---|---|---|
 //! | resting | skips it: it is armed, so that its peer makes the bell readable, and its deadline is in the heap | active, when its back end names it, its deadline comes, or the user gives it work |
-//! | active | lets the link read, write and run its transfers | resting, once it has no work and polling does not pay; direct, on `sm`, once it has only messages |
-//! | direct | takes messages from its ring | active, for anything else: other bytes, an unfinished write, the user's work, a packet on its socket, a quiet spell, or a sleep |
+//! | active | lets the link read, write and run its transfers | resting, once it has no work and polling does not pay; fast, on `sm`, once it has only messages |
+//! | fast | takes messages from its ring | active, for anything else: other bytes, an unfinished write, the user's work, a packet on its socket, a quiet spell, or a sleep |
 //!
 //! A new link counts as resting, and is activated at once. A link ends only while it is active,
 //! unless the endpoint shuts down. An endpoint sleeps only while all its links rest.
 
-use super::direct::{DirectLinks, LINGER};
+use super::fast_path::{FastPath, LINGER};
 use super::table::{Entry, LinkTable, Mode};
 use crate::link::Activity;
 use crate::transport::sm::Sm;
@@ -21,7 +21,7 @@ use crate::{Deadlines, LinkId, Settings, Time};
 #[derive(Default)]
 pub(super) struct Schedule {
     pub active: Vec<LinkId>,
-    pub direct: DirectLinks,
+    pub fast: FastPath,
     /// Those of the resting links.
     pub deadlines: Deadlines,
 }
@@ -29,16 +29,16 @@ pub(super) struct Schedule {
 impl Schedule {
     /// How many links do not rest.
     pub fn polled(&self) -> usize {
-        self.active.len() + self.direct.links().len()
+        self.active.len() + self.fast.links().len()
     }
 
     /// Makes a link active, and returns whether it was resting.
     pub fn activate(&mut self, entry: &mut Entry, transports: &mut Transports) -> bool {
         let was_resting = match (entry.mode, transports.sm()) {
             (Mode::Active, _) => return false,
-            (Mode::Direct, Some(sm)) => {
-                self.direct.remove(sm, entry.id);
-                (entry.last_polled, entry.expects_answer) = (self.direct.last_polled(), true);
+            (Mode::Fast, Some(sm)) => {
+                self.fast.remove(sm, entry.id);
+                (entry.last_polled, entry.expects_answer) = (self.fast.last_polled(), true);
                 false
             }
             _ => {
@@ -52,20 +52,20 @@ impl Schedule {
         was_resting
     }
 
-    /// Makes the direct links active, in the order in which they would have been polled.
-    pub fn activate_direct(&mut self, links: &mut LinkTable, transports: &mut Transports) {
+    /// Makes the fast links active, in the order in which they would have been polled.
+    pub fn activate_fast(&mut self, links: &mut LinkTable, transports: &mut Transports) {
         let first = self.active.len();
-        while let Some(&last) = self.direct.links().last() {
+        while let Some(&last) = self.fast.links().last() {
             self.activate(&mut links[last], transports);
         }
         self.active[first..].reverse();
     }
 
-    /// Makes the direct links that have gone quiet active, so that their next poll lets them rest.
+    /// Makes the fast links that have gone quiet active, so that their next poll lets them rest.
     #[inline]
     pub fn activate_quiet(&mut self, links: &mut LinkTable, sm: &mut Sm, now: Time) {
-        let last_polled = self.direct.last_polled();
-        self.direct.remove_quiet(sm, now, |link| {
+        let last_polled = self.fast.last_polled();
+        self.fast.remove_quiet(sm, now, |link| {
             let entry = &mut links[link];
             (entry.mode, entry.last_polled, entry.expects_answer) =
                 (Mode::Active, last_polled, false);
@@ -89,7 +89,7 @@ impl Schedule {
             entry.rests_at = now + LINGER;
         }
         let is_worth_polling = now < entry.rests_at
-            && match entry.link.habits.polling {
+            && match entry.link.capabilities.polling {
                 Polling::Load => true,
                 Polling::SystemCall => self.polled() == 1,
                 Polling::Needless => false,
@@ -98,11 +98,9 @@ impl Schedule {
             if activity == Activity::Received {
                 sm.connection(entry.id).on_received(last_polled);
             }
-            if is_worth_polling
-                && entry.link.has_only_messages()
-                && self.direct.insert(sm, entry.id)
+            if is_worth_polling && entry.link.has_only_messages() && self.fast.insert(sm, entry.id)
             {
-                entry.mode = Mode::Direct;
+                entry.mode = Mode::Fast;
                 return false;
             }
         }
@@ -117,7 +115,7 @@ impl Schedule {
         settings: &Settings,
         now: Time,
     ) -> bool {
-        self.activate_direct(links, transports);
+        self.activate_fast(links, transports);
         let Self { active, deadlines, .. } = self;
         active.retain(|link| !try_to_rest(&mut links[*link], transports, deadlines, settings, now));
         active.is_empty()

@@ -41,7 +41,7 @@ pub(super) struct Entry {
 pub(super) enum Mode {
     Resting,
     Active,
-    Direct,
+    Fast,
 }
 
 impl LinkTable {

@@ -8,7 +8,7 @@ use super::flow::{Flow, FlowStatus, Phase};
 use super::frame::{Control, FlowId};
 use super::outbox::{Mark, Outbox};
 use crate::error::Fault;
-use crate::transport::Habits;
+use crate::transport::Capabilities;
 use crate::{Direction, Error, ErrorKind, PeerId, Time, Transfer};
 
 /// How many transfers each side may have running on a link. It bounds what a peer can cost.
@@ -71,7 +71,6 @@ impl Flows {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    #[inline]
     pub fn has_work(&self, outbox: &Outbox) -> bool {
         let has_waiting = !self.waiting.is_empty();
         has_waiting && (self.ours_running < WINDOW || self.last_progress.is_none())
@@ -126,7 +125,7 @@ impl Flows {
     pub fn start_waiting(
         &mut self,
         peer: PeerId,
-        habits: Habits,
+        capabilities: Capabilities,
         outbox: &mut Outbox,
         cx: &mut Context<'_>,
     ) {
@@ -146,7 +145,7 @@ impl Flows {
             let phase = match direction {
                 Direction::Pull => Phase::read(remote, len),
                 Direction::Push => {
-                    let source = (len > habits.carried_push).then_some(local);
+                    let source = (len > capabilities.max_eager_push).then_some(local);
                     outbox.control(Control::Push { serial, target: remote, len, source });
                     if source.is_some() { Phase::Offered } else { Phase::Send }
                 }

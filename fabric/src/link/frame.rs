@@ -97,7 +97,6 @@ impl<'a> Frame<'a> {
     }
 
     /// The first frame in `bytes` and its length, or `None` if it has not all arrived.
-    #[inline]
     pub fn decode(bytes: &'a [u8]) -> Result<Option<(Self, usize)>, Error> {
         let Some((header, rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
         let (kind, len) = (header[0], u32::from_le_bytes(*header) as usize >> 8);

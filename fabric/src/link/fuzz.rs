@@ -10,7 +10,7 @@ use crate::transport::Transport;
 use crate::*;
 
 /// A listener, and a bare connection to it.
-struct Victim {
+struct Listener {
     endpoint: Endpoint,
     network: Network,
     stranger: Box<dyn Transport>,
@@ -21,7 +21,7 @@ const STRANGER: PeerId = PeerId(7);
 const WIRE: LinkId = LinkId::new(1, 0);
 const LEN: usize = 200;
 
-impl Victim {
+impl Listener {
     /// The bits of `options` choose a choppy network, remote reads and a key.
     fn new(options: u8) -> Self {
         let network = Network::new(1);
@@ -29,7 +29,7 @@ impl Victim {
         network.set_weather(Weather { choppy, remote_reads, ..Weather::default() });
         let key = SharedKey::new(&[1; 16]).ok().filter(|_| options & 4 != 0);
         let settings = Settings { network: Some(network.clone()), key, ..Settings::default() };
-        let address = "sim://victim".parse().unwrap();
+        let address = "sim://server".parse().unwrap();
         let domain = Domain::new(STRANGER, 0, Default::default());
         let endpoint = Endpoint::listen(&address, settings).unwrap();
         let mut stranger = Box::new(sim::Node::new(&network, &domain, endpoint.bell()));
@@ -79,29 +79,29 @@ fn valid_greeting() -> Vec<u8> {
 /// Nothing panics, and without the key nothing gets in.
 pub fn greeting(data: &[u8]) {
     let Some((&options, bytes)) = data.split_first() else { return };
-    let mut victim = Victim::new(options);
-    victim.feed(bytes, &mut Events::new());
-    assert!(options & 4 == 0 || victim.link.is_none());
+    let mut listener = Listener::new(options);
+    listener.feed(bytes, &mut Events::new());
+    assert!(options & 4 == 0 || listener.link.is_none());
 }
 
 /// Nothing panics, and only memory that is exposed for writing changes.
 pub fn frames(data: &[u8]) {
     let Some((&options, bytes)) = data.split_first() else { return };
-    let (mut victim, events) = (Victim::new(options & 3), &mut Events::new());
+    let (mut listener, events) = (Listener::new(options & 3), &mut Events::new());
     let mut memory = [[9; LEN]; 7];
-    let exposures = victim.expose(&mut memory);
-    victim.feed(&valid_greeting(), events);
+    let exposures = listener.expose(&mut memory);
+    listener.feed(&valid_greeting(), events);
     for (direction, at, len) in
         [(Direction::Pull, 2, 150), (Direction::Push, 0, 150), (Direction::Push, 0, 9)]
     {
         let (local, remote) = (Place { key: exposures[at].key(), offset: 50 }, Place::default());
         let transfer =
             Transfer { direction, local, remote, owner: STRANGER, len, is_patient: false };
-        victim.endpoint.transfer(victim.link.unwrap(), transfer).unwrap();
+        listener.endpoint.transfer(listener.link.unwrap(), transfer).unwrap();
     }
-    victim.feed(&[], events);
-    victim.feed(bytes, events);
-    drop((victim, exposures));
+    listener.feed(&[], events);
+    listener.feed(bytes, events);
+    drop((listener, exposures));
     assert!([0, 1, 2, 4, 6].iter().all(|at| memory[*at] == [9; LEN]) && memory[5][..50] == [9; 50]);
 }
 
@@ -123,9 +123,9 @@ mod tests {
 
     #[test]
     fn mutated_frames_write_only_where_they_may() {
-        let (mut memory, victim) = ([[0; LEN]; 7], Victim::new(0));
+        let (mut memory, listener) = ([[0; LEN]; 7], Listener::new(0));
         let [readable, writable, _] =
-            victim.expose(&mut memory).map(|it| Place { key: it.key(), offset: 0 });
+            listener.expose(&mut memory).map(|it| Place { key: it.key(), offset: 0 });
         let (theirs, ours) = (FlowId::Theirs, FlowId::Ours);
         let mut sample = Vec::new();
         for control in [

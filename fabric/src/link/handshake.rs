@@ -122,7 +122,9 @@ impl Handshake {
         outbox: &mut Outbox,
     ) -> Result<PeerInfo, Error> {
         let (Local { settings, open_links, .. }, credentials) = (local, self.origin.credentials);
-        if let Some(why) = credentials.and_then(|peer| peer.objection(settings.allow_other_users)) {
+        if let Some(why) =
+            credentials.and_then(|peer| peer.refusal_reason(settings.allow_other_users))
+        {
             return Err(refuse(&why, outbox));
         }
         let limit = if self.role == Role::Listener { settings.max_peers } else { usize::MAX };

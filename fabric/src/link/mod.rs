@@ -44,7 +44,7 @@ use self::flows::Flows;
 use self::outbox::{Mark, Outbox};
 use self::receive::Inbox;
 use crate::address::Route;
-use crate::transport::{Habits, Kind, Transport};
+use crate::transport::{Capabilities, Kind, Transport};
 use crate::{Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
 
 /// Copying a message of up to this length costs less than having the kernel gather its parts.
@@ -52,7 +52,7 @@ const MAX_COPIED: usize = 512;
 
 pub(crate) struct Link {
     pub kind: Kind,
-    pub habits: Habits,
+    pub capabilities: Capabilities,
     state: State,
     inbox: Inbox,
     outbox: Outbox,
@@ -101,13 +101,11 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
-    #[inline]
     pub fn has_budget(&self) -> bool {
         *self.budget > 0 && self.events.has_room()
     }
 
     /// Even a tiny step costs something.
-    #[inline]
     fn charge(&mut self, bytes: usize) {
         *self.budget = self.budget.saturating_sub(bytes.max(4 << 10));
     }
@@ -118,12 +116,17 @@ impl Context<'_> {
 }
 
 impl Link {
-    pub fn new(kind: Kind, habits: Habits, mut handshake: Handshake, local: &Local) -> Self {
+    pub fn new(
+        kind: Kind,
+        capabilities: Capabilities,
+        mut handshake: Handshake,
+        local: &Local,
+    ) -> Self {
         let mut outbox = Outbox::starting_with(greeting::preamble());
         let close_reason = handshake.start(local, &mut outbox).err();
         Self {
             kind,
-            habits,
+            capabilities,
             state: State::Opening(Box::new(handshake)),
             inbox: Inbox::default(),
             outbox,
@@ -242,14 +245,12 @@ impl Link {
     }
 
     /// Whether [`Link::poll`] would do something even if the peer did nothing.
-    #[inline]
     pub fn has_work(&self) -> bool {
         self.has_failed()
             || self.drain_mark.is_some_and(|mark| self.outbox.has_written(mark))
             || self.peer().is_some() && self.flows.has_work(&self.outbox)
     }
 
-    #[inline]
     pub fn deadline(&self, settings: &Settings) -> Time {
         match &self.state {
             State::Open(_) => self.flows.stalls_at(settings.stall_timeout),
@@ -309,7 +310,6 @@ impl Link {
         Ok(activity)
     }
 
-    #[inline(always)]
     fn transmit(&mut self, cx: &mut Context<'_>) -> bool {
         !(self.flows.is_empty() && self.outbox.is_empty()) && self.advance_and_flush(cx)
     }
@@ -317,7 +317,7 @@ impl Link {
     fn advance_and_flush(&mut self, cx: &mut Context<'_>) -> bool {
         let mut worked = false;
         if let (false, State::Open(peer)) = (self.flows.is_empty(), &self.state) {
-            self.flows.start_waiting(peer.id, self.habits, &mut self.outbox, cx);
+            self.flows.start_waiting(peer.id, self.capabilities, &mut self.outbox, cx);
             // Half of the budget is left for reading, so that a long transfer delays no message.
             let floor = *cx.budget / 2;
             loop {

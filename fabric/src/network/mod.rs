@@ -46,7 +46,7 @@ pub(crate) struct Host {
     pub domain: Domain,
     pub shards: usize,
     /// The connections that wait to be accepted.
-    pub callers: VecDeque<End>,
+    pub unaccepted: VecDeque<End>,
 }
 
 pub(crate) struct Sleeper {

@@ -82,14 +82,14 @@ impl Inbox {
     }
 
     /// When a read will next return bytes or the end.
-    pub fn next_news(&self) -> Time {
+    pub fn next_arrival(&self) -> Time {
         self.packets.front().map(|(arrival, _)| *arrival).or(self.ends_at).unwrap_or(Time::NEVER)
     }
 
     /// `None` is the end of the stream.
     pub fn take(&mut self, now: Time, into: &mut [u8]) -> Option<usize> {
         let mut len = 0;
-        while len < into.len() && self.next_news() <= now {
+        while len < into.len() && self.next_arrival() <= now {
             let Some((_, packet)) = self.packets.front_mut() else {
                 return (len > 0).then_some(len);
             };

@@ -62,7 +62,7 @@ impl Credentials {
     }
 
     /// Why a link to this peer may not be, if so.
-    pub(crate) fn objection(self, allow_other_users: bool) -> Option<String> {
+    pub(crate) fn refusal_reason(self, allow_other_users: bool) -> Option<String> {
         (!allow_other_users && !self.is_own_user()).then(|| {
             let own = rustix::process::geteuid().as_raw();
             format!("sm joins users {own} and {} only if both set `allow_other_users`", self.uid)

@@ -26,7 +26,7 @@ use crate::{Bell, Credentials, Domain, Error, ErrorKind, LinkId, Place, Settings
 
 /// A back end. No method blocks. Every `link` is one that it dialled or accepted and has not closed.
 pub(crate) trait Transport: Send {
-    fn habits(&self) -> Habits;
+    fn capabilities(&self) -> Capabilities;
 
     /// For a provider: the back end of another shard, which sleeps on `bell`, or `None` if it allows
     /// no more. It is called on the first shard's, after `listen` and before there is any link.
@@ -72,7 +72,7 @@ pub(crate) trait Transport: Send {
     }
     /// Whether the peer is known to have gone, even if bytes are left to read.
     fn is_broken(&mut self, link: LinkId) -> bool;
-    /// For back ends that are not told when a peer goes: whether it has been heard from just now.
+    /// For back ends that are not told when a peer goes: whether a packet came from it just now.
     /// If not, it is probed, and [`Ready::Confirmed`] or the link's end follows.
     fn is_confirmed(&mut self, _link: LinkId, _now: Time) -> bool {
         true
@@ -128,15 +128,16 @@ impl Kind {
     }
 }
 
-/// How a back end likes to be driven.
+/// What a back end can do cheaply, and so how to drive it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Habits {
+pub(crate) struct Capabilities {
     pub polling: Polling,
     /// Messages are written without waiting for a flush once they add up to this.
     pub batch_bytes: usize,
     /// A longer push asks the owner to read it, rather than sending the bytes.
-    pub carried_push: u64,
-    /// How long after a sign of life a link is still taken to be alive without asking.
+    pub max_eager_push: u64,
+    /// How long after a poll a link is still taken to be alive without asking. On `sm`, each
+    /// connection decides that.
     pub trusted_for: Duration,
 }
 
@@ -190,7 +191,7 @@ pub(crate) struct RemoteRead {
     pub cursor: Cursor,
 }
 
-/// A back end's note of how far it has got.
+/// How far a back end has got.
 #[derive(Debug)]
 pub(crate) enum Cursor {
     Start,
@@ -319,9 +320,10 @@ impl Transports {
         self.sm.as_deref_mut()
     }
 
-    /// Whether only a scan of the descriptors can find the bytes of some link.
-    pub fn has_sockets(&self) -> bool {
+    /// Whether there are links whose bytes only a scan of the descriptors can find.
+    pub fn needs_scans(&self) -> bool {
         self.tcp.as_ref().is_some_and(|tcp| tcp.has_links())
+            || self.sm.as_ref().is_some_and(|sm| !sm.can_sweep())
     }
 
     /// Whether a back end has links without descriptors, and has to be asked at each poll.

@@ -11,7 +11,7 @@ use rustix::net::{
 };
 
 use super::dealer::{accept, cannot_accept};
-use super::{Dealer, Habits, KNOWN, Kind, Origin, Polling, Ready, Transport};
+use super::{Capabilities, Dealer, KNOWN, Kind, Origin, Polling, Ready, Transport};
 use crate::address::{Route, TcpRoute, outward_address};
 use crate::error::Fault;
 use crate::sys::{self, Interest};
@@ -118,11 +118,11 @@ fn moved(result: rustix::io::Result<usize>) -> Result<usize, Error> {
 }
 
 impl Transport for Tcp {
-    fn habits(&self) -> Habits {
-        Habits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             polling: Polling::SystemCall,
             batch_bytes: 64 << 10,
-            carried_push: u64::MAX,
+            max_eager_push: u64::MAX,
             trusted_for: Duration::from_micros(25),
         }
     }

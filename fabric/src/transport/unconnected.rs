@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::{Habits, Origin, Polling, Transport};
+use super::{Capabilities, Origin, Polling, Transport};
 use crate::address::Route;
 use crate::{Error, LinkId};
 
@@ -14,11 +14,11 @@ const NO_ROUTE: &str = "no route is of this kind";
 pub(super) struct Unconnected;
 
 impl Transport for Unconnected {
-    fn habits(&self) -> Habits {
-        Habits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             polling: Polling::Needless,
             batch_bytes: usize::MAX,
-            carried_push: u64::MAX,
+            max_eager_push: u64::MAX,
             trusted_for: Duration::ZERO,
         }
     }

@@ -47,7 +47,7 @@ use self::packet::{Body, ConnectionId, Header};
 use self::reads::Reads;
 use self::sender::Sender;
 use self::shards::{Home, Redirector};
-use super::{Habits, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
+use super::{Capabilities, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
 use crate::memory::Locked;
 use crate::{Bell, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
@@ -270,11 +270,11 @@ impl Ofi {
 }
 
 impl Transport for Ofi {
-    fn habits(&self) -> Habits {
-        Habits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             polling: Polling::Needless,
             batch_bytes: self.io.port.max_packet(),
-            carried_push: 2 * MIN_READ as u64,
+            max_eager_push: 2 * MIN_READ as u64,
             trusted_for: Duration::from_micros(100),
         }
     }

@@ -18,7 +18,7 @@ use crate::memory::{Hold, Intent, Locked};
 use crate::network::{End, Host, Side, Sleeper, State, Wire};
 pub use crate::network::{Network, Weather};
 use crate::transport::{
-    Cursor, Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport,
+    Capabilities, Cursor, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport,
 };
 use crate::{Bell, ByLink, Domain, Error, ErrorKind, LinkId, PeerId, Place, Wait};
 
@@ -30,11 +30,11 @@ pub(crate) struct Node {
     sleeper: usize,
     is_listening: bool,
     dealer: Dealer<End>,
-    ports: ByLink<Port>,
+    sockets: ByLink<Socket>,
     reads: Vec<DeviceRead>,
 }
 
-struct Port {
+struct Socket {
     end: End,
     writing: bool,
 }
@@ -51,7 +51,7 @@ struct DeviceRead {
 
 impl Node {
     pub fn new(network: &Network, domain: &Domain, bell: &Bell) -> Self {
-        let host = Host { domain: domain.clone(), shards: 0, callers: VecDeque::new() };
+        let host = Host { domain: domain.clone(), shards: 0, unaccepted: VecDeque::new() };
         network.lock().hosts.insert(domain.id(), host);
         Self::attach(network, domain.id(), bell, Dealer::new(bell))
     }
@@ -69,17 +69,17 @@ impl Node {
             sleeper: state.sleepers.insert(Sleeper { bell: bell.clone(), is_asleep: false }),
             is_listening: false,
             dealer,
-            ports: ByLink::default(),
+            sockets: ByLink::default(),
             reads: Vec::new(),
         }
     }
 
-    fn has_callers(&self, state: &mut State) -> bool {
-        self.dealer.has_waiting() || self.is_listening && !state.host(self.id).callers.is_empty()
+    fn has_unaccepted(&self, state: &mut State) -> bool {
+        self.dealer.has_waiting() || self.is_listening && !state.host(self.id).unaccepted.is_empty()
     }
 
     fn end(&self, link: LinkId) -> End {
-        self.ports.get(link).expect(KNOWN).end
+        self.sockets.get(link).expect(KNOWN).end
     }
 
     fn read_due(&self, state: &State, read: &DeviceRead) -> Time {
@@ -97,13 +97,13 @@ impl State {
         capacity.saturating_sub(self.wires[end.wire].inbox(end.side.other()).bytes)
     }
 
-    fn next_work(&mut self, port: &Port) -> Time {
-        if port.writing && self.room(port.end) > 0 {
+    fn next_work(&mut self, socket: &Socket) -> Time {
+        if socket.writing && self.room(socket.end) > 0 {
             Time::ZERO
-        } else if self.is_cut(port.end) {
+        } else if self.is_cut(socket.end) {
             Time::NEVER
         } else {
-            self.wires[port.end.wire].inbox(port.end.side).next_news()
+            self.wires[socket.end.wire].inbox(socket.end.side).next_arrival()
         }
     }
 }
@@ -126,11 +126,11 @@ impl DeviceRead {
 }
 
 impl Transport for Node {
-    fn habits(&self) -> Habits {
-        Habits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             polling: Polling::Needless,
             batch_bytes: 1 << 10,
-            carried_push: 64,
+            max_eager_push: 64,
             trusted_for: Duration::ZERO,
         }
     }
@@ -159,17 +159,18 @@ impl Transport for Node {
             return Err(Error::new(ErrorKind::Unreachable, "cannot connect: Connection refused"));
         };
         let wire = state.wires.insert(Wire::new(self.id, host.domain.id()));
-        host.callers.push_back(End { wire, side: Side::Listener });
-        self.ports.insert(link, Port { end: End { wire, side: Side::Dialler }, writing: false });
+        host.unaccepted.push_back(End { wire, side: Side::Listener });
+        self.sockets
+            .insert(link, Socket { end: End { wire, side: Side::Dialler }, writing: false });
         state.wake_all();
         Ok(Origin { label: route.to_string(), credentials: None })
     }
 
     fn accept(&mut self, link: LinkId) -> Result<Option<Origin>, Error> {
-        let accept = || self.network.lock().host(self.id).callers.pop_front();
-        let caller = self.dealer.next(|| Ok(self.is_listening.then(accept).flatten()))?;
-        Ok(caller.map(|end| {
-            self.ports.insert(link, Port { end, writing: false });
+        let accept = || self.network.lock().host(self.id).unaccepted.pop_front();
+        let accepted = self.dealer.next(|| Ok(self.is_listening.then(accept).flatten()))?;
+        Ok(accepted.map(|end| {
+            self.sockets.insert(link, Socket { end, writing: false });
             let dialler = self.network.lock().wires[end.wire].hosts[Side::Dialler as usize];
             let label = format!("{dialler:?} on sim");
             Origin { label, credentials: None }
@@ -177,8 +178,8 @@ impl Transport for Node {
     }
 
     fn close(&mut self, link: LinkId) {
-        let port = self.ports.remove(link).expect(KNOWN);
-        self.network.lock().hang_up(port.end);
+        let socket = self.sockets.remove(link).expect(KNOWN);
+        self.network.lock().hang_up(socket.end);
     }
 
     fn read(&mut self, link: LinkId, into: &mut [u8]) -> Result<usize, Error> {
@@ -240,7 +241,7 @@ impl Transport for Node {
     }
 
     fn arm(&mut self, link: LinkId, writing: bool) -> bool {
-        self.ports.get_mut(link).expect(KNOWN).writing = writing;
+        self.sockets.get_mut(link).expect(KNOWN).writing = writing;
         true
     }
 
@@ -254,10 +255,10 @@ impl Transport for Node {
                 self.reads.push(read);
             }
         }
-        if self.has_callers(&mut state) {
+        if self.has_unaccepted(&mut state) {
             ready.push(Ready::Listener(Kind::Sim));
         }
-        let busy = self.ports.iter().filter(|(_, port)| state.next_work(port) <= state.now);
+        let busy = self.sockets.iter().filter(|(_, socket)| state.next_work(socket) <= state.now);
         ready.extend(busy.map(|(link, _)| Ready::Link(link)));
         drop(state);
         due.into_iter().for_each(|(owner, read)| read.land(owner.as_ref()));
@@ -266,9 +267,10 @@ impl Transport for Node {
     fn prepare_wait(&mut self, _now: Time) -> Wait {
         let mut state = self.network.lock();
         let reads = self.reads.iter().map(|read| self.read_due(&state, read)).min();
-        let ports = self.ports.iter().map(|(_, port)| state.next_work(port)).min();
-        let (now, next) = (state.now, reads.into_iter().chain(ports).min().unwrap_or(Time::NEVER));
-        let is_asleep = next > now && !self.has_callers(&mut state);
+        let sockets = self.sockets.iter().map(|(_, socket)| state.next_work(socket)).min();
+        let (now, next) =
+            (state.now, reads.into_iter().chain(sockets).min().unwrap_or(Time::NEVER));
+        let is_asleep = next > now && !self.has_unaccepted(&mut state);
         state.sleepers[self.sleeper].is_asleep = is_asleep;
         if is_asleep { Wait::Until(next) } else { Wait::Busy }
     }
@@ -280,17 +282,17 @@ impl Transport for Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        let mut callers: Vec<_> = std::iter::from_fn(|| self.dealer.take()).collect();
+        let mut unaccepted: Vec<_> = std::iter::from_fn(|| self.dealer.take()).collect();
         let mut state = self.network.lock();
         state.sleepers.remove(self.sleeper);
         if self.is_listening {
             state.names.retain(|_, id| *id != self.id);
-            callers.extend(state.host(self.id).callers.drain(..));
+            unaccepted.extend(state.host(self.id).unaccepted.drain(..));
         }
         state.host(self.id).shards -= 1;
         if state.host(self.id).shards == 0 {
             state.hosts.remove(&self.id);
         }
-        callers.into_iter().for_each(|end| state.hang_up(end));
+        unaccepted.into_iter().for_each(|end| state.hang_up(end));
     }
 }

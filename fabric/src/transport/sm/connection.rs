@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::remote::PeerMemory;
-use super::ring::{Moved, Rings, Side};
+use super::ring::{Moved, Rings, WriterState};
 use super::socket::{self, Packet};
 use crate::memory::Share;
 use crate::{Credentials, Domain, Error, ErrorKind, Time, sys};
@@ -34,7 +34,7 @@ pub(crate) struct Connection {
     pub(super) armed_at: Option<usize>,
     /// The endpoint reads and writes its messages without the link. It has rings then, and if it
     /// ends, its socket is readable.
-    is_direct: bool,
+    is_fast: bool,
     /// Whether bytes have gone either way since this was last taken.
     has_moved: bool,
     /// The peer is known to have been there at this time.
@@ -51,25 +51,25 @@ impl Connection {
             shares_sent: None,
             ended: None,
             armed_at: None,
-            is_direct: false,
+            is_fast: false,
             has_moved: false,
             alive_at: Time::ZERO,
         }
     }
 
     #[inline]
-    pub fn is_direct(&self) -> bool {
-        self.is_direct
+    pub fn is_fast(&self) -> bool {
+        self.is_fast
     }
 
     /// Returns false if it has ended.
-    pub fn start_direct(&mut self) -> bool {
-        (self.is_direct, self.has_moved) = (self.ended.is_none(), true);
-        self.is_direct
+    pub fn enter_fast_path(&mut self) -> bool {
+        (self.is_fast, self.has_moved) = (self.ended.is_none(), true);
+        self.is_fast
     }
 
-    pub fn stop_direct(&mut self) {
-        self.is_direct = false;
+    pub fn leave_fast_path(&mut self) {
+        self.is_fast = false;
     }
 
     pub fn take_has_moved(&mut self) -> bool {
@@ -88,9 +88,9 @@ impl Connection {
     pub fn is_trusted(&self, now: Time) -> bool {
         let silence = now.as_nanos().saturating_sub(self.alive_at.as_nanos());
         match self.rings.as_ref().map(Rings::peer) {
-            Some(Side::Open) => silence < TRUST_IF_IT_TELLS.as_nanos() as u64,
-            Some(Side::Unknown) => silence < TRUST_OTHERWISE.as_nanos() as u64,
-            Some(Side::Closed) | None => false,
+            Some(WriterState::Open) => silence < TRUST_IF_IT_TELLS.as_nanos() as u64,
+            Some(WriterState::Unknown) => silence < TRUST_OTHERWISE.as_nanos() as u64,
+            Some(WriterState::Closed) | None => false,
         }
     }
 
@@ -106,7 +106,7 @@ impl Connection {
     }
 
     pub(super) fn is_broken(&self) -> bool {
-        self.rings.as_ref().is_some_and(|rings| rings.peer() == Side::Closed)
+        self.rings.as_ref().is_some_and(|rings| rings.peer() == WriterState::Closed)
             || sys::has_hung_up(self.socket.as_fd())
     }
 

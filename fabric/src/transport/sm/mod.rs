@@ -23,13 +23,13 @@ pub(crate) use self::ring::RingWatch;
 use self::ring::Rings;
 use self::socket::Packet;
 use super::dealer::{Dealer, accept, cannot_accept};
-use super::{Habits, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
+use super::{Capabilities, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
 use crate::memory::Locked;
 use crate::{Bell, ByLink, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
 
-/// Looking at so many rings costs about as much as a scan of the descriptors.
-const RINGS_PER_SWEEP: usize = 64;
+/// Looking at more rings than this would cost more than a scan of the descriptors.
+const MAX_SWEPT: usize = 128;
 
 #[repr(align(128))]
 pub(crate) struct Sm {
@@ -39,9 +39,8 @@ pub(crate) struct Sm {
     listener: Option<(OwnedFd, String)>,
     dealer: Dealer<OwnedFd>,
     connections: ByLink<Connection>,
-    /// The links that are armed, and the one of them at which the next sweep starts.
+    /// The links that are armed.
     armed: Vec<LinkId>,
-    next_to_sweep: usize,
 }
 
 impl Sm {
@@ -54,7 +53,6 @@ impl Sm {
             dealer,
             connections: ByLink::default(),
             armed: Vec::new(),
-            next_to_sweep: 0,
         }
     }
 
@@ -62,24 +60,18 @@ impl Sm {
         Self::new(settings, &self.domain, bell, self.dealer.new_shard(bell))
     }
 
-    /// Writes `header` and `parts`, `len` bytes in all, if the link is direct, the bytes are few
+    /// Writes `header` and `parts`, `len` bytes in all, if the link is fast, the bytes are few
     /// and there is room at hand.
     #[inline(always)]
-    pub fn write_direct(
-        &mut self,
-        link: LinkId,
-        header: &[u8],
-        parts: &[&[u8]],
-        len: usize,
-    ) -> bool {
-        let direct = self.connections.get_mut(link).filter(|connection| connection.is_direct());
-        direct.is_some_and(|connection| connection.write_small(&self.domain, header, parts, len))
+    pub fn write_fast(&mut self, link: LinkId, header: &[u8], parts: &[&[u8]], len: usize) -> bool {
+        let fast = self.connections.get_mut(link).filter(|connection| connection.is_fast());
+        fast.is_some_and(|connection| connection.write_small(&self.domain, header, parts, len))
     }
 
-    /// Whether the link is direct, and its peer can be taken to be alive.
+    /// Whether the link is fast, and its peer can be taken to be alive.
     #[inline]
-    pub fn is_direct_and_trusted(&self, link: LinkId, now: Time) -> bool {
-        self.connections.get(link).is_some_and(|it| it.is_direct() && it.is_trusted(now))
+    pub fn is_fast_and_trusted(&self, link: LinkId, now: Time) -> bool {
+        self.connections.get(link).is_some_and(|it| it.is_fast() && it.is_trusted(now))
     }
 
     /// Points the watch at `index` of `watches`, or a new last one, at the link's next record.
@@ -95,13 +87,17 @@ impl Sm {
         rings.aim(&mut watches[index])
     }
 
-    /// Names armed links whose peers have rung, as a scan would, but without a system call. With
-    /// many of them it looks at some, and at the next ones the next time.
-    pub fn sweep(&mut self, ready: &mut Vec<Ready>) {
-        for _ in 0..self.armed.len().min(RINGS_PER_SWEEP) {
-            self.next_to_sweep = (self.next_to_sweep + 1) % self.armed.len();
-            let link = self.armed[self.next_to_sweep];
-            if self.connection(link).rings.as_ref().is_some_and(Rings::was_woken) {
+    /// Whether [`Sm::sweep`] looks at every armed link.
+    pub fn can_sweep(&self) -> bool {
+        self.armed.len() <= MAX_SWEPT
+    }
+
+    /// Names the armed links whose peers have rung, as a scan would, but without a system call.
+    #[inline]
+    pub fn sweep(&self, ready: &mut Vec<Ready>) {
+        for &link in self.armed.iter().take(MAX_SWEPT) {
+            let rings = self.connections.get(link).and_then(|it| it.rings.as_ref());
+            if rings.is_some_and(Rings::was_woken) {
                 ready.push(Ready::Link(link));
             }
         }
@@ -138,13 +134,12 @@ impl Sm {
 }
 
 impl Transport for Sm {
-    fn habits(&self) -> Habits {
-        Habits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             polling: Polling::Load,
             // Writes are cheap, so the peer gets to start on a batch while the rest is made.
             batch_bytes: 256,
-            carried_push: 2 << 10,
-            // Each connection knows better.
+            max_eager_push: 2 << 10,
             trusted_for: Duration::ZERO,
         }
     }
@@ -173,7 +168,7 @@ impl Transport for Sm {
         let socket = socket::connect(name).map_err(failed)?;
         // Any user can take a free name, and must get neither the rings nor a proof of the key.
         let peer = sys::credentials(socket.as_fd()).map_err(failed)?;
-        if let Some(why) = peer.objection(self.allow_other_users) {
+        if let Some(why) = peer.refusal_reason(self.allow_other_users) {
             return Err(Error::new(ErrorKind::Denied, why));
         }
         let (rings, file) = Rings::create().map_err(failed)?;

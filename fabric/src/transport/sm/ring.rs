@@ -58,7 +58,7 @@ impl Ring {
         self.control.word(256)
     }
 
-    /// The [`Side`] of the writer.
+    /// The [`WriterState`] of the writer.
     #[inline]
     fn writer_state(&self) -> &AtomicU64 {
         self.control.word(384)
@@ -88,7 +88,7 @@ pub(super) struct Rings {
 
 /// What a side says of itself, so that its peer need not ask the kernel before each call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Side {
+pub(super) enum WriterState {
     /// Release 0.1.0 says nothing.
     Unknown = 0,
     /// It will say when it closes, unless it is killed.
@@ -164,7 +164,7 @@ impl Rings {
             return Err(io::Error::other("the rings have the wrong size"));
         }
         let [outgoing, incoming] = [outgoing, incoming].map(|ring| Ring::nth(&mapping, ring));
-        outgoing.writer_state().store(Side::Open as u64, Relaxed);
+        outgoing.writer_state().store(WriterState::Open as u64, Relaxed);
         Ok(Self {
             outgoing,
             written: 0,
@@ -178,15 +178,15 @@ impl Rings {
     }
 
     pub fn close(&self) {
-        self.outgoing.writer_state().store(Side::Closed as u64, Relaxed);
+        self.outgoing.writer_state().store(WriterState::Closed as u64, Relaxed);
     }
 
     #[inline]
-    pub fn peer(&self) -> Side {
+    pub fn peer(&self) -> WriterState {
         match self.incoming.writer_state().load(Relaxed) {
-            1 => Side::Open,
-            2 => Side::Closed,
-            _ => Side::Unknown,
+            1 => WriterState::Open,
+            2 => WriterState::Closed,
+            _ => WriterState::Unknown,
         }
     }
 

@@ -15,7 +15,7 @@ pub(super) const LINGER: Duration = Duration::from_millis(1);
 ///
 /// [`Link`]: crate::link::Link
 #[derive(Default)]
-pub(super) struct DirectLinks {
+pub(super) struct FastPath {
     links: Vec<LinkId>,
     /// When all of them were last read.
     last_polled: Time,
@@ -29,7 +29,7 @@ pub(super) struct Interruption {
     pub rest: Result<usize, Error>,
 }
 
-impl DirectLinks {
+impl FastPath {
     #[inline]
     pub fn links(&self) -> &[LinkId] {
         &self.links
@@ -41,15 +41,15 @@ impl DirectLinks {
 
     /// Returns false if the back end knows of a reason not to.
     pub fn insert(&mut self, sm: &mut Sm, link: LinkId) -> bool {
-        let is_direct = sm.connection(link).start_direct();
-        if is_direct {
+        let is_fast = sm.connection(link).enter_fast_path();
+        if is_fast {
             self.links.push(link);
         }
-        is_direct
+        is_fast
     }
 
     pub fn remove(&mut self, sm: &mut Sm, link: LinkId) {
-        sm.connection(link).stop_direct();
+        sm.connection(link).leave_fast_path();
         if let Some(at) = self.links.iter().rposition(|other| *other == link) {
             self.links.swap_remove(at);
         }
@@ -84,7 +84,7 @@ impl DirectLinks {
             self.links.retain(|&link| {
                 let has_moved = sm.connection(link).take_has_moved();
                 if !has_moved {
-                    sm.connection(link).stop_direct();
+                    sm.connection(link).leave_fast_path();
                     removed(link);
                 }
                 has_moved
