@@ -66,7 +66,7 @@ fn add(charts: &mut BTreeMap<(String, &str), Chart>, row: &Map<String, Value>) -
     let (axis, at) =
         AXES.into_iter().find_map(|axis| Some((axis, row.get(axis)?.as_u64()?.max(1))))?;
     let transport = text("transport").and_then(|address| address.split("://").next());
-    let name = [text("system"), transport, text("waiting")]
+    let name = [text("system"), transport, text("waiting"), text("type")]
         .into_iter()
         .flatten()
         .collect::<Vec<_>>()

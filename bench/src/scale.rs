@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use caloris::{Buffer, Bytes, Config, Engine, WaitStrategy};
+use caloris::{Buffer, Bytes, Config, Engine, Rpc, Value, WaitStrategy};
 use rustix::process::{Resource, getrlimit};
 
 use crate::growth::Growth;
@@ -37,6 +37,8 @@ const SIZES: [usize; 14] = [
     64 * MIB,
 ];
 const THREADS: [usize; 3] = [1, 2, 8];
+/// The threads' shares are taken over this many times `--time`, so that time slices even out.
+const SPANS_FOR_SHARES: u32 = 4;
 const CALLS_PER_IDLE_PEER: u64 = 1000;
 
 #[derive(clap::Args)]
@@ -81,19 +83,20 @@ pub fn run(options: &Options) -> Result<()> {
     let peers_per_process = (files / 4).clamp(1, 1000);
     let (transport, items) = (&options.transport, options.items);
     let growth = Growth { transport, items, most_peers: most, peers_per_process };
-    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + growth.rows() + 12;
+    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + growth.rows() + 15;
     let report = Report::new(&options.transport, options.json, rows);
 
     with_threads(options, most, &report)?;
     options.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
     let (server, client) = options.pair(options.cpus, WaitStrategy::Adaptive)?;
     report.add(first_reply(&server, options.time)?)?;
-    OUTSTANDING.into_iter().try_for_each(|calls| report.add(outstanding(&client, calls)?))?;
+    outstanding(&client, &report)?;
     report.add(beside_transfers(&client)?)?;
     SIZES
         .into_iter()
         .try_for_each(|len| report.add(arguments::<Vec<u8>>(&client, "arguments", len)?))?;
     report.add(arguments::<Buffer>(&client, "arguments_buffer", 16 * MIB)?)?;
+    numbers(&client, &report)?;
     report.add(client.measure("pull", 16 * MIB)?)?;
     report.add(client.measure("pull_vec", 16 * MIB)?)?;
     for waiting in [WaitStrategy::Adaptive, WaitStrategy::Sleep] {
@@ -139,8 +142,17 @@ fn on_threads<T: Sync>(
     })
 }
 
+fn total(rates: &[f64]) -> f64 {
+    rates.iter().sum()
+}
+
+/// The lowest rate, as a part of the mean.
+fn slowest_share(rates: &[f64]) -> f64 {
+    rates.iter().copied().fold(f64::MAX, f64::min) * rates.len() as f64 / total(rates)
+}
+
+/// A row's `ratio` is against one thread, or against the inline handler.
 fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result<()> {
-    let total = |rates: Vec<f64>| rates.into_iter().sum::<f64>();
     let clients = |server: &Helper, count: usize, waiting| {
         let connect = |_| {
             Client::connect(&server.address, Config::default().wait_strategy(waiting), options.time)
@@ -148,22 +160,28 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
         (0..count.min(most_peers)).map(connect).collect::<Result<Vec<_>>>()
     };
     let (server, client) = options.pair(None, WaitStrategy::Adaptive)?;
+    let shared =
+        Client::connect(&server.address, Config::default(), SPANS_FOR_SHARES * options.time)?;
+    let mut of_one = None;
     for threads in THREADS {
-        let rates = on_threads(&vec![&client; threads], |client| client.rate_unbatched(1))?;
-        report.add(
-            Row::new("threads", 8).with("threads", threads).figure("calls_per_s", total(rates)),
-        )?;
+        let rates = on_threads(&vec![&shared; threads], |client| client.rate_unbatched(1))?;
+        let (row, sum) = (Row::new("threads", 8).with("threads", threads), total(&rates));
+        let row = row.figure("calls_per_s", sum).figure("ratio", sum / *of_one.get_or_insert(sum));
+        report.add(row.figure("slowest_share", slowest_share(&rates)))?;
     }
 
     let busy = clients(&server, 64, WaitStrategy::Adaptive)?;
     let rates = on_threads(&busy, |client| client.rate(ECHO, IN_FLIGHT))?;
-    let (slowest, sum) = (rates.iter().copied().fold(f64::MAX, f64::min), total(rates));
-    let row = Row::new("busy_clients", 8).with("clients", busy.len()).figure("calls_per_s", sum);
-    report.add(row.figure("slowest_share", slowest * busy.len() as f64 / sum))?;
+    let row = Row::new("busy_clients", 8).with("clients", busy.len());
+    report.add(
+        row.figure("calls_per_s", total(&rates)).figure("slowest_share", slowest_share(&rates)),
+    )?;
+    drop(busy);
 
     report.add(client.measure("latency_pool", 8)?)?;
+    let (inline, on_pool) = (client.rate(ECHO, IN_FLIGHT)?, client.rate(ECHO_ON_POOL, IN_FLIGHT)?);
     report.add(
-        Row::new("rate_pool", 8).figure("calls_per_s", client.rate(ECHO_ON_POOL, IN_FLIGHT)?),
+        Row::new("rate_pool", 8).figure("calls_per_s", on_pool).figure("ratio", on_pool / inline),
     )?;
 
     let crowd = 4 * std::thread::available_parallelism()?.get();
@@ -174,7 +192,7 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
         report.add(
             Row::new("crowded", 8)
                 .with("waiting", name(waiting))
-                .figure("calls_per_s", total(rates)),
+                .figure("calls_per_s", total(&rates)),
         )?;
     }
     Ok(())
@@ -185,8 +203,22 @@ fn first_reply(server: &Helper, span: Duration) -> Result<Row> {
     Ok(Row::new("first_reply", 8).times(&Samples::gather(span, || Ok(start()?.0))?))
 }
 
+/// From 100 calls on, a row's `ratio` is against 100.
+fn outstanding(client: &Client, report: &Report) -> Result<()> {
+    let mut at_100 = None;
+    for calls in OUTSTANDING {
+        let each = per_call_us(client, calls)?;
+        let mut row = Row::new("outstanding", 8).with("calls", calls).figure("per_call_us", each);
+        if calls >= 100 {
+            row = row.figure("ratio", each / *at_100.get_or_insert(each));
+        }
+        report.add(row)?;
+    }
+    Ok(())
+}
+
 /// Every call has the default deadline.
-fn outstanding(client: &Client, calls: u64) -> Result<Row> {
+fn per_call_us(client: &Client, calls: u64) -> Result<f64> {
     let (started, mut done) = (Instant::now(), 0u64);
     let start = |value: u64| client.server.call(ECHO, &value).into_future();
     client.engine.block_on(async {
@@ -199,8 +231,7 @@ fn outstanding(client: &Client, calls: u64) -> Result<Row> {
         }
         anyhow::Ok(())
     })??;
-    let each = started.elapsed().as_secs_f64() * 1e6 / done as f64;
-    Ok(Row::new("outstanding", 8).with("calls", calls).figure("per_call_us", each))
+    Ok(started.elapsed().as_secs_f64() * 1e6 / done as f64)
 }
 
 fn beside_transfers(client: &Client) -> Result<Row> {
@@ -253,6 +284,32 @@ fn arguments<M: Kind + Into<Bytes>>(
     Ok(Row::new(name, len)
         .figure("p50_us", samples.p50_us())
         .figure("gb_per_s", samples.gb_per_s(len)))
+}
+
+/// 4,096 `f64`s there and back. A row's `ratio` is against `Bytes`. A `Vec` is copied as a whole,
+/// and a `VecDeque` shows what it costs to go element by element.
+fn numbers(client: &Client, report: &Report) -> Result<()> {
+    let vector: Vec<f64> = (0..4096).map(f64::from).collect();
+    let bytes = Bytes::from(vector.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>());
+    let of_bytes = round_trip_us(client, ECHO_BYTES, &bytes)?;
+    for (name, time) in [
+        ("Bytes", of_bytes),
+        ("Vec<f64>", round_trip_us(client, ECHO_VEC, &vector)?),
+        ("VecDeque<f64>", round_trip_us(client, ECHO_DEQUE, &vector.into())?),
+    ] {
+        let row = Row::new("numbers", bytes.len()).with("type", name);
+        report.add(row.figure("p50_us", time).figure("ratio", time / of_bytes))?;
+    }
+    Ok(())
+}
+
+fn round_trip_us<T: Value + PartialEq>(client: &Client, rpc: Rpc<T, T>, value: &T) -> Result<f64> {
+    let samples = Samples::gather(client.span, || {
+        let (time, echo) = timed(|| Ok(client.server.call(rpc, value).wait()?))?;
+        ensure!(echo == *value, "`{}` returned another value", rpc.name());
+        Ok(time)
+    })?;
+    Ok(samples.p50_us())
 }
 
 /// With the default time, each silence lasts a second.

@@ -1,5 +1,6 @@
 //! The server that the workloads call.
 
+use std::collections::VecDeque;
 use std::ops::DerefMut;
 use std::sync::{Arc, Mutex};
 
@@ -11,6 +12,9 @@ pub const ECHO: Rpc<u64, u64> = Rpc::new("echo");
 /// The server starts a pool of one thread for it only on `START_POOL`.
 pub const ECHO_ON_POOL: Rpc<u64, u64> = Rpc::new("echo_on_pool");
 pub const START_POOL: Rpc<(), ()> = Rpc::new("start_pool");
+pub const ECHO_BYTES: Rpc<Bytes, Bytes> = Rpc::new("echo_bytes");
+pub const ECHO_VEC: Rpc<Vec<f64>, Vec<f64>> = Rpc::new("echo_vec");
+pub const ECHO_DEQUE: Rpc<VecDeque<f64>, VecDeque<f64>> = Rpc::new("echo_deque");
 /// Returns the length and the last byte.
 pub const SINK: Rpc<Bytes, (usize, Option<u8>)> = Rpc::new("sink");
 pub const CHECK_ARGUMENT: Rpc<(Pattern, Bytes), bool> = Rpc::new("check_argument");
@@ -101,9 +105,9 @@ impl Kind for Vec<u8> {
     }
 }
 
-struct Shelf<M>(Mutex<Option<M>>);
+struct Slot<M>(Mutex<Option<M>>);
 
-impl<M> Shelf<M> {
+impl<M> Slot<M> {
     fn put(&self, memory: M) {
         *self.0.lock().expect("nothing panics under this lock") = Some(memory);
     }
@@ -116,8 +120,8 @@ impl<M> Shelf<M> {
 
 fn serve_bulk<M: Kind>(engine: &Engine) -> caloris::Result<()> {
     const LARGEST: usize = 1 << 30;
-    let shelf = Arc::new(Shelf::<M>(Mutex::new(None)));
-    let (to_fill, to_move) = (Arc::clone(&shelf), Arc::clone(&shelf));
+    let slot = Arc::new(Slot::<M>(Mutex::new(None)));
+    let (to_fill, to_move) = (Arc::clone(&slot), Arc::clone(&slot));
     engine.handle_async(M::FILL, async move |request, pattern| {
         to_fill.put(Pattern { len: pattern.len.min(LARGEST), ..pattern }.make(request.engine())?);
         Ok(())
@@ -129,7 +133,7 @@ fn serve_bulk<M: Kind>(engine: &Engine) -> caloris::Result<()> {
         });
         Ok(remote.len())
     })?;
-    engine.handle(M::CHECK, move |pattern| shelf.take().is_ok_and(|memory| pattern.is_in(&memory)))
+    engine.handle(M::CHECK, move |pattern| slot.take().is_ok_and(|memory| pattern.is_in(&memory)))
 }
 
 /// Anonymous memory whose pages have never been touched.
@@ -138,8 +142,8 @@ pub fn fresh_memory(len: usize) -> caloris::Result<Buffer> {
 }
 
 fn serve_cold(engine: &Engine) -> caloris::Result<()> {
-    let shelf = Arc::new(Shelf(Mutex::new(None)));
-    let to_expose = Arc::clone(&shelf);
+    let slot = Arc::new(Slot(Mutex::new(None)));
+    let to_expose = Arc::clone(&slot);
     engine.handle_async(EXPOSE_COLD, async move |request, (len, how)| {
         to_expose.put(match how {
             Exposing::Blocking => request.engine().expose(fresh_memory(len)?)?,
@@ -147,7 +151,7 @@ fn serve_cold(engine: &Engine) -> caloris::Result<()> {
         });
         Ok(())
     })?;
-    engine.handle(FREE_COLD, move |()| drop(shelf.take()))
+    engine.handle(FREE_COLD, move |()| drop(slot.take()))
 }
 
 pub fn config(spin: bool) -> Config {
@@ -165,6 +169,9 @@ pub fn serve(options: &Options) -> Result<()> {
     engine.handle(SINK, |bytes| (bytes.len(), bytes.last().copied()))?;
     engine.handle(CHECK_ARGUMENT, |(pattern, bytes)| pattern.is_in(&bytes))?;
     engine.handle(ECHO, |value| value)?;
+    engine.handle(ECHO_BYTES, |bytes| bytes)?;
+    engine.handle(ECHO_VEC, |numbers| numbers)?;
+    engine.handle(ECHO_DEQUE, |numbers| numbers)?;
     engine.handle_async(START_POOL, async |request, ()| {
         let engine = request.engine();
         engine.remove_handler(ECHO_ON_POOL);

@@ -113,6 +113,14 @@ fn scale_reports_every_workload_and_chart_draws_them() {
     assert!(idle.iter().map(|row| &row["peers"]).eq([1, 3].iter()));
     assert!(idle.iter().all(|row| row["p50_us"].is_f64() && row["bytes_per_peer"].is_u64()));
 
+    for (workload, count) in [("threads", 3), ("rate_pool", 1), ("outstanding", 4), ("numbers", 3)]
+    {
+        let has_ratio = |row: &&Value| row["workload"] == workload && row["ratio"].is_f64();
+        assert_eq!(rows.iter().filter(has_ratio).count(), count, "{workload}");
+    }
+    let mut threads = rows.iter().filter(|row| row["workload"] == "threads");
+    assert!(threads.all(|row| row["slowest_share"].is_f64()));
+
     for workload in ["holes", "live_exposures", "segments", "providers", "dying_peers"] {
         let row = rows.iter().find(|row| row["workload"] == workload).expect(workload);
         assert!(
@@ -145,6 +153,7 @@ fn scale_reports_every_workload_and_chart_draws_them() {
         "outstanding-per_call_us",
         "beside_transfers-p99_us",
         "arguments-gb_per_s",
+        "numbers-p50_us",
         "after_silence-p50_us",
         "idle_peers-p50_us",
     ] {
