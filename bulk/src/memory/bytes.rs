@@ -25,7 +25,7 @@ thread_local! {
 
 /// Read-only bytes that are cheap to clone and to slice: the way to put data into a call.
 ///
-/// It is encoded as a `Vec<u8>` is, but in one piece. Over 64 KiB the sender does not copy it:
+/// It is encoded as a `Vec<u8>` is, but over 64 KiB the sender does not copy it:
 /// the receiver pulls it from where it lies, into a library buffer. It then refers to that buffer if
 /// it is at least an eighth of the arguments or reply; a smaller part is copied out, so that it
 /// does not keep all the rest alive.
