@@ -2,7 +2,6 @@
 
 use std::{fmt, io};
 
-use caloris_bulk::Memory;
 use caloris_fabric::{self as fabric, Printable};
 
 /// A result whose error is caloris's.
@@ -107,6 +106,10 @@ impl Error {
         }))
     }
 
+    pub(crate) fn invalid_config(why: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidConfig, why)
+    }
+
     pub(crate) fn shut_down() -> Self {
         Self::new(ErrorKind::ShutDown, "the engine has shut down")
     }
@@ -182,11 +185,5 @@ impl From<fabric::Error> for Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::new(ErrorKind::Io, error)
-    }
-}
-
-impl<M: Memory> From<crate::MemoryError<M>> for Error {
-    fn from(error: crate::MemoryError<M>) -> Self {
-        error.into_error()
     }
 }

@@ -104,7 +104,7 @@ pub fn messages(mut data: &[u8]) {
         Ok(remote)
     };
     engine.handle_async(SLOW, lend).unwrap();
-    let settings = engine.shared.config.for_fabric().unwrap();
+    let settings = engine.config().for_fabric().unwrap();
     let mut vandal = Endpoint::listen(&"sim://vandal".parse().unwrap(), settings).unwrap();
     let (peer, large) = (engine.peer("sim://vandal").unwrap(), vec![0; 70_000]);
     let calls = [&large[..1], &large[..]].map(|bytes| peer.call(ECHO, bytes).start().unwrap());
@@ -144,7 +144,8 @@ use caloris_testing::mutate;
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::{CallId, Message, ReplyFlags, RequestHeader};
+    use crate::sim::Time;
+    use crate::wire::{CallId, Message, ReplyFlags, RequestHeader, TimeLeft};
     use crate::{ErrorKind, ThreadPoolConfig};
 
     #[test]
@@ -200,16 +201,16 @@ mod tests {
             call: CallId(call),
             rpc,
             fingerprints: Default::default(),
-            time_left: Some(Duration::from_millis(3)),
+            time_left: TimeLeft::until(Time::ZERO + Duration::from_millis(3), Time::ZERO),
             is_one_way,
             is_nested: is_one_way,
             is_large,
         };
         let mut sample = Vec::new();
         for message in [
-            Message::Request(request(0, ECHO.name.id, false, true), &value),
-            Message::Request(request(1, SLOW.name.id, false, false), &value),
-            Message::Request(request(2, SLOW.name.id, true, false), &descriptor),
+            Message::Request(request(0, ECHO.untyped().name.id, false, true), &value),
+            Message::Request(request(1, SLOW.untyped().name.id, false, false), &value),
+            Message::Request(request(2, SLOW.untyped().name.id, true, false), &descriptor),
             Message::Cancel(CallId(2)),
             Message::Fetched(CallId(1)),
             Message::Reply(CallId(0), ReplyFlags { is_large: true, lends: true }, &carried),

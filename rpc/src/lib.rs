@@ -8,26 +8,17 @@
 //! for matching and whose text names the cause.
 #![forbid(unsafe_code)]
 
-pub mod builtin;
-mod bulk;
-mod call;
-mod call_set;
+// Each imports only from those before it in this order: error, wire, protocol, node, shard, codec, api.
+mod api;
 mod codec;
-mod config;
-mod engine;
 mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
-mod handler;
-mod inspect;
-mod peer;
+mod node;
 mod protocol;
-mod rpc;
-#[doc(hidden)]
-mod service;
-mod stream;
-mod threads;
+mod shard;
+mod wire;
 
 pub use caloris_bulk::{
     Buffer, BufferPoolStatistics, Bytes, CacheStatistics, Exposed, Memory, MemoryMut, Number,
@@ -36,29 +27,32 @@ pub use caloris_bulk::{
 pub use caloris_fabric::{Credentials, PeerId, Printable, Traffic, TransportInfo, sim};
 pub use caloris_macros::service;
 
-pub use self::bulk::{
+pub use self::api::bulk::{
     BufferPool, ExposedMut, GetBuffer, MemoryError, PendingTransfer, Registering, Transfer,
 };
-pub use self::call::{Call, PendingCall};
-pub use self::call_set::CallSet;
-pub use self::codec::{EncodesAs, Value};
-pub use self::config::{Config, MargoConversion, ThreadPoolConfig, WaitStrategy};
-pub use self::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep};
-pub use self::error::{Error, ErrorKind, Result};
-pub use self::handler::{Request, Responder};
-pub use self::inspect::{
-    InFlight, InFlightKind, Info, Percentiles, RpcStatistics, Statistics, ThreadPoolStatistics,
-    Usage, survey_transports,
+pub use self::api::call::{Call, PendingCall};
+pub use self::api::call_set::CallSet;
+pub use self::api::config::{Config, MargoConversion};
+pub use self::api::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep};
+pub use self::api::handler::{Request, Responder};
+pub use self::api::inspect::{
+    InFlight, InFlightKind, Info, Percentiles, RpcStatistics, Statistics, Usage, survey_transports,
 };
-pub use self::peer::Peer;
-pub use self::rpc::{Provider, Rpc};
-pub use self::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
-pub use self::threads::{ThreadBody, ThreadPool};
+pub use self::api::peer::Peer;
+pub use self::api::rpc::Rpc;
+pub use self::api::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
+pub use self::api::{builtin, raw};
+pub use self::codec::{EncodesAs, Value};
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::node::{
+    ThreadBody, ThreadPool, ThreadPoolConfig, ThreadPoolStatistics, WaitStrategy,
+};
+pub use self::wire::Provider;
 
 /// For `#[service]`, whose version is tied to this one. It is not part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::service::{Rollback, Twin, encoded_as};
+    pub use crate::api::service::{Rollback, Twin, encoded_as};
 }
 
 #[cfg(doctest)]

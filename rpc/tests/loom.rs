@@ -1,11 +1,11 @@
-//! The hand-over between waiters, in every interleaving. The seat and the signal are the real ones,
+//! The hand-over between waiters, in every interleaving. The election and the signal are the real ones,
 //! built on loom's primitives.
 
 #![allow(dead_code, reason = "the model uses a part of what it includes")]
 
-#[path = "../src/engine/seat.rs"]
-mod seat;
-#[path = "../src/engine/signal.rs"]
+#[path = "../src/shard/election.rs"]
+mod election;
+#[path = "../src/shard/signal.rs"]
 mod signal;
 
 mod sync {
@@ -78,37 +78,42 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
+use election::{Election, Role};
 use loom::sync::atomic::AtomicBool;
-use seat::{Role, Seat};
 use signal::Signal;
 use sync::{Bell, Mutex};
 
 struct Engine {
-    seat: Seat<()>,
+    election: Election<()>,
     /// Calls whose replies have come. A driver's step ends the oldest.
     answered: Vec<(usize, Waker)>,
     has_ended: [bool; 3],
 }
 
-/// What `Visit` does, for one call.
+/// What a `Waiter` does, for one call.
 fn wait(engine: &Mutex<Engine>, call: usize) {
-    let (signal, mut kit, mut to_wake) = (Signal::new(), None, Vec::new());
+    let (signal, mut token, mut to_wake) = (Signal::new(), None, Vec::new());
     engine.lock().answered.push((call, signal.waker().clone()));
     loop {
-        signal.lower();
         let mut state = engine.lock();
         if state.has_ended[call] {
-            state.seat.leave(kit, &signal, &mut to_wake);
+            token.into_iter().for_each(|token| state.election.put_back(token));
+            state.election.leave(Some(&signal), &mut to_wake);
             drop(state);
             return to_wake.into_iter().for_each(Waker::wake);
         }
-        kit = kit.or_else(|| state.seat.take_or_stand(Role::Waiter, &signal));
-        if kit.is_some() {
+        token = token.or_else(|| state.election.try_take(Role::Waiter));
+        if token.is_some() {
             let (ended, waker) = state.answered.remove(0);
             state.has_ended[ended] = true;
+            if let Some(token) = token.take_if(|_| state.election.has_standby()) {
+                state.election.put_back(token);
+            }
             drop(state);
             waker.wake();
         } else {
+            signal.lower();
+            state.election.stand_by(Role::Waiter, &signal);
             drop(state);
             signal.park(None);
         }
@@ -116,12 +121,12 @@ fn wait(engine: &Mutex<Engine>, call: usize) {
 }
 
 #[test]
-fn a_waiter_that_leaves_always_hands_the_seat_over() {
+fn a_waiter_that_leaves_always_hands_the_token_over() {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(|| {
         let engine = Arc::new(Mutex::new(Engine {
-            seat: Seat::new(()),
+            election: Election::new(()),
             answered: Vec::new(),
             has_ended: [false; 3],
         }));
@@ -148,7 +153,7 @@ fn a_wake_up_reaches_a_thread_however_it_sleeps() {
             signal.lower();
             while !is_done.load(Relaxed) {
                 if is_driving {
-                    signal.sleep_on(&bell, None)
+                    signal.sleep_on(&bell, || bell.sleep(None))
                 } else {
                     signal.park(None)
                 }

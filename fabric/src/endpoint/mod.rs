@@ -232,7 +232,7 @@ impl Endpoint {
     /// [`Endpoint::send`] and then [`Endpoint::flush`]. If nothing is queued, the message goes
     /// straight to where it is sent from.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn send_now(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Error> {
         let len = parts.iter().map(|part| part.len()).sum();
         let header = message_header(len);

@@ -88,6 +88,14 @@ impl Events {
         self.entries.get(index).map(|entry| self.event(*entry))
     }
 
+    /// The event at `index`, if it is a message.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn message(&self, index: usize) -> Option<(LinkId, &[u8])> {
+        let entry = self.entries.get(index).filter(|entry| entry.link != LinkId::NONE)?;
+        Some((entry.link, self.bytes.as_ref()?.get(entry.start as usize..entry.end as usize)?))
+    }
+
     #[inline]
     fn event(&self, entry: Entry) -> Event<'_> {
         let Entry { link, start, end } = entry;
@@ -121,6 +129,13 @@ impl Events {
         if !(self.others.is_empty() && self.released.is_empty()) {
             self.drop_owned();
         }
+    }
+
+    /// Takes out what [`Events::clear`] would drop, if there is any.
+    #[doc(hidden)]
+    #[inline]
+    pub fn take_released(&mut self) -> Option<Vec<Box<dyn Send>>> {
+        (!self.released.is_empty()).then(|| std::mem::take(&mut self.released))
     }
 
     fn drop_owned(&mut self) {

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::de::DeserializeOwned;
 
-use super::encoded::Output;
 use super::failure::Failure;
 use super::layout::{Kind, Layout, Root, Slot};
+use super::output::Output;
 use super::{NEEDS_DESCRIPTION, fingerprint_of, record};
 
 /// One value's encoding, while it is being written.

@@ -1,60 +1,12 @@
 //! A hash of a type's shape, by which two programs find out that they disagree.
 
-use std::any::TypeId;
 use std::fmt;
 
 use serde::de::DeserializeOwned;
 
 use super::layout::Root;
 use super::tracer;
-use crate::Value;
-
-/// 64-bit FNV-1a. It is part of the wire format, and has to run in a `const`.
-pub(crate) const fn stable_hash(bytes: &[u8]) -> u64 {
-    let (mut hash, mut index) = (0xcbf2_9ce4_8422_2325_u64, 0);
-    while index < bytes.len() {
-        hash = (hash ^ bytes[index] as u64).wrapping_mul(0x100_0000_01b3);
-        index += 1;
-    }
-    hash
-}
-
-/// The fingerprints of an RPC's two types. Zero means unknown, and matches anything.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Fingerprints {
-    pub arguments: u32,
-    pub reply: u32,
-}
-
-/// An RPC's two types, without the generics.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Types {
-    pub id: TypeId,
-    /// Runs the user's `Deserialize` code, many times. Call it once, and outside any lock.
-    pub trace: fn() -> Fingerprints,
-}
-
-impl Types {
-    #[inline]
-    pub fn of<A: Value, R: Value>() -> Self {
-        let trace =
-            || Fingerprints { arguments: fingerprint_of::<A>(), reply: fingerprint_of::<R>() };
-        Self { id: TypeId::of::<(A, R)>(), trace }
-    }
-}
-
-impl Fingerprints {
-    /// Which of the two differs, if either does.
-    #[inline]
-    pub fn disagreement(self, other: Self) -> Option<&'static str> {
-        let differ = |one, other| one != other && one != 0 && other != 0;
-        if differ(self.arguments, other.arguments) {
-            Some("arguments")
-        } else {
-            differ(self.reply, other.reply).then_some("reply")
-        }
-    }
-}
+use crate::wire::stable_hash;
 
 /// The fingerprint of `T`, or zero if it cannot be traced.
 ///

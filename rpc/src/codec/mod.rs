@@ -2,12 +2,12 @@
 
 mod checker;
 mod cursor;
-mod encoded;
 mod encoder;
 mod failure;
 mod fingerprint;
 mod guard;
 mod layout;
+mod output;
 mod recorder;
 mod round_trip;
 mod tracer;
@@ -16,17 +16,16 @@ mod variants;
 use std::any::type_name;
 use std::marker::PhantomData;
 
-use bincode::Options;
 use caloris_bulk::__private::sharing;
 use serde::de::{DeserializeOwned, DeserializeSeed};
 use serde::{Serialize, Serializer};
 
 use self::checker::Checker;
-pub(crate) use self::encoded::{Encoded, Spares};
 use self::encoder::Encoder;
-pub(crate) use self::fingerprint::{Fingerprints, Types, fingerprint_of, stable_hash};
+pub(crate) use self::fingerprint::fingerprint_of;
 pub(crate) use self::guard::Depth;
 use self::layout::Root;
+use crate::wire::{Input, Payload, encoding};
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const NEEDS_DESCRIPTION: &str = "needs an encoding that describes itself, as serde's `flatten`, \
@@ -72,16 +71,12 @@ impl EncodesAs<Bytes> for [u8] {
     }
 }
 
-fn options() -> impl Options {
-    bincode::DefaultOptions::new().with_fixint_encoding().with_little_endian()
-}
-
 /// Fails if the value would not arrive as it is, or as soon as it passes `limit` bytes.
 #[inline]
 pub(crate) fn encode<A: Value>(
     value: &(impl EncodesAs<A> + ?Sized),
     limit: usize,
-) -> Result<Encoded> {
+) -> Result<Payload> {
     let mut checker = Checker::new::<A>(limit);
     let mut outcome = value.serialize_as(Encoder::new(&mut checker));
     if checker.findings.has_differences && outcome.is_ok() {
@@ -103,21 +98,11 @@ pub(crate) fn warn_if_undecodable<T: Value>(rpc: &str) {
     }
 }
 
-/// A value as it has arrived.
-#[derive(Clone, Copy)]
-pub(crate) enum Input<'a> {
-    Borrowed(&'a [u8]),
-    /// Long strings can go on referring to it.
-    Shared(&'a Bytes),
-}
-
-impl Input<'_> {
-    #[inline]
-    pub fn decode<T: DeserializeOwned>(self, depth: Depth) -> Result<T> {
-        match self {
-            Self::Borrowed(bytes) => decode(bytes, depth),
-            Self::Shared(bytes) => decode_shared(bytes, depth),
-        }
+#[inline]
+pub(crate) fn decode_input<T: DeserializeOwned>(input: Input<'_>, depth: Depth) -> Result<T> {
+    match input {
+        Input::Borrowed(bytes) => decode(bytes, depth),
+        Input::Shared(bytes) => decode_shared(bytes, depth),
     }
 }
 
@@ -144,7 +129,7 @@ fn decode_seed<T>(
     depth: Depth,
 ) -> bincode::Result<T> {
     let budget = guard::Budget::new(bytes, depth);
-    let mut deserializer = bincode::Deserializer::with_bincode_read(&budget.input, options());
+    let mut deserializer = bincode::Deserializer::with_bincode_read(&budget.input, encoding());
     let outcome = budget.guard(seed).deserialize(&mut deserializer);
     if outcome.is_ok() && !budget.input.is_empty() {
         return Err(serde::de::Error::custom("there are bytes remaining after its end"));

@@ -1,3 +1,4 @@
+use bincode::Options;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::num::NonZeroU8;
@@ -7,6 +8,7 @@ use serde::Deserialize;
 
 use super::{fingerprint_of as fingerprint, *};
 use crate::RemoteBulk;
+use crate::wire::stable_hash;
 
 const DEPTH: Depth = Depth(128);
 const LIMIT: usize = usize::MAX;
@@ -102,7 +104,7 @@ fn encodes_as_bincode_does<T: Value>(value: T) {
     let mut checker = Checker::new::<T>(LIMIT);
     checker.is_strict = true;
     value.serialize(Encoder::new(&mut checker)).unwrap();
-    assert_eq!(checker.output.to_bytes().unwrap(), options().serialize(&value).unwrap());
+    assert_eq!(checker.output.to_bytes().unwrap(), encoding().serialize(&value).unwrap());
 }
 
 #[test]
@@ -148,7 +150,7 @@ fn printed_text_is_encoded_as_a_string_and_stops_at_the_limit() {
         }
     }
     let encoded = encode::<String>(&Printed(2), 12).unwrap();
-    assert_eq!(encoded.tail(), options().serialize("abab").unwrap());
+    assert_eq!(encoded.tail(), encoding().serialize("abab").unwrap());
     for count in [3, usize::MAX] {
         let error = encode::<String>(&Printed(count), 12).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::TooLarge);
@@ -186,8 +188,8 @@ fn a_long_string_is_neither_copied_out_nor_copied_in() {
     let pieces = encode::<(u8, Bytes, Bytes, Bytes)>(&value, LIMIT).unwrap().into_pieces();
     assert_eq!([pieces[1].as_ptr(), pieces[3].as_ptr()], [value.1.as_ptr(), value.3.as_ptr()]);
     let message = Bytes::from(pieces.concat());
-    assert!(message == options().serialize(&value).unwrap());
-    let back: (u8, Bytes, Bytes, Bytes) = Input::Shared(&message).decode(DEPTH).unwrap();
+    assert!(message == encoding().serialize(&value).unwrap());
+    let back: (u8, Bytes, Bytes, Bytes) = decode_input(Input::Shared(&message), DEPTH).unwrap();
     assert!(back == value);
     let is_shared = |part: &Bytes| message.as_ptr_range().contains(&part.as_ptr());
     assert!(is_shared(&back.3) && !is_shared(&back.1), "a small share must not keep it all");
@@ -237,11 +239,11 @@ fn vectors_of_numbers_have_the_bytes_of_bincode_wherever_they_lie() {
             let numbers = vec![<$number>::MIN, 1 as $number, <$number>::MAX];
             // The first byte puts them out of alignment.
             let value = (1u8, numbers.clone(), Some(Box::<[_]>::from(&numbers[1..])), vec![numbers, vec![]]);
-            let bytes = options().serialize(&value).unwrap();
+            let bytes = encoding().serialize(&value).unwrap();
             encodes_as_bincode_does(value.clone());
             assert_eq!(value, decode(&bytes, DEPTH).unwrap());
             let slice = encode::<Vec<$number>>(&value.1[..], LIMIT).unwrap();
-            assert_eq!(slice.tail(), options().serialize(&value.1).unwrap());
+            assert_eq!(slice.tail(), encoding().serialize(&value.1).unwrap());
         )*};
     }
     check!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
@@ -260,7 +262,7 @@ fn vectors_of_numbers_are_recognised() {
     let error = encode::<Vec<f64>>(&vec![0.0; 100_000], 10).err().unwrap();
     assert!(error.to_string().contains("at 800008 bytes"), "{error}");
     let budget = guard::Budget::new(&[3, 0, 0, 0, 0, 0, 0, 0, 1, 2], DEPTH);
-    let mut bytes = bincode::Deserializer::with_bincode_read(&budget.input, options());
+    let mut bytes = bincode::Deserializer::with_bincode_read(&budget.input, encoding());
     assert!(Vec::<u8>::deserialize(budget.guard(&mut bytes)).is_err());
     assert_eq!(budget.input.next(2), Some(&[1, 2][..]));
 }
@@ -271,7 +273,7 @@ fn the_limits_hold_for_vectors_of_numbers() {
         let bytes = [&claimed.to_le_bytes()[..], &[0; 16]].concat();
         assert!(complaint::<Vec<f64>>(&bytes).contains("end too early"));
     }
-    let nested = options().serialize(&vec![vec![1u8]]).unwrap();
+    let nested = encoding().serialize(&vec![vec![1u8]]).unwrap();
     assert!(decode::<Vec<Vec<u8>>>(&nested, Depth(2)).is_ok());
     assert!(
         decode::<Vec<Vec<u8>>>(&nested, Depth(1)).unwrap_err().to_string().contains("max_depth")
@@ -297,7 +299,7 @@ fn a_vector_that_is_read_or_written_in_a_way_of_its_own_is_not_taken_for_numbers
     #[derive(Serialize, Deserialize)]
     struct Doubled(#[serde(deserialize_with = "doubled")] Vec<u32>);
 
-    let bytes = options().serialize(&vec![1u8, 2]).unwrap();
+    let bytes = encoding().serialize(&vec![1u8, 2]).unwrap();
     assert_eq!(decode::<Doubled>(&bytes, DEPTH).unwrap().0, [2, 4]);
     let error = encode::<Doubled>(&Doubled(vec![1]), LIMIT).err().unwrap();
     assert!(error.to_string().contains("writes U32 where `Deserialize` reads U8"), "{error}");

@@ -1,5 +1,12 @@
 //! What the fast paths cost, counted rather than timed.
 
+#[cfg(target_arch = "x86_64")]
+mod atomics;
+#[cfg(target_arch = "x86_64")]
+mod shards;
+
+use std::time::{Duration, Instant};
+
 use caloris::{Config, Engine};
 use caloris_testing::meter::{Costs, Counting, costs_of};
 
@@ -27,14 +34,34 @@ fn a_small_call_on_sm_needs_no_allocation_and_no_system_call_on_either_side() {
     let call = || {
         let call = peer.call(caloris::builtin::PING, &7).start().unwrap();
         while !call.has_ended() {
-            [&server, &client]
-                .iter()
-                .for_each(|engine| drop(engine.progress(std::time::Duration::ZERO)));
+            [&server, &client].iter().for_each(|engine| drop(engine.progress(Duration::ZERO)));
         }
         assert_eq!(call.wait().unwrap(), 7);
     };
     let costs = costs_of(1000, call);
     assert_eq!((costs.allocations, costs.system_calls), (0, 0));
+}
+
+/// The limit is on calls for each millisecond, so a slow machine only makes it easier to keep.
+#[test]
+fn calls_50_microseconds_apart_make_at_most_one_system_call_a_millisecond_on_each_side() {
+    let (server, client) = (Engine::listen("sm").unwrap(), Engine::new("sm").unwrap());
+    let (peer, mut times) = (client.peer(server.address().unwrap()).unwrap(), Vec::new());
+    times.reserve(6000);
+    let call = || {
+        times.push(Instant::now());
+        let call = peer.call(caloris::builtin::PING, &7).start().unwrap();
+        while !call.has_ended() {
+            [&server, &client].iter().for_each(|engine| drop(engine.progress(Duration::ZERO)));
+        }
+        assert_eq!(call.wait().unwrap(), 7);
+        while times[times.len() - 1].elapsed() < Duration::from_micros(50) {
+            server.progress(Duration::ZERO).unwrap();
+        }
+    };
+    let costs = costs_of(5000, call);
+    let milliseconds = times[1000].elapsed().as_millis() as usize;
+    assert!(costs.system_calls + costs.looks <= 2 * milliseconds, "{costs:?} in {milliseconds} ms");
 }
 
 #[test]

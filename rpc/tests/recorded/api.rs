@@ -130,35 +130,37 @@ fn owner(line: &str) -> String {
 }
 
 /// The names that a layer exports from its root and its public modules.
-fn public_names(folder: &Path) -> BTreeSet<String> {
-    let modules = ["lib.rs", "builtin.rs", "transport/sim/mod.rs"].map(|name| folder.join(name));
+fn public_names(folder: &Path, modules: &[&str]) -> BTreeSet<String> {
+    let modules = modules.iter().map(|name| folder.join(name));
     let names = |item: Item| match item {
         Item::Use(it) if is_public(&it.vis, &it.attrs) => exports(&it.tree),
         Item::Impl(_) => Vec::new(),
         other => lines(&other).iter().map(|line| owner(line)).collect(),
     };
-    modules
-        .iter()
-        .filter(|path| path.exists())
-        .flat_map(|path| parse(path))
-        .flat_map(names)
-        .collect()
+    modules.filter(|path| path.exists()).flat_map(|path| parse(&path)).flat_map(names).collect()
 }
 
 fn listing(layer: &str) -> BTreeSet<String> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(layer).join("src");
-    let names = public_names(&folder);
-    let mut listing = names.clone();
+    let names = public_names(&folder, &["lib.rs", "api/builtin.rs", "transport/sim/mod.rs"]);
+    let raw_names = public_names(&folder, &["api/raw/mod.rs"]);
+    let in_raw = |line: &String| format!("raw::{line}");
+    let mut listing: BTreeSet<_> = raw_names.iter().map(in_raw).chain(names.clone()).collect();
     for path in sources(&folder) {
+        let is_raw = ["api/raw", "wire"].iter().any(|part| path.starts_with(folder.join(part)));
         let items = parse(&path);
         let namesake = |item: &Item| match item {
             Item::Struct(it) if !is_public(&it.vis, &it.attrs) => Some(it.ident.to_string()),
             _ => None,
         };
         let private: Vec<_> = items.iter().filter_map(namesake).collect();
-        let is_listed =
-            |line: &String| names.contains(&owner(line)) && !private.contains(&owner(line));
-        listing.extend(items.iter().flat_map(lines).filter(is_listed));
+        for line in items.iter().flat_map(lines).filter(|line| !private.contains(&owner(line))) {
+            if is_raw && raw_names.contains(&owner(&line)) {
+                listing.insert(in_raw(&line));
+            } else if names.contains(&owner(&line)) {
+                listing.insert(line);
+            }
+        }
     }
     listing.into_iter().map(|line| format!("{layer}::{line}\n")).collect()
 }

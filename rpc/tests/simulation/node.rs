@@ -44,9 +44,10 @@ pub enum Exposure {
 }
 
 impl Node {
-    pub fn start(address: &str, network: &Network, ledger: &Ledger) -> Self {
+    pub fn start(address: &str, shards: usize, network: &Network, ledger: &Ledger) -> Self {
         let config = Config::default()
             .network(network)
+            .shards(shards)
             .statistics(false)
             .window_bytes(WINDOW)
             .max_queued_bytes(100_000)

@@ -28,6 +28,10 @@ fn us(count: u64) -> Duration {
     Duration::from_micros(count)
 }
 
+fn shards(random: &mut Rng) -> usize {
+    [1, 1, 2, 3][random.usize(..4)]
+}
+
 impl World {
     pub fn new(seed: u64) -> Self {
         let (mut random, network, mut weather) =
@@ -36,7 +40,8 @@ impl World {
         weather.max_delay = us([0, 20, 500][random.usize(..3)]);
         network.set_weather(weather);
         let ledger = Ledger::default();
-        let nodes = ADDRESSES.map(|address| Some(Node::start(address, &network, &ledger)));
+        let start = |address| Some(Node::start(address, shards(&mut random), &network, &ledger));
+        let nodes = ADDRESSES.map(start);
         Self {
             has_faults: random.u8(..4) > 0,
             random,
@@ -71,7 +76,9 @@ impl World {
             self.nodes[other].as_ref().map_or(PeerId::from_bits(0), |node| node.engine.id());
         let Some(node) = self.nodes[at].as_mut().filter(|node| !node.engine.is_closed()) else {
             if choice < 40 {
-                self.nodes[at] = Some(Node::start(ADDRESSES[at], &self.network, &self.ledger));
+                let shards = shards(&mut self.random);
+                self.nodes[at] =
+                    Some(Node::start(ADDRESSES[at], shards, &self.network, &self.ledger));
             }
             return;
         };

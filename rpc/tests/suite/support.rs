@@ -21,6 +21,14 @@ pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
+/// With `CALORIS_TEST_SHARDS`, the servers and clients of all tests get so many.
+fn sharded(config: Config) -> Config {
+    match std::env::var("CALORIS_TEST_SHARDS") {
+        Ok(count) => config.shards(count.parse().unwrap()),
+        Err(_) => config,
+    }
+}
+
 /// An engine that echoes, served by a thread until this is dropped.
 pub struct Server {
     engine: Engine,
@@ -33,8 +41,8 @@ impl Server {
     }
 
     pub fn with(backend: &Backend, config: Config) -> Self {
-        let engine =
-            Engine::listen_with(&backend.address, config.shutdown_timeout(ms(200))).unwrap();
+        let config = sharded(config).shutdown_timeout(ms(200));
+        let engine = Engine::listen_with(&backend.address, config).unwrap();
         engine.handle(ECHO, |value| value).unwrap();
         Self::serving(engine)
     }
@@ -50,7 +58,7 @@ impl Server {
     }
 
     pub fn client_with(&self, config: Config) -> (Engine, Peer) {
-        let engine = Engine::new_with(self.address().unwrap(), config).unwrap();
+        let engine = Engine::new_with(self.address().unwrap(), sharded(config)).unwrap();
         let peer = engine.peer(self.address().unwrap()).unwrap();
         (engine, peer)
     }

@@ -110,3 +110,56 @@ fn one_thread_drives_many_engines(backend: Backend) {
     engines.iter().for_each(|engine| drop(engine.shutdown()));
     driver.join().unwrap().unwrap();
 }
+
+#[test]
+fn on_sm_a_worker_copies_what_it_pulls_while_the_driver_is_stuck() {
+    const PULL: caloris::Rpc<caloris::RemoteBulk, ()> = caloris::Rpc::new("pull");
+    const STALL: caloris::Rpc<(), ()> = caloris::Rpc::new("stall");
+    const LEN: usize = 4 << 20;
+    without_deadlock(|| {
+        let server = Server::new(&Backend::real("sm").unwrap());
+        let barrier = std::sync::Arc::new(std::sync::Barrier::new(2));
+        let (stalled, has_begun) = (barrier.clone(), Counter::default());
+        let begun = has_begun.clone();
+        let pull = move |request: caloris::Request, remote| {
+            begun.bump();
+            barrier.wait();
+            let pulled = request.pull(&remote, vec![0u8; LEN]).wait();
+            barrier.wait();
+            assert!(pulled? == noise(LEN));
+            Ok(())
+        };
+        server.handle_on(&server.thread_pool("pool", 1).unwrap(), PULL, pull).unwrap();
+        server.handle(STALL, move |()| (0..2).for_each(|_| _ = stalled.wait())).unwrap();
+        let (engine, peer) = server.client();
+        let mut buffer = engine.buffer(LEN).unwrap();
+        buffer.copy_from_slice(&noise(LEN));
+        let exposed = engine.expose(buffer).unwrap();
+        let call = peer.call(PULL, &exposed.remote()).start().unwrap();
+        drive_until(&engine, || has_begun.get() == 1);
+        peer.call(STALL, &()).wait().and(call.wait()).unwrap();
+    });
+}
+
+#[test]
+fn a_task_that_pulls_in_a_loop_lets_other_requests_in() {
+    const LOOP: caloris::Rpc<caloris::RemoteBulk, ()> = caloris::Rpc::new("loop");
+    let (server, stop) = (Server::new(&Backend::real("sm").unwrap()), Counter::default());
+    let (stopped, pulls) = (stop.clone(), Counter::default());
+    let pulled = pulls.clone();
+    let pull_on = async move |request: caloris::Request, remote| {
+        while stopped.get() == 0 {
+            request.pull(&remote, vec![0u8; 5000]).await?;
+            pulled.bump();
+        }
+        Ok(())
+    };
+    server.handle_async(LOOP, pull_on).unwrap();
+    let (engine, peer) = server.client();
+    let exposed = engine.expose(noise(5000)).unwrap();
+    let call = peer.call(LOOP, &exposed.remote()).start().unwrap();
+    drive_until(&engine, || pulls.get() > 0);
+    let echo = peer.call(ECHO, &1).wait();
+    stop.bump();
+    assert_eq!((echo.unwrap(), call.wait().unwrap()), (1, ()));
+}

@@ -1,0 +1,18 @@
+//! The public handles, which name each other.
+//!
+//! Typed calls and handlers are built on [`raw`], and use nothing of it that is not public.
+
+pub mod builtin;
+pub(crate) mod bulk;
+pub(crate) mod call;
+pub(crate) mod call_set;
+pub(crate) mod config;
+pub(crate) mod engine;
+pub(crate) mod handler;
+pub(crate) mod inspect;
+pub(crate) mod peer;
+pub mod raw;
+pub(crate) mod rpc;
+#[doc(hidden)]
+pub(crate) mod service;
+pub(crate) mod stream;

@@ -1,0 +1,158 @@
+//! Another engine, as a caller sees it.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use crate::shard::{Shard, Target};
+use crate::{Call, EncodesAs, Engine, Result, Rpc, Value};
+
+/// Another engine, or this one. Clones share a connection, as do peers with the same address.
+#[derive(Clone)]
+pub struct Peer(Arc<Inner>);
+
+struct Inner {
+    engine: Engine,
+    target: Arc<Target>,
+    /// For each shard that has called it.
+    on_shards: Box<[OnceLock<Arc<PeerOnShard>>]>,
+}
+
+/// What a call in flight holds of its peer. Each shard has its own, to count references apart.
+#[repr(align(128))]
+pub(crate) struct PeerOnShard {
+    engine: Engine,
+    pub target: Arc<Target>,
+}
+
+impl PeerOnShard {
+    #[inline]
+    pub fn shard(&self) -> &Arc<Shard> {
+        &self.engine.shard
+    }
+
+    pub fn resolve_if_unconnected(&self) {
+        let (node, target) = (self.engine.node(), &self.target);
+        if target.has_host_name()
+            && node.check_process().is_ok()
+            && let now = node.now()
+            && !self.shard().lock().is_connected(target, now)
+            && !target.is_fresh(now)
+            && let Err(error) = target.resolve_again(now)
+        {
+            tracing::warn!(%error, "a peer keeps the address that it had");
+        }
+    }
+}
+
+impl Peer {
+    pub(super) fn new(engine: Engine, target: Target) -> Self {
+        let on_shards = (0..engine.node().shard_count).map(|_| OnceLock::new()).collect();
+        Self(Arc::new(Inner { engine, target: Arc::new(target), on_shards }))
+    }
+
+    #[inline]
+    pub(super) fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    /// The peer on the shard that this thread's calls to it go through.
+    #[inline]
+    pub(super) fn for_this_thread(&self) -> &Arc<PeerOnShard> {
+        match &*self.0.on_shards {
+            [only] if let Some(peer) = only.get() => peer,
+            _ => self.choose_shard(),
+        }
+    }
+
+    #[inline(never)]
+    fn choose_shard(&self) -> &Arc<PeerOnShard> {
+        let Inner { engine, target, on_shards } = &*self.0;
+        let index = match target.id {
+            // It may not listen, so it has to be reached where it is connected.
+            Some(id) => engine.shard.index_for_peer(id),
+            None => engine.shard.index_for_this_thread(),
+        };
+        on_shards[index].get_or_init(|| {
+            Arc::new(PeerOnShard { engine: engine.on_shard(index), target: Arc::clone(target) })
+        })
+    }
+
+    /// Encodes a call. Nothing is sent before its `wait`, `.await` or `start`.
+    ///
+    /// ```
+    /// # let engine = caloris::Engine::listen("sm")?;
+    /// # let peer = engine.peer(engine.address().unwrap())?;
+    /// use caloris::builtin::PING;
+    ///
+    /// let later = peer.call(PING, &1).timeout(std::time::Duration::from_secs(5)).start()?;
+    /// assert_eq!(peer.call(PING, &2).wait()?, 2);
+    /// assert_eq!(engine.block_on(async { later.await })??, 1);
+    /// # engine.shutdown().wait()?;
+    /// # Ok::<(), caloris::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn call<A: Value, R: Value>(
+        &self,
+        rpc: Rpc<A, R>,
+        arguments: &(impl EncodesAs<A> + ?Sized),
+    ) -> Call<'_, R> {
+        Call::new(self, rpc, arguments)
+    }
+
+    /// Encodes a one-way call, which ends once it is sent and does not wait for the handler.
+    ///
+    /// If the peer then cannot run it, this side logs a warning. [`Engine::shutdown`] waits until
+    /// all one-way calls have run.
+    #[inline]
+    pub fn notify<A: Value>(
+        &self,
+        rpc: Rpc<A, ()>,
+        arguments: &(impl EncodesAs<A> + ?Sized),
+    ) -> Call<'_, ()> {
+        Call::of(Call::new(self, rpc, arguments).raw.one_way())
+    }
+
+    /// Looks its host name up afresh, so that later calls reach a server that has moved.
+    ///
+    /// [`Call::wait`] does so by itself when the peer is not connected; `.await` and `start` do not,
+    /// since this blocks in the resolver. In a handler, run it on a pool. If it fails, the peer keeps
+    /// the address that it had. For a peer without a host name it does nothing.
+    pub fn resolve_again(&self) -> Result<()> {
+        self.engine().node().check_process()?;
+        self.0.target.resolve_again(self.engine().node().now())
+    }
+
+    /// Closes the connection, and fails the calls on it. The next call connects again.
+    pub fn disconnect(&self) {
+        self.engine().shards().for_each(|shard| self.0.target.disconnect(&shard));
+    }
+}
+
+/// Peers are equal if their addresses are, as first resolved; callers that do not listen, if they are
+/// the same engine.
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.target.identity() == other.0.target.identity()
+    }
+}
+
+impl Eq for Peer {}
+
+impl std::hash::Hash for Peer {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.target.identity().hash(state);
+    }
+}
+
+/// Its address or, for a caller that does not listen, where it connected from.
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.target.fmt(f)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Peer({self})")
+    }
+}

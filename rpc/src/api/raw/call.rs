@@ -1,0 +1,288 @@
+//! A call, before it is sent and while it is in flight.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::{Payload, Reply, Rpc};
+use crate::api::builtin::STREAM_TURN;
+use crate::api::peer::PeerOnShard;
+use crate::node::{begin_waiting_for_call, check_may_block, end_waiting_for_call, is_worker};
+use crate::protocol::Admission;
+use crate::shard::{self, CallRequest, Operation, RequestState};
+use crate::wire::Name;
+use crate::{Error, ErrorKind, Peer, Request, Result};
+
+/// A call that has not been sent. Its methods are those of the typed [`crate::Call`].
+#[must_use = "nothing is sent before `wait`, `.await` or `start`"]
+pub struct Call<'a> {
+    peer: &'a Peer,
+    rpc: Rpc,
+    arguments: Result<Payload>,
+    /// `None` is the default: the request's deadline, or else the engine's setting.
+    timeout: Option<Option<Duration>>,
+    parent: Option<&'a Arc<RequestState>>,
+    is_one_way: bool,
+}
+
+/// A call in flight. Dropping it cancels the call, unless it is a one-way call that was started.
+#[must_use = "dropping it cancels the call"]
+pub struct PendingCall {
+    operation: Operation<Callee>,
+    name: Name,
+}
+
+struct Callee(Arc<PeerOnShard>);
+
+impl AsRef<shard::Shard> for Callee {
+    #[inline]
+    fn as_ref(&self) -> &shard::Shard {
+        self.0.shard()
+    }
+}
+
+impl Peer {
+    /// Like [`Peer::call`], with a name and bytes; see [`raw`](crate::raw).
+    pub fn call_raw(&self, rpc: &Rpc, arguments: impl Into<Payload>) -> Call<'_> {
+        Call::new(self, rpc.clone(), Ok(arguments.into()))
+    }
+}
+
+impl<'a> Call<'a> {
+    /// Like [`Peer::call_raw`]. If there are no `arguments`, the call fails with that error.
+    #[inline]
+    pub fn new(peer: &'a Peer, rpc: Rpc, arguments: Result<Payload>) -> Self {
+        Self { peer, rpc, arguments, timeout: None, parent: None, is_one_way: false }
+    }
+
+    /// Makes it a one-way call, as [`Peer::notify`] does. Its reply is empty.
+    #[inline]
+    pub fn one_way(mut self) -> Self {
+        self.is_one_way = true;
+        self
+    }
+
+    /// Makes it on behalf of a request, as [`Request::call`] does.
+    #[inline]
+    pub fn within(mut self, request: &'a Request) -> Self {
+        self.parent = Some(&request.state);
+        self
+    }
+
+    /// Sets the time that the call has, connecting and waiting for room included. `None` is no limit.
+    pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.timeout = Some(timeout.into());
+        self
+    }
+
+    /// Sends the call and blocks until it ends, driving the engine unless another thread does.
+    pub fn wait(self) -> Result<Reply> {
+        self.wait_and(Ok)
+    }
+
+    /// Like `wait`. An error of `read`, such as [`Reply::decode`]'s, names the call as others do.
+    #[inline]
+    pub fn wait_and<T>(mut self, read: impl FnOnce(Reply) -> Result<T>) -> Result<T> {
+        let reply = self.send_and_wait().and_then(read);
+        reply.map_err(|error| error.in_call(&self.rpc.name, self.peer))
+    }
+
+    fn send_and_wait(&mut self) -> Result<Reply> {
+        let callee = self.peer.for_this_thread();
+        if callee.target.has_host_name() {
+            check_may_block()?;
+            callee.resolve_if_unconnected();
+        }
+        let request = self.request(callee, Admission::Wait)?;
+        let _waiting = WorkerWaits::begin(request.name);
+        Reply::new(shard::call_and_wait(callee.shard(), request)?, callee.shard())
+    }
+
+    /// Sends the call, to be waited for or awaited later.
+    ///
+    /// Fails as [`Overloaded`](crate::ErrorKind::Overloaded) if the peer has no room for it and the
+    /// engine's queue is full.
+    #[inline]
+    pub fn start(self) -> Result<PendingCall> {
+        let pending = self.send(Admission::IfRoom);
+        match pending.operation.refusal() {
+            Some(error) => Err(pending.blame(error)),
+            None => Ok(pending),
+        }
+    }
+
+    /// Inlined around a borrow, since moving a call costs a tenth of sending it.
+    #[inline(always)]
+    fn send(mut self, admission: Admission) -> PendingCall {
+        PendingCall { operation: self.begin(admission), name: self.rpc.name }
+    }
+
+    fn begin(&mut self, admission: Admission) -> Operation<Callee> {
+        let callee = self.peer.for_this_thread();
+        let holder = Callee(Arc::clone(callee));
+        match self.request(callee, admission) {
+            Ok(request) => Operation::call(holder, request),
+            Err(error) => Operation::new(holder, Err(error)),
+        }
+    }
+
+    #[inline(always)]
+    fn request<'b>(
+        &'b mut self,
+        callee: &'b PeerOnShard,
+        admission: Admission,
+    ) -> Result<CallRequest<'b>> {
+        tracing::trace!(rpc = self.rpc.name(), peer = %self.peer, "calling");
+        let (settings, parent) = (&callee.shard().node.settings, self.parent.map(|it| &**it));
+        let arguments = self.arguments.as_mut().map_err(|error| error.clone())?;
+        if arguments.len() > settings.limits.max_value {
+            return Err(too_large(arguments.len(), settings.limits.max_value));
+        }
+        Ok(CallRequest {
+            name: &self.rpc.name,
+            fingerprints: self.rpc.fingerprints,
+            target: &callee.target,
+            arguments,
+            timeout: self.timeout.unwrap_or(settings.call_timeout.filter(|_| parent.is_none())),
+            parent,
+            is_one_way: self.is_one_way,
+            admission,
+        })
+    }
+
+    /// Turns it into something that borrows nothing, and sends it when it is called.
+    pub(crate) fn postpone(self) -> impl FnOnce() -> PendingCall + Send + use<> {
+        let Self { peer, rpc, arguments, timeout, parent, is_one_way } = self;
+        let (peer, parent) = (peer.clone(), parent.cloned());
+        move || {
+            let (peer, parent) = (&peer, parent.as_ref());
+            Call { peer, rpc, arguments, timeout, parent, is_one_way }.into_future()
+        }
+    }
+
+    pub(crate) fn peer(&self) -> &Peer {
+        self.peer
+    }
+}
+
+#[cold]
+pub(super) fn too_large(size: usize, limit: usize) -> Error {
+    let why = format!("a value of {size} bytes is over the sender's `max_value_bytes`, {limit}");
+    Error::new(ErrorKind::TooLarge, why)
+}
+
+/// While it lives, a pool's worker counts as waiting for a call.
+struct WorkerWaits;
+
+impl WorkerWaits {
+    #[inline]
+    fn begin(rpc: &Name) -> Option<Self> {
+        count_if_worker(rpc).then(|| Self)
+    }
+}
+
+impl Drop for WorkerWaits {
+    fn drop(&mut self) {
+        end_waiting_for_call();
+    }
+}
+
+#[inline]
+fn count_if_worker(rpc: &Name) -> bool {
+    // A stream's turns need no worker.
+    let counts = is_worker() && &*rpc.text != STREAM_TURN;
+    if counts {
+        begin_waiting_for_call();
+    }
+    counts
+}
+
+impl IntoFuture for Call<'_> {
+    type Output = Result<Reply>;
+    type IntoFuture = PendingCall;
+
+    #[inline(always)]
+    fn into_future(self) -> PendingCall {
+        self.send(Admission::Wait)
+    }
+}
+
+impl PendingCall {
+    /// Blocks until the call ends, driving the engine unless another thread does.
+    pub fn wait(self) -> Result<Reply> {
+        self.wait_and(Ok)
+    }
+
+    /// Like `wait`; see [`Call::wait_and`].
+    #[inline]
+    pub fn wait_and<T>(mut self, read: impl FnOnce(Reply) -> Result<T>) -> Result<T> {
+        let reply = self.block().and_then(read);
+        reply.map_err(|error| {
+            // Starting a call never blocks, so this is where the next one gets a new address.
+            if check_may_block().is_ok() {
+                self.callee().resolve_if_unconnected();
+            }
+            self.blame(error)
+        })
+    }
+
+    fn block(&mut self) -> Result<Reply> {
+        let _waiting = WorkerWaits::begin(&self.name);
+        let outcome = self.operation.wait(|callee| callee.0.shard());
+        Reply::new(outcome.map_err(|error| error.ran(true))?, self.callee().shard())
+    }
+
+    /// Polls it as a future; see [`Call::wait_and`].
+    #[inline]
+    pub fn poll_and<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        read: impl FnOnce(Reply) -> Result<T>,
+    ) -> Poll<Result<T>> {
+        self.poll_reply(cx).map(|reply| reply.and_then(read).map_err(|error| self.blame(error)))
+    }
+
+    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Reply>> {
+        let Poll::Ready(outcome) = self.operation.poll(cx) else {
+            count_if_worker(&self.name);
+            return Poll::Pending;
+        };
+        Poll::Ready(Reply::new(outcome, self.callee().shard()))
+    }
+
+    /// Whether waiting for it would return at once. It does not drive the engine.
+    pub fn has_ended(&self) -> bool {
+        self.operation.has_ended()
+    }
+
+    pub(crate) fn callee(&self) -> &Arc<PeerOnShard> {
+        &self.operation.holder.0
+    }
+
+    /// Names this call in an error.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.in_call(&self.name, &self.callee().target)
+    }
+}
+
+impl Future for PendingCall {
+    type Output = Result<Reply>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Reply>> {
+        self.get_mut().poll_and(cx, Ok)
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Call({} on {})", self.rpc.name, self.peer)
+    }
+}
+
+impl fmt::Debug for PendingCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PendingCall({} on {})", self.name, self.callee().target)
+    }
+}

@@ -1,0 +1,102 @@
+//! A handler that takes and gives bytes, and where it runs.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use caloris_fabric::Time;
+
+use super::responder::checked;
+use super::{Arguments, Failure, Payload, Responder};
+use crate::shard::{Body, PendingReply, catching};
+use crate::wire::Input;
+use crate::{Request, Result, ThreadPool};
+
+/// What [`Engine::handle_raw`](crate::Engine::handle_raw) registers. One that panics fails its call,
+/// and the engine goes on.
+#[must_use = "it serves nothing until it is registered"]
+pub struct Handler {
+    pub(super) body: Body,
+    pub(super) pool: Option<ThreadPool>,
+    pub(super) signature: String,
+}
+
+impl Handler {
+    fn of(body: Body) -> Self {
+        Self { body, pool: None, signature: "bytes -> bytes".into() }
+    }
+
+    /// One that runs on the driving thread. For work that is short and never blocks.
+    pub fn inline(
+        handler: impl Fn(Arguments<'_>) -> Result<Payload, Failure> + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(Body::Inline(Box::new(move |shard, input| {
+            checked(handler(Arguments::new(input, shard)), shard, Time::NEVER)
+        })))
+    }
+
+    /// One that starts on the driving thread, and leaves the reply to a [`Responder`].
+    pub fn deferred(
+        handler: impl Fn(Request, Arguments<'_>, Responder) + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(Body::Deferred(Box::new(move |input, reply| {
+            let (request, arguments) = open(input, &reply);
+            handler(request, arguments, Responder(reply));
+        })))
+    }
+
+    /// One that makes a future, which the driving thread polls.
+    pub fn future<F>(handler: impl Fn(Request, Arguments<'_>) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Payload, Failure>> + Send + 'static,
+    {
+        Self::of(Body::Deferred(Box::new(move |input, reply| {
+            let (request, arguments) = open(input, &reply);
+            // Allocating first lets the future be built where it stays.
+            let future = catching(|| Box::write(Box::new_uninit(), handler(request, arguments)));
+            let mut future = match future {
+                Ok(future) => Box::into_pin(future),
+                Err(panic) => return reply.send(Err(panic)),
+            };
+            let (shard, mut responder) = (Arc::clone(&reply.shard), Some(Responder(reply)));
+            shard.tasks.spawn_and_poll(poll_fn(move |cx| {
+                let result = match catching(|| future.as_mut().poll(cx)) {
+                    Ok(poll) => ready!(poll),
+                    Err(panic) => Err(Failure::after_running(panic)),
+                };
+                responder.take().expect("a task ends once").send(result);
+                Poll::Ready(())
+            }));
+        })))
+    }
+
+    /// One that runs on a pool of threads. For work that blocks.
+    pub fn on(
+        pool: &ThreadPool,
+        handler: impl Fn(Request, Arguments<'_>) -> Result<Payload, Failure> + Send + Sync + 'static,
+    ) -> Self {
+        let deferred = Self::deferred(move |request, arguments, responder| {
+            let result = catching(|| handler(request, arguments));
+            responder.send(result.unwrap_or_else(|panic| Err(Failure::after_running(panic))));
+        });
+        Self { pool: Some(pool.clone()), ..deferred }
+    }
+
+    /// Describes its types for people, in statistics and in errors.
+    pub fn signature(mut self, signature: impl Into<String>) -> Self {
+        self.signature = signature.into();
+        self
+    }
+}
+
+#[inline]
+fn open<'a>(input: Input<'a>, reply: &PendingReply) -> (Request, Arguments<'a>) {
+    (Request::new(&reply.shard, reply.request()), Arguments::new(input, &reply.shard))
+}
+
+impl fmt::Debug for Handler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handler").field("signature", &self.signature).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,34 @@
+//! Calls and handlers without types: a name that is known only at run time, and bytes.
+//!
+//! The bytes travel as they are, with no prefix. So a raw caller can call a typed handler, and a raw
+//! handler can serve a typed caller, if the bytes are those of the types; [`Payload::encode`] and
+//! the two `decode` methods give and take those. Everything else, such as deadlines, flow control
+//! and large values, works as it does for typed calls, which are built on this module.
+//!
+//! ```
+//! use caloris::raw;
+//!
+//! # let engine = caloris::Engine::listen("sm")?;
+//! # let peer = engine.peer(engine.address().unwrap())?;
+//! let shout = raw::Rpc::new(&format!("shout.v{}", 2));
+//! let handler = raw::Handler::inline(|text| Ok(text.to_ascii_uppercase().into()));
+//! engine.handle_raw(&shout, handler)?;
+//! assert_eq!(*peer.call_raw(&shout, &b"hello"[..]).wait()?, *b"HELLO");
+//! # engine.shutdown().wait()?;
+//! # Ok::<(), caloris::Error>(())
+//! ```
+
+mod call;
+mod handler;
+mod registration;
+mod responder;
+mod rpc;
+mod value;
+
+pub use self::call::{Call, PendingCall};
+pub use self::handler::Handler;
+pub use self::responder::{Failure, Responder};
+pub(crate) use self::rpc::Mode;
+pub use self::rpc::Rpc;
+pub use self::value::{Arguments, Lease, Reply};
+pub use crate::wire::{Fingerprints, Payload};

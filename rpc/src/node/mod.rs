@@ -1,0 +1,113 @@
+//! What an engine's shards share: its identity, memory, budget, names, pools and hooks.
+//!
+//! A small call only reads from here.
+
+mod directory;
+mod hooks;
+mod lifecycle;
+mod pool;
+mod registry;
+#[cfg(feature = "tokio")]
+mod runtime;
+mod settings;
+mod spawner;
+mod thread;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use caloris_bulk::{Budgets, Bulk};
+use caloris_fabric::{Domain, Endpoint, Time};
+use parking_lot::Mutex;
+
+use self::directory::Directory;
+pub(crate) use self::hooks::{HookKey, Hooks};
+use self::lifecycle::Lifecycle;
+pub(crate) use self::pool::{
+    Lane, MAX_THREADS, Pools, begin_waiting_for_call, end_waiting_for_call,
+};
+pub use self::pool::{ThreadPool, ThreadPoolConfig, ThreadPoolStatistics};
+pub(crate) use self::registry::Registry;
+pub(crate) use self::settings::Settings;
+pub use self::settings::WaitStrategy;
+pub use self::spawner::ThreadBody;
+pub(crate) use self::spawner::{Spawner, cpus_exist};
+pub(crate) use self::thread::{Driving, check_may_block, is_worker, thread_number};
+use crate::protocol::Budget;
+use crate::{Error, Result};
+
+pub(crate) struct Node {
+    pub settings: Settings,
+    pub address: Option<String>,
+    pub shard_count: usize,
+    pub domain: Domain,
+    pub bulk: Bulk,
+    pub budget: Arc<Budget>,
+    /// Held while the shards' routes change, so that all of them change alike.
+    pub registry: Mutex<Registry>,
+    pub directory: Directory,
+    pub pools: Pools,
+    pub hooks: Hooks,
+    pub lifecycle: Lifecycle,
+    /// How many threads have come to serve. They leave only when the engine closes.
+    pub servers: AtomicUsize,
+    pub has_progress_threads: AtomicBool,
+    /// Whether every shard has been told that the handlers are registered.
+    pub is_ready: AtomicBool,
+    #[cfg(feature = "tokio")]
+    pub runtime: runtime::RuntimeThread,
+    /// What the layer above keeps for the engine.
+    pub extension: Box<dyn Any + Send + Sync>,
+}
+
+impl Node {
+    /// `endpoints` are those of its shards.
+    pub fn new(
+        endpoints: &[Endpoint],
+        settings: Settings,
+        budgets: Budgets,
+        extension: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self {
+            address: endpoints[0].address().map(ToString::to_string),
+            shard_count: endpoints.len(),
+            domain: endpoints[0].domain().clone(),
+            bulk: Bulk::new(&endpoints[0], budgets),
+            budget: Arc::new(Budget::new(settings.max_buffered_bytes, settings.max_queued_bytes)),
+            registry: Mutex::default(),
+            directory: Directory::default(),
+            pools: Pools::default(),
+            hooks: Hooks::default(),
+            lifecycle: Lifecycle::default(),
+            servers: AtomicUsize::new(0),
+            has_progress_threads: AtomicBool::new(false),
+            #[cfg(feature = "tokio")]
+            runtime: Default::default(),
+            is_ready: AtomicBool::new(false),
+            extension,
+            settings,
+        }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.settings.network.as_ref().map_or_else(Time::recent, |network| network.now())
+    }
+
+    pub fn has_progress_threads(&self) -> bool {
+        self.has_progress_threads.load(Relaxed)
+    }
+
+    /// Fails in a forked child, where a lock may be held by a thread that the child lacks.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.domain.has_forked() { self.explain_fork() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn explain_fork(&self) -> Result<()> {
+        self.domain.check_process().map_err(|error| Error::from(error).during("using an engine"))
+    }
+}

@@ -1,0 +1,388 @@
+//! The server's side: which requests count against each window, answering them, and bounding what
+//! waits to be sent.
+//!
+//! A request that is answered in the step that brought it needs no entry. Any other is:
+//!
+//! | state | from | until |
+//! |---|---|---|
+//! | open | [`Server::open`] | its one response |
+//! | held | a reply that is large or lends memory | the caller's release |
+//!
+//! A link is *congested* while its peer leaves too much unread. Its further requests are then
+//! parked rather than run. Only what a peer itself has left unread can congest its link.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::{Entry, VacantEntry};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use caloris_fabric::__private::ByLink;
+use caloris_fabric::{LinkId, PeerInfo, Time};
+
+use super::credits::Credits;
+use super::{Budget, LargeValue, Output, Owned, Violation};
+use crate::wire::{CallId, Limits, Message, ReplyFlags};
+use crate::{Error, ErrorKind};
+
+/// While more than this waits for a peer, its link is congested.
+const CONGESTED_ABOVE: usize = 4 << 20;
+/// So much may wait for each peer even when the engine's budget is used up, so that one peer that
+/// does not read fails no other's calls.
+const ALLOWANCE: usize = 2 * CONGESTED_ABOVE;
+/// A reply up to this length is sent whatever waits already, since a failure would be no shorter.
+const ALWAYS_SENT: usize = 1024;
+
+/// What a [`Server`] asks of its caller. `P` is a request that has been parked.
+pub(crate) trait ServerOutput<P>: Output {
+    /// The bytes of messages that the link has yet to write.
+    fn backlog(&self, link: LinkId) -> usize;
+    /// Asks for [`Server::review_congestion`] once those are written.
+    fn watch_drain(&mut self, link: LinkId);
+    fn resume(&mut self, request: P);
+    fn violated(&mut self, link: LinkId, why: &str);
+}
+
+/// `T` is the caller's handle to an open request.
+pub(crate) struct Server<T, P> {
+    limits: Limits,
+    budget: Arc<Budget>,
+    links: ByLink<Link<T, P>>,
+    /// The requests that were opened and have no response yet, even if their link has closed.
+    open: usize,
+    /// The bytes of the large replies on all links.
+    large_replies: usize,
+    /// How many links are congested. Other threads may read it.
+    congested: Arc<AtomicUsize>,
+}
+
+/// What it takes to answer a request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Envelope {
+    pub link: LinkId,
+    pub call: CallId,
+    pub arrived: Time,
+    pub deadline: Time,
+    pub is_one_way: bool,
+    pub cost: usize,
+    /// The length of its arguments.
+    pub size: usize,
+}
+
+pub(crate) enum Response<'a> {
+    Value(&'a [u8]),
+    /// The descriptor of a value that the caller has to pull.
+    Large(&'a [u8], LargeValue),
+    Failure(&'a Error),
+}
+
+struct Link<T, P> {
+    peer: Arc<PeerInfo>,
+    credits: Credits,
+    requests: foldhash::HashMap<CallId, Request<T>>,
+    large_replies: usize,
+    /// What its unsent messages take of the budget. It is zero unless the link is congested.
+    backlog: usize,
+    is_congested: bool,
+    parked: VecDeque<P>,
+}
+
+struct Request<T> {
+    cost: usize,
+    state: Phase<T>,
+}
+
+enum Phase<T> {
+    Open(T),
+    Held(Box<Held>),
+}
+
+struct Held {
+    lent: Vec<Owned>,
+    reply: Option<LargeValue>,
+}
+
+impl<T, P> Link<T, P> {
+    /// The place for a request, unless it is beyond the caller's credit, or its id is in use.
+    #[inline]
+    fn admit(&mut self, envelope: &Envelope) -> Option<VacantEntry<'_, CallId, Request<T>>> {
+        let Entry::Vacant(entry) = self.requests.entry(envelope.call) else { return None };
+        self.credits.has_room(envelope.cost, true).then(|| self.credits.spend(envelope.cost))?;
+        Some(entry)
+    }
+
+    #[inline]
+    fn remove(&mut self, call: CallId) -> Option<Phase<T>> {
+        let request = self.requests.remove(&call)?;
+        self.credits.refund(request.cost);
+        Some(request.state)
+    }
+}
+
+impl<T, P> Server<T, P> {
+    pub fn new(limits: Limits, budget: Arc<Budget>) -> Self {
+        let (links, open, large_replies, congested) = Default::default();
+        Self { limits, budget, links, open, large_replies, congested }
+    }
+
+    pub fn congested_links(&self) -> Arc<AtomicUsize> {
+        Arc::clone(&self.congested)
+    }
+
+    pub fn on_opened(&mut self, link: LinkId, peer: Arc<PeerInfo>) {
+        let (requests, large_replies, backlog, is_congested, parked) = Default::default();
+        let credits = Credits::new(self.limits);
+        let state = Link { peer, credits, requests, large_replies, backlog, is_congested, parked };
+        self.links.insert(link, state);
+    }
+
+    pub fn peer(&self, link: LinkId) -> Option<&Arc<PeerInfo>> {
+        self.links.get(link).map(|state| &state.peer)
+    }
+
+    /// Counts a request against its caller's window until it is [closed](Self::close).
+    #[inline]
+    pub fn open(
+        &mut self,
+        envelope: &Envelope,
+        new: impl FnOnce(&Arc<PeerInfo>) -> T,
+    ) -> Result<T, Violation>
+    where
+        T: Clone,
+    {
+        let state = self.links.get_mut(envelope.link).ok_or(Violation)?;
+        let handle = new(&state.peer);
+        let request = Request { cost: envelope.cost, state: Phase::Open(handle.clone()) };
+        state.admit(envelope).ok_or(Violation)?.insert(request);
+        self.open += 1;
+        Ok(handle)
+    }
+
+    /// Ends an open request. Follow it with its response.
+    #[inline]
+    pub fn close(&mut self, envelope: &Envelope) {
+        self.open -= 1;
+        self.links.get_mut(envelope.link).and_then(|state| state.remove(envelope.call));
+    }
+
+    /// `lent` is kept until the caller releases the reply.
+    #[inline(always)]
+    pub fn respond(
+        &mut self,
+        envelope: &Envelope,
+        response: Response<'_>,
+        lent: Vec<Owned>,
+        out: &mut impl ServerOutput<P>,
+    ) {
+        match response {
+            Response::Value(bytes) if lent.is_empty() && bytes.len() <= ALWAYS_SENT => {
+                out.send(envelope.link, Message::Reply(envelope.call, ReplyFlags::default(), bytes))
+            }
+            _ => self.respond_in_full(envelope, response, lent, out),
+        }
+        if out.backlog(envelope.link) > CONGESTED_ABOVE {
+            self.review_congestion(envelope.link, out);
+        }
+    }
+
+    #[inline(never)]
+    fn respond_in_full(
+        &mut self,
+        envelope: &Envelope,
+        response: Response<'_>,
+        lent: Vec<Owned>,
+        out: &mut impl ServerOutput<P>,
+    ) {
+        let (link, lends) = (envelope.link, !lent.is_empty() && !envelope.is_one_way);
+        let (bytes, reply) = match response {
+            Response::Value(bytes) => (bytes, None),
+            Response::Large(descriptor, reply) => (descriptor, Some(reply)),
+            Response::Failure(error) => {
+                Held { lent, reply: None }.discard(out);
+                return send_failure(envelope, error, out);
+            }
+        };
+        let flags = ReplyFlags { is_large: reply.is_some(), lends };
+        let (size, held) = (reply.as_ref().map_or(0, |reply| reply.size), Held { lent, reply });
+        // Parking requests cannot stop the handlers that were running already.
+        if self.unsent(link, out) > ALLOWANCE && !self.budget.admits_reply(bytes.len() + size) {
+            let why = "the replies that wait for this caller fill the peer's `max_buffered_bytes`";
+            send_failure(envelope, &Error::new(ErrorKind::Overloaded, why).ran(true), out);
+            return held.discard(out);
+        }
+        match self.links.get_mut(link).filter(|_| flags.needs_release()) {
+            Some(state) => match state.admit(envelope) {
+                Some(place) => {
+                    place.insert(Request {
+                        cost: envelope.cost,
+                        state: Phase::Held(Box::new(held)),
+                    });
+                    state.large_replies += size;
+                    self.large_replies += size;
+                    self.budget.take_for_reply(size);
+                    self.review_congestion(link, out);
+                }
+                None => {
+                    out.violated(link, "its requests exceed the window, or share an id");
+                    held.discard(out);
+                }
+            },
+            None => held.discard(out),
+        }
+        out.send(link, Message::Reply(envelope.call, flags, bytes));
+    }
+
+    /// Fails a request that was not opened. Even refusals cannot pile up for a peer that does not
+    /// read them.
+    #[cold]
+    pub fn refuse(
+        &mut self,
+        envelope: &Envelope,
+        why: &Error,
+        out: &mut impl ServerOutput<P>,
+    ) -> Result<(), Violation> {
+        tracing::debug!(%why, "a request is refused");
+        self.respond(envelope, Response::Failure(why), Vec::new(), out);
+        let most = self.budget.max_buffered.saturating_add(self.limits.credit(true));
+        if out.backlog(envelope.link) <= most { Ok(()) } else { Err(Violation) }
+    }
+
+    /// The handle of an open request.
+    pub fn get(&self, link: LinkId, call: CallId) -> Option<&T> {
+        match &self.links.get(link)?.requests.get(&call)?.state {
+            Phase::Open(handle) => Some(handle),
+            Phase::Held(_) => None,
+        }
+    }
+
+    /// Frees the large reply of a held request, but not what that lends. Returns whether it is held.
+    pub fn free_reply(
+        &mut self,
+        link: LinkId,
+        call: CallId,
+        out: &mut impl ServerOutput<P>,
+    ) -> bool {
+        let Some(state) = self.links.get_mut(link) else { return false };
+        let Some(Request { state: Phase::Held(held), .. }) = state.requests.get_mut(&call) else {
+            return false;
+        };
+        if let Some(LargeValue { size, exposure }) = held.reply.take() {
+            state.large_replies -= size;
+            self.large_replies -= size;
+            self.budget.give_back_replies(size);
+            out.discard(exposure);
+        }
+        self.review_congestion(link, out);
+        true
+    }
+
+    pub fn on_release(
+        &mut self,
+        link: LinkId,
+        call: CallId,
+        out: &mut impl ServerOutput<P>,
+    ) -> Result<(), Violation> {
+        if !self.free_reply(link, call, out) {
+            return Err(Violation);
+        }
+        self.links.get_mut(link).and_then(|state| state.remove(call)?.into_open(out));
+        Ok(())
+    }
+
+    /// Lets go of what was held for the link, and returns its open requests.
+    pub fn on_closed(&mut self, link: LinkId, out: &mut impl ServerOutput<P>) -> Vec<T> {
+        let Some(state) = self.links.remove(link) else { return Vec::new() };
+        self.large_replies -= state.large_replies;
+        self.budget.give_back_replies(state.large_replies);
+        self.budget.replace_backlog(state.backlog, 0);
+        self.congested.fetch_sub(state.is_congested.into(), Relaxed);
+        state.parked.into_iter().for_each(|request| out.resume(request));
+        // In a fixed order, so that a simulation replays.
+        let mut requests = Vec::from_iter(state.requests);
+        requests.sort_unstable_by_key(|(call, _)| *call);
+        requests.into_iter().filter_map(|(_, request)| request.state.into_open(out)).collect()
+    }
+
+    fn unsent(&self, link: LinkId, out: &impl ServerOutput<P>) -> usize {
+        out.backlog(link) + self.links.get(link).map_or(0, |state| state.large_replies)
+    }
+
+    pub fn review_congestion(&mut self, link: LinkId, out: &mut impl ServerOutput<P>) {
+        let unsent = self.unsent(link, out);
+        let Some(state) = self.links.get_mut(link) else { return };
+        let is_congested =
+            unsent > CONGESTED_ABOVE || state.large_replies > 0 && self.budget.is_overdrawn();
+        let backlog = if is_congested { unsent - state.large_replies } else { 0 };
+        self.budget.replace_backlog(std::mem::replace(&mut state.backlog, backlog), backlog);
+        if backlog > 0 {
+            out.watch_drain(link);
+        }
+        match (std::mem::replace(&mut state.is_congested, is_congested), is_congested) {
+            (false, true) => drop(self.congested.fetch_add(1, Relaxed)),
+            (true, false) => {
+                self.congested.fetch_sub(1, Relaxed);
+                state.parked.drain(..).for_each(|request| out.resume(request));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn is_congested(&self, link: LinkId) -> bool {
+        self.links.get(link).is_some_and(|state| state.is_congested)
+    }
+
+    /// Keeps an open request until its link is no longer [congested](Self::is_congested).
+    pub fn park(&mut self, link: LinkId, request: P) {
+        self.links.get_mut(link).expect("a congested link has a state").parked.push_back(request);
+    }
+
+    pub fn has_open(&self) -> bool {
+        self.open > 0
+    }
+
+    pub fn has_large_replies(&self) -> bool {
+        self.large_replies > 0
+    }
+
+    pub fn is_busy(&self, link: LinkId) -> bool {
+        self.links.get(link).is_some_and(|state| !state.requests.is_empty())
+    }
+
+    /// How many requests are open or held.
+    pub fn count(&self) -> usize {
+        self.open + self.requests().filter(|it| matches!(it, Phase::Held(_))).count()
+    }
+
+    /// The open requests whose callers are still there.
+    pub fn open_requests(&self) -> impl Iterator<Item = &T> {
+        self.requests().filter_map(|it| if let Phase::Open(it) = it { Some(it) } else { None })
+    }
+
+    fn requests(&self) -> impl Iterator<Item = &Phase<T>> {
+        self.links.iter().flat_map(|(_, state)| state.requests.values()).map(|it| &it.state)
+    }
+}
+
+impl<T> Phase<T> {
+    /// Discards what a held request keeps.
+    fn into_open(self, out: &mut impl Output) -> Option<T> {
+        match self {
+            Self::Open(handle) => return Some(handle),
+            Self::Held(held) => held.discard(out),
+        }
+        None
+    }
+}
+
+impl Held {
+    fn discard(self, out: &mut impl Output) {
+        let exposure = self.reply.map(|reply| reply.exposure);
+        exposure.into_iter().chain(self.lent).for_each(|thing| out.discard(thing));
+    }
+}
+
+fn send_failure(envelope: &Envelope, error: &Error, out: &mut impl Output) {
+    let (call, kind, may_have_run) = (envelope.call, error.kind(), error.may_have_run());
+    let text = error.to_string();
+    out.send(envelope.link, Message::Failure { call, kind, may_have_run, text: text.as_bytes() });
+}

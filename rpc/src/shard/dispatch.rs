@@ -1,0 +1,190 @@
+//! From an admitted request to its handler. Nothing here runs under the shard's lock.
+
+use std::sync::Arc;
+
+use caloris_fabric::__private::catch_panic;
+use caloris_fabric::{Events, Time};
+
+use super::io::Work;
+use super::reply::Answer;
+use super::request::{Arguments, Arrival};
+use super::{Body, PendingReply, Shard, large};
+use crate::node::Lane;
+use crate::protocol::{OpId, Output};
+use crate::wire::{Input, Message, Payload, Received};
+use crate::{Error, ErrorKind, RemoteBulk, Result};
+
+/// Where a request is being served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Driver,
+    Pool,
+}
+
+/// Turns a panic of the user's code into an error for the caller.
+#[inline(always)]
+pub(crate) fn catching<T>(run: impl FnOnce() -> T) -> Result<T> {
+    catch_panic("the handler", run).map_err(Error::panicked)
+}
+
+/// Does one piece of the work that a poll left to the driver.
+#[inline(always)]
+pub(super) fn perform(shard: &Arc<Shard>, work: &mut Work, events: &Events, now: Time) {
+    match work {
+        Work::Serve(arrival) => {
+            let in_event = match arrival.arguments {
+                Arguments::InEvent(index) => {
+                    let (_, message) = events.message(index).expect("the request came from there");
+                    &message[Message::REQUEST_HEADER..]
+                }
+                _ => &[],
+            };
+            serve(shard, arrival, in_event, now, Place::Driver);
+        }
+        Work::LinkClosed(peer) => {
+            if shard.node.directory.confirm_removal(*peer) {
+                shard.node.hooks.report_gone(*peer);
+            }
+        }
+        Work::RetryBudget => shard.lock().retry_budget(),
+        Work::FetchReply(op, remote) => fetch_reply(shard, *op, remote),
+    }
+}
+
+/// Takes a request one stage further. It is checked afresh after each queue that it has been in.
+#[inline(always)]
+fn serve(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8], now: Time, place: Place) {
+    let is_withdrawn = matches!(arrival.arguments, Arguments::Withdrawn);
+    if is_withdrawn || arrival.state.as_ref().is_some_and(|state| state.is_cancelled()) {
+        return refuse(shard, arrival, Error::cancelled());
+    }
+    if arrival.envelope.deadline <= now {
+        let why = Error::new(ErrorKind::TimedOut, "timed out in the peer's queue");
+        return refuse(shard, arrival, why);
+    }
+    if shard.has_congestion() && park_if_congested(shard, arrival, in_event) {
+        return;
+    }
+    let (handler, meter) = (&arrival.route.handler, &arrival.route.meter);
+    let input = match &arrival.arguments {
+        Arguments::Remote(_) => return fetch_arguments(shard, arrival),
+        _ if handler.pool.is_some() && place == Place::Driver => {
+            return enqueue(shard, arrival, in_event);
+        }
+        Arguments::Received(value) => value.as_input(),
+        Arguments::InEvent(_) | Arguments::Withdrawn => Input::Borrowed(in_event),
+    };
+    tracing::trace!(rpc = &*handler.name.text, provider = %handler.name.id.provider, "serving");
+    let started = meter.wants_timing().then_some(now);
+    match &*handler.body {
+        Body::Inline(body) => {
+            let reply = catching(|| body(shard, input)).flatten();
+            respond(shard, arrival, started, reply);
+        }
+        Body::Deferred(body) => {
+            let request = arrival.state.take().expect("only inline requests go without a state");
+            let reply = PendingReply::new(shard, request, started);
+            // The reply is sent as it unwinds.
+            let _ = catching(|| body(input, reply));
+        }
+    }
+}
+
+#[inline(always)]
+fn respond(
+    shard: &Shard,
+    Arrival { route, envelope, state, .. }: &Arrival,
+    started: Option<Time>,
+    reply: Result<Payload>,
+) {
+    let answer = Answer::new(shard, envelope, &route.meter, started, reply);
+    answer.send(shard, envelope, &route.meter, state.as_deref(), Vec::new());
+}
+
+#[cold]
+fn refuse(shard: &Shard, arrival: &Arrival, why: Error) {
+    if arrival.envelope.is_one_way {
+        tracing::warn!(rpc = &*arrival.route.meter.rpc, %why, "a one-way call is not run");
+    }
+    respond(shard, arrival, None, Err(why));
+}
+
+/// Returns whether it has taken the request.
+#[cold]
+fn park_if_congested(shard: &Shard, arrival: &mut Arrival, in_event: &[u8]) -> bool {
+    let state = &mut *shard.lock();
+    state.incoming.park_if_congested(arrival, in_event, &mut state.io)
+}
+
+/// A request that waits outside the shard's care. If it is dropped, its caller is told.
+struct Waiting {
+    shard: Arc<Shard>,
+    arrival: Option<Arrival>,
+}
+
+impl Waiting {
+    fn new(shard: &Arc<Shard>, arrival: Arrival) -> Self {
+        Self { shard: Arc::clone(shard), arrival: Some(arrival) }
+    }
+
+    fn resume(mut self, place: Place) {
+        if let Some(mut arrival) = self.arrival.take() {
+            serve(&self.shard, &mut arrival, &[], self.shard.node.now(), place);
+        }
+    }
+
+    fn refuse(&mut self, why: Error) {
+        if let Some(arrival) = self.arrival.take() {
+            refuse(&self.shard, &arrival, why);
+        }
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        if self.arrival.is_some() {
+            self.refuse(Error::new(ErrorKind::ShutDown, "the handler's pool has shut down"));
+        }
+    }
+}
+
+#[inline(never)]
+fn enqueue(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8]) {
+    arrival.arguments.detach(in_event);
+    let lane = arrival.state.as_ref().map_or(Lane::Local, |state| Lane::Peer(state.caller.id));
+    let mut waiting = Waiting::new(shard, arrival.take());
+    let pool = arrival.route.handler.pool.as_ref().expect("the caller checked");
+    pool.submit(lane, move |admitted| match admitted {
+        Ok(()) => waiting.resume(Place::Pool),
+        Err(why) => waiting.refuse(why),
+    });
+}
+
+#[cold]
+fn fetch_arguments(shard: &Arc<Shard>, arrival: &mut Arrival) {
+    let Arguments::Remote(remote) = &arrival.arguments else { return };
+    let (envelope, state, remote) = (arrival.envelope, arrival.state.clone(), remote.clone());
+    let mut waiting = Waiting::new(shard, arrival.take());
+    shard.tasks.spawn_and_poll(Box::pin(async move {
+        match large::fetch(&waiting.shard, &remote, state.as_deref()).await {
+            Ok(bytes) => {
+                waiting.shard.lock().io.send(envelope.link, Message::Fetched(envelope.call));
+                if let Some(arrival) = &mut waiting.arrival {
+                    arrival.arguments = Arguments::Received(Box::new(Received::Pulled(bytes)));
+                }
+                waiting.resume(Place::Driver);
+            }
+            Err(why) => waiting.refuse(why.during("fetching the arguments")),
+        }
+    }));
+}
+
+#[cold]
+fn fetch_reply(shard: &Arc<Shard>, op: OpId, remote: &RemoteBulk) {
+    let (owned, remote) = (Arc::clone(shard), remote.clone());
+    shard.tasks.spawn_and_poll(Box::pin(async move {
+        let reply = large::fetch(&owned, &remote, None).await;
+        let state = &mut *owned.lock();
+        state.outgoing.end_fetch(op, remote.len() as usize, reply, &mut state.io);
+    }));
+}

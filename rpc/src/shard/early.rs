@@ -1,0 +1,91 @@
+//! Requests that come before the server has registered their handlers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use caloris_fabric::{LinkId, Time};
+
+use crate::protocol::Envelope;
+use crate::wire::{CallId, Received, RequestHeader};
+
+/// A server that never says that it is ready counts as ready this long after its last registration.
+const SETTLING: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Early {
+    /// `None` once the server is ready.
+    ready_at: Option<Time>,
+    requests: BTreeMap<(LinkId, CallId), Kept>,
+    /// How many have been kept so far.
+    count: u64,
+    cost: usize,
+    is_worth_retrying: bool,
+}
+
+pub(super) struct Kept {
+    /// Its place in the order of arrival.
+    number: u64,
+    pub envelope: Envelope,
+    pub header: RequestHeader,
+    pub payload: Received,
+}
+
+impl Early {
+    pub fn until_ready(is_listening: bool) -> Self {
+        Self { ready_at: is_listening.then_some(Time::NEVER), ..Self::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    #[inline]
+    pub fn next_retry(&self) -> Time {
+        match self.ready_at {
+            _ if self.requests.is_empty() => Time::NEVER,
+            Some(ready_at) if !self.is_worth_retrying => ready_at,
+            _ => Time::ZERO,
+        }
+    }
+
+    /// Whether a request that has no handler may yet get one.
+    pub fn is_starting(&self, now: Time) -> bool {
+        self.ready_at.is_some_and(|ready_at| now < ready_at)
+    }
+
+    pub fn note_registration(&mut self, now: Time) {
+        self.ready_at = self.ready_at.map(|_| now + SETTLING);
+        self.is_worth_retrying = !self.requests.is_empty();
+    }
+
+    pub fn set_ready(&mut self) {
+        self.ready_at = None;
+    }
+
+    /// What the kept requests take of their callers' windows.
+    pub fn cost(&self) -> usize {
+        self.cost
+    }
+
+    /// Returns false if one with that id is kept already.
+    pub fn keep(&mut self, envelope: Envelope, header: RequestHeader, payload: &[u8]) -> bool {
+        self.cost += envelope.cost;
+        self.count += 1;
+        let kept = Kept { number: self.count, envelope, header, payload: Received::copy(payload) };
+        self.requests.insert((envelope.link, envelope.call), kept).is_none()
+    }
+
+    pub fn remove(&mut self, link: LinkId, call: CallId) -> Option<Envelope> {
+        let Kept { envelope, .. } = self.requests.remove(&(link, call))?;
+        self.cost -= envelope.cost;
+        Some(envelope)
+    }
+
+    /// In the order of their arrival.
+    pub fn take_all(&mut self) -> Vec<Kept> {
+        (self.cost, self.is_worth_retrying) = (0, false);
+        let mut requests: Vec<_> = std::mem::take(&mut self.requests).into_values().collect();
+        requests.sort_unstable_by_key(|kept| kept.number);
+        requests
+    }
+}

@@ -1,0 +1,334 @@
+//! Peers' requests: from a message to work for the driver, and from a response to a message.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use caloris_fabric::{LinkId, PeerInfo, Time};
+
+use super::early::{Early, Kept};
+use super::io::{Io, Work};
+use super::request::{Arguments, Arrival};
+use super::routes::Routes;
+use super::{Body, Handler, RequestState, Route, large};
+use crate::node::Node;
+use crate::protocol::{Envelope, Output, Owned, Response, Server, Violation};
+use crate::wire::{CallId, Received, RequestHeader, RpcId};
+use crate::{Error, ErrorKind};
+
+pub(crate) struct Incoming {
+    node: Arc<Node>,
+    shard: usize,
+    pub(super) server: Server<Arc<RequestState>, Arrival>,
+    routes: Routes,
+    early: Early,
+    /// Requests whose large arguments wait for the budget before they are pulled.
+    unfetched: VecDeque<Arrival>,
+    /// The calls without a state that were cancelled in this poll, and how much work it had then.
+    withdrawn: foldhash::HashMap<(LinkId, CallId), usize>,
+    is_draining: bool,
+}
+
+impl Incoming {
+    pub(super) fn new(node: &Arc<Node>, shard: usize) -> Self {
+        Self {
+            node: Arc::clone(node),
+            shard,
+            server: Server::new(node.settings.limits, Arc::clone(&node.budget)),
+            routes: Routes::default(),
+            early: Early::until_ready(node.address.is_some()),
+            unfetched: VecDeque::new(),
+            withdrawn: Default::default(),
+            is_draining: false,
+        }
+    }
+
+    pub(super) fn congested_links(&self) -> Arc<AtomicUsize> {
+        self.server.congested_links()
+    }
+
+    /// Returns the route that it replaces, to be dropped outside the lock.
+    pub(super) fn add_route(&mut self, handler: &Arc<Handler>, now: Time) -> Option<Arc<Route>> {
+        self.early.note_registration(now);
+        self.routes.insert(handler, self.node.settings.statistics)
+    }
+
+    /// Drop the route outside the lock.
+    pub fn remove_route(&mut self, id: RpcId) -> Option<Arc<Route>> {
+        self.routes.remove(id)
+    }
+
+    pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
+        self.routes.iter()
+    }
+
+    pub(super) fn set_ready(&mut self) {
+        self.early.set_ready();
+    }
+
+    /// From now on, new requests are refused.
+    pub(super) fn begin_draining(&mut self) {
+        self.is_draining = true;
+    }
+
+    /// How many requests it has yet to answer, or keeps something for.
+    pub fn request_count(&self) -> usize {
+        self.server.count() + self.early.len()
+    }
+
+    /// `event` is the index of the message in the step's events.
+    #[inline(always)]
+    pub(super) fn on_request(
+        &mut self,
+        (link, event): (LinkId, usize),
+        header: RequestHeader,
+        payload: &[u8],
+        now: Time,
+        io: &mut Io,
+        work: &mut Vec<Work>,
+    ) -> Result<(), Violation> {
+        let envelope = Envelope {
+            link,
+            call: header.call,
+            arrived: now,
+            deadline: header.time_left.deadline(now),
+            is_one_way: header.is_one_way,
+            cost: header.cost(payload),
+            size: payload.len(),
+        };
+        self.admit(envelope, (header, payload), Arguments::InEvent(event), now, io, work)
+    }
+
+    #[inline(always)]
+    fn admit(
+        &mut self,
+        envelope: Envelope,
+        (header, payload): (RequestHeader, &[u8]),
+        arguments: Arguments,
+        now: Time,
+        io: &mut Io,
+        work: &mut Vec<Work>,
+    ) -> Result<(), Violation> {
+        let route = match self.routes.find(&header) {
+            Ok(route) if !self.is_draining || route.handler.serves_while_draining => {
+                Arc::clone(route)
+            }
+            found => {
+                let why = found.err().filter(|_| !self.is_draining);
+                let (envelope, header) = (Envelope { ..envelope }, RequestHeader { ..header });
+                return self.keep_or_refuse(envelope, header, payload, why, now, io);
+            }
+        };
+        if header.is_large {
+            let arrival =
+                Arrival { route, envelope: Envelope { ..envelope }, state: None, arguments };
+            return self.admit_large(arrival, header.is_nested, payload, io);
+        }
+        let state = match *route.handler.body {
+            Body::Inline(_) => None,
+            Body::Deferred(_) => Some(self.open(&route, Envelope { ..envelope })?),
+        };
+        work.push(Work::Serve(Arrival { route, envelope, state, arguments }));
+        Ok(())
+    }
+
+    /// Gives a request its state. Fails if its link has gone, or it is beyond the caller's credit.
+    #[inline(never)]
+    fn open(&mut self, route: &Route, envelope: Envelope) -> Result<Arc<RequestState>, Violation> {
+        let new = |caller: &_| RequestState::new(route, envelope, caller, self.node.domain.id());
+        self.server.open(&envelope, new)
+    }
+
+    /// Keeps a request that has no handler if it may yet get one. No `why` means a shutdown.
+    #[cold]
+    fn keep_or_refuse(
+        &mut self,
+        envelope: Envelope,
+        header: RequestHeader,
+        payload: &[u8],
+        why: Option<Error>,
+        now: Time,
+        io: &mut Io,
+    ) -> Result<(), Violation> {
+        let mut why =
+            why.unwrap_or_else(|| Error::new(ErrorKind::ShutDown, "the peer is shutting down"));
+        let is_unknown = matches!(why.kind(), ErrorKind::UnknownRpc | ErrorKind::UnknownProvider);
+        // An engine that waits for its own call cannot be registering meanwhile.
+        let is_foreign = |peer: &Arc<PeerInfo>| peer.id != self.node.domain.id();
+        if is_unknown
+            && self.server.peer(envelope.link).is_some_and(is_foreign)
+            && self.early.is_starting(now)
+        {
+            if self.early.cost() + envelope.cost <= self.node.budget.max_queued {
+                return self.early.keep(envelope, header, payload).then_some(()).ok_or(Violation);
+            }
+            why = Error::new(ErrorKind::Overloaded, "the peer is still starting");
+        }
+        self.server.refuse(&envelope, &why, io)
+    }
+
+    #[inline]
+    pub(super) fn next_retry(&self) -> Time {
+        self.early.next_retry()
+    }
+
+    #[cold]
+    pub(super) fn retry_early(&mut self, now: Time, io: &mut Io, work: &mut Vec<Work>) {
+        for Kept { envelope, header, payload, .. } in self.early.take_all() {
+            let arguments = Arguments::Received(Box::new(Received::copy(&payload)));
+            if self.admit(envelope, (header, &payload), arguments, now, io, work).is_err() {
+                io.expel(envelope.link, "its requests exceed the window, or share an id");
+            }
+        }
+    }
+
+    #[cold]
+    fn admit_large(
+        &mut self,
+        mut arrival: Arrival,
+        is_nested: bool,
+        descriptor: &[u8],
+        io: &mut Io,
+    ) -> Result<(), Violation> {
+        let remote = match large::parse(descriptor, self.node.settings.limits.max_value) {
+            Ok(remote) => remote,
+            Err(why) => return self.server.refuse(&arrival.envelope, &why, io),
+        };
+        arrival.envelope.size = remote.len() as usize;
+        arrival.arguments = Arguments::Remote(Box::new(remote));
+        arrival.state = Some(self.open(&arrival.route, arrival.envelope)?);
+        if !is_nested {
+            self.unfetched.push_back(arrival);
+            self.grant_budget(io);
+        } else if self.node.budget.try_take_for_nested_arguments(arrival.envelope.size) {
+            schedule_fetch(arrival, io);
+        } else {
+            // Waiting could deadlock: what fills the budget may be waiting for this request.
+            let why = "the peer's `max_buffered_bytes` is used up";
+            self.server.close(&arrival.envelope);
+            self.server.refuse(&arrival.envelope, &Error::new(ErrorKind::Overloaded, why), io)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn grant_budget(&mut self, io: &mut Io) {
+        let (budget, waiting) = (&self.node.budget, self.unfetched.len());
+        let fits =
+            |next: &mut Arrival| budget.try_take_for_arguments(next.envelope.size, self.shard);
+        while let Some(arrival) = self.unfetched.pop_front_if(fits) {
+            schedule_fetch(arrival, io);
+        }
+        if self.unfetched.len() < waiting {
+            io.deferred.offer(budget);
+        }
+    }
+
+    /// The request may have been answered meanwhile. `work_len` is how much work this poll has.
+    pub(super) fn on_cancel(&mut self, link: LinkId, call: CallId, work_len: usize, io: &mut Io) {
+        if let Some(request) = self.server.get(link, call) {
+            request.cancel(&mut io.deferred);
+        } else if self.server.free_reply(link, call, io) {
+            io.deferred.offer(&self.node.budget);
+        } else if let Some(envelope) = self.early.remove(link, call) {
+            let _ = self.server.refuse(&envelope, &Error::cancelled(), io);
+        } else if work_len > 0 {
+            self.withdrawn.insert((link, call), work_len);
+        }
+    }
+
+    pub(super) fn on_release(
+        &mut self,
+        link: LinkId,
+        call: CallId,
+        io: &mut Io,
+    ) -> Result<(), Violation> {
+        self.server.on_release(link, call, io).map(|()| io.deferred.offer(&self.node.budget))
+    }
+
+    /// Call it at the end of a poll.
+    #[inline]
+    pub(super) fn after_events(&mut self, work: &mut [Work]) {
+        if !self.withdrawn.is_empty() {
+            self.mark_withdrawn(work);
+        }
+    }
+
+    #[cold]
+    fn mark_withdrawn(&mut self, work: &mut [Work]) {
+        let withdrawn = std::mem::take(&mut self.withdrawn);
+        for (position, work) in work.iter_mut().enumerate() {
+            // A request that came after the cancellation is a new call with the same id.
+            if let Work::Serve(Arrival { envelope, state: None, arguments, .. }) = work
+                && withdrawn.get(&(envelope.link, envelope.call)).is_some_and(|len| position < *len)
+            {
+                *arguments = Arguments::Withdrawn;
+            }
+        }
+    }
+
+    /// Takes the request if its caller has to read some replies first, and returns whether it did.
+    pub(super) fn park_if_congested(
+        &mut self,
+        arrival: &mut Arrival,
+        in_event: &[u8],
+        io: &mut Io,
+    ) -> bool {
+        let link = arrival.envelope.link;
+        if !self.server.is_congested(link) {
+            return false;
+        }
+        arrival.arguments.detach(in_event);
+        let state = arrival.state.take();
+        arrival.state = state.or_else(|| self.open(&arrival.route, arrival.envelope).ok());
+        match arrival.state {
+            Some(_) => self.server.park(link, arrival.take()),
+            None => io.expel(link, "its requests exceed the window, or share an id"),
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn respond(
+        &mut self,
+        envelope: &Envelope,
+        state: Option<&RequestState>,
+        response: Response<'_>,
+        lent: Vec<Owned>,
+        io: &mut Io,
+    ) {
+        if let Some(state) = state {
+            self.server.close(envelope);
+            if let charge @ 1.. = state.charge.load(Relaxed) {
+                self.node.budget.give_back_arguments(charge);
+                io.deferred.offer(&self.node.budget);
+            }
+        }
+        self.server.respond(envelope, response, lent, io);
+    }
+
+    /// The caller has gone. Its one-way requests still run; the rest are cancelled.
+    pub(super) fn on_closed(&mut self, link: LinkId, io: &mut Io) {
+        for request in self.server.on_closed(link, io) {
+            if !request.envelope.is_one_way {
+                request.cancel(&mut io.deferred);
+            }
+            request.finish().into_iter().for_each(|lent| io.discard(lent));
+        }
+        io.deferred.offer(&self.node.budget);
+    }
+
+    /// Lets go of the handlers, and of the requests that wait for them.
+    pub(super) fn close(&mut self, io: &mut Io) {
+        io.discard(Box::new((
+            std::mem::take(&mut self.unfetched),
+            std::mem::take(&mut self.routes),
+        )));
+    }
+}
+
+/// For a request that has been granted the budget for its arguments.
+fn schedule_fetch(arrival: Arrival, io: &mut Io) {
+    arrival.state.iter().for_each(|state| state.charge.store(arrival.envelope.size, Relaxed));
+    io.schedule(Work::Serve(arrival));
+}

@@ -1,0 +1,70 @@
+//! Arguments and replies that are too long for a message. Their sender exposes them, the message
+//! holds the descriptor, and their receiver pulls them.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use bincode::Options;
+use caloris_bulk::__private::without_address;
+use caloris_bulk::Extent;
+use caloris_fabric::Time;
+
+use super::{Operation, RequestState, Shard, TransferOptions};
+use crate::node::Node;
+use crate::protocol::LargeValue;
+use crate::wire::{MAX_INLINE, Payload, encoding};
+use crate::{Bytes, Error, ErrorKind, RemoteBulk, Result};
+
+/// A value lands this far into its buffer. A copy is several times slower if, within a page, its
+/// destination lies just ahead of its source, as a page-aligned string behind its length would.
+const SKEW: usize = 2048;
+
+/// If `value` is too long for a message, this exposes it and puts its descriptor in its place.
+#[inline(always)]
+pub(super) fn expose_if_large(node: &Node, value: &mut Payload) -> Result<Option<LargeValue>> {
+    if value.len() <= MAX_INLINE { Ok(None) } else { expose(node, value).map(Some) }
+}
+
+#[cold]
+fn expose(node: &Node, value: &mut Payload) -> Result<LargeValue> {
+    let (size, pieces) = (value.len(), std::mem::take(value).into_pieces());
+    let exposed = node.bulk.expose(pieces).map_err(|failed| failed.into_error())?;
+    let descriptor = encoding().serialize(&without_address(exposed.remote()));
+    *value = descriptor.expect("a descriptor has only numbers and bytes").into();
+    Ok(LargeValue { size, exposure: Box::new(exposed) })
+}
+
+/// Reads the descriptor in a message.
+pub(super) fn parse(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
+    let remote: RemoteBulk = encoding().deserialize(descriptor).map_err(|cause| {
+        Error::new(ErrorKind::TypeMismatch, format_args!("a descriptor is malformed: {cause}"))
+    })?;
+    match remote.len() {
+        size if size > limit as u64 => {
+            let why = format!(
+                "a value of {size} bytes is over the receiver's `max_value_bytes`, {limit}"
+            );
+            Err(Error::new(ErrorKind::TooLarge, why))
+        }
+        // Without an address, a peer cannot make this side connect to a third party.
+        _ => Ok(without_address(remote)),
+    }
+}
+
+/// Pulls a large value, for which the budget has been taken.
+pub(super) async fn fetch(
+    shard: &Arc<Shard>,
+    remote: &RemoteBulk,
+    parent: Option<&RequestState>,
+) -> Result<Bytes> {
+    let (bulk, mut extent) = (&shard.node.bulk, Extent::default());
+    extent.local_offset = SKEW as u64;
+    let buffer = bulk.uncleared_buffer(SKEW + remote.len() as usize)?;
+    let mut transfer = bulk.pull(remote, buffer, extent).map_err(|failed| failed.into_error())?;
+    let deadline = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
+    let options = TransferOptions { deadline, parent, may_copy: false };
+    let mut operation = Operation::transfer(shard, &mut transfer, options);
+    let result = poll_fn(|cx| operation.poll_done(cx)).await;
+    let buffer = transfer.finish(result).map_err(|failed| failed.into_error().during("pull"))?;
+    Ok(Bytes::from(buffer).slice(SKEW..))
+}

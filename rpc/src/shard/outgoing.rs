@@ -1,0 +1,399 @@
+//! This side's calls, transfers and timers, from their start to their end.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use caloris_bulk::Memory;
+use caloris_fabric::{self as fabric, Address, LinkId, Time, TransferId};
+
+use super::io::{Io, Work};
+use super::operations::{Handle, Kind, Operations, Outcome};
+use super::request::Child;
+use super::{RequestState, Target, large};
+use crate::node::Node;
+use crate::protocol::{
+    Admission, CallPlace, Client, ClientOutput, LargeValue, NewCall, OpId, Output, Owned,
+    QueuedCall,
+};
+use crate::wire::{
+    CallId, Fingerprints, Message, Name, Payload, Received, RequestHeader, TimeLeft,
+};
+use crate::{Bytes, Error, RemoteBulk, Result};
+
+pub(crate) struct Outgoing {
+    node: Arc<Node>,
+    shard: usize,
+    pub(super) client: Client,
+    pub(super) operations: Operations,
+    /// The operation of each transfer, and when it began.
+    pub(super) transfers: BTreeMap<TransferId, (OpId, Time)>,
+    /// Large replies that wait for the budget before they are pulled.
+    unfetched: VecDeque<(OpId, Result<RemoteBulk>)>,
+    /// Calls that waited on a link whose peer turned out to have restarted, and its address.
+    stranded: Vec<(Address, Vec<QueuedCall>)>,
+    is_closed: bool,
+}
+
+/// A call as its user asks for it.
+pub(crate) struct CallRequest<'a> {
+    pub name: &'a Name,
+    pub fingerprints: Fingerprints,
+    pub target: &'a Target,
+    pub arguments: &'a mut Payload,
+    pub timeout: Option<Duration>,
+    pub parent: Option<&'a RequestState>,
+    pub is_one_way: bool,
+    pub admission: Admission,
+}
+
+/// Takes the client's events to the operations that wait for them.
+pub(super) struct Events<'a> {
+    io: &'a mut Io,
+    operations: &'a mut Operations,
+    unfetched: &'a mut VecDeque<(OpId, Result<RemoteBulk>)>,
+    node: &'a Node,
+}
+
+impl Output for Events<'_> {
+    #[inline(always)]
+    fn send(&mut self, link: LinkId, message: Message<'_>) {
+        self.io.send(link, message);
+    }
+
+    fn discard(&mut self, thing: Owned) {
+        self.io.discard(thing);
+    }
+}
+
+impl ClientOutput for Events<'_> {
+    #[inline]
+    fn moved(&mut self, op: OpId, place: CallPlace) {
+        self.operations.set_kind(op, Kind::Call(place));
+    }
+
+    #[inline(always)]
+    fn ended(&mut self, op: OpId, reply: Result<Received>, is_lease: bool) {
+        self.operations.end(op, reply, is_lease, &mut self.io.deferred);
+    }
+
+    fn large_reply(&mut self, op: OpId, descriptor: &[u8]) {
+        let limit = self.node.settings.limits.max_value;
+        self.unfetched.push_back((op, large::parse(descriptor, limit)));
+    }
+}
+
+impl Outgoing {
+    pub(super) fn new(node: &Arc<Node>, shard: usize) -> Self {
+        Self {
+            node: Arc::clone(node),
+            shard,
+            client: Client::new(Arc::clone(&node.budget)),
+            operations: Operations::default(),
+            transfers: BTreeMap::new(),
+            unfetched: VecDeque::new(),
+            stranded: Vec::new(),
+            is_closed: false,
+        }
+    }
+
+    /// The client, and where its events go.
+    #[inline(always)]
+    pub(super) fn client<'a>(&'a mut self, io: &'a mut Io) -> (&'a mut Client, Events<'a>) {
+        let Self { client, operations, unfetched, node, .. } = self;
+        (client, Events { io, operations, unfetched, node })
+    }
+
+    /// Fails if no operation may begin.
+    #[inline]
+    pub(super) fn check(
+        &self,
+        parent: Option<&RequestState>,
+        deadline: Time,
+        now: Time,
+    ) -> Result<()> {
+        if self.is_closed {
+            Err(Error::shut_down())
+        } else if parent.is_some_and(RequestState::is_cancelled) {
+            Err(Error::cancelled())
+        } else if deadline <= now {
+            Err(Error::timed_out())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Has `op` cancelled with its parent.
+    fn adopt(&mut self, parent: &RequestState, op: OpId, io: &mut Io) {
+        let (child, is_pending) = (Child { shard: self.shard, op }, |op| self.is_pending(op));
+        if !parent.adopt(self.node.domain.id(), child, is_pending) {
+            self.abort(op, Error::cancelled(), io);
+        }
+    }
+
+    fn is_pending(&self, op: OpId) -> bool {
+        self.operations.kind(op).is_some()
+    }
+
+    /// `call.arguments` is the descriptor of `large` ones. This takes those only to send them.
+    #[inline(always)]
+    pub(super) fn start_call(
+        &mut self,
+        call: &CallRequest<'_>,
+        large: &mut Option<LargeValue>,
+        now: Time,
+        io: &mut Io,
+    ) -> Result<OpId> {
+        let CallRequest { name, fingerprints, parent, is_one_way, admission, .. } = *call;
+        let deadline = RequestState::deadline_within(parent, call.timeout, now);
+        self.check(parent, deadline, now)?;
+        let link = self.link_for(call.target, now, io)?;
+        let is_detached = is_one_way && admission == Admission::IfRoom;
+        let handle = if is_detached { Handle::Detaches } else { Handle::Cancels };
+        let op = self.operations.begin(Kind::Timer, handle, deadline);
+        let header = RequestHeader {
+            call: CallId(0),
+            rpc: name.id,
+            fingerprints,
+            time_left: TimeLeft::UNLIMITED,
+            is_one_way,
+            is_nested: parent.is_some(),
+            is_large: large.is_some(),
+        };
+        let payload = call.arguments.tail();
+        let (size, exposure) =
+            large.take().map_or((payload.len(), None), |it| (it.size, Some(it.exposure)));
+        let new =
+            NewCall { op, rpc: name.text.clone(), header, size, began: now, deadline, exposure };
+        let (client, mut events) = self.client(io);
+        if let Err(why) = client.start(link, new, payload, admission, &mut events) {
+            self.operations.abandon(op);
+            return Err(why);
+        }
+        io.wake_by(deadline);
+        // A one-way call has no caller who could lose interest.
+        if let Some(parent) = parent.filter(|_| !is_one_way) {
+            self.adopt(parent, op, io);
+        }
+        Ok(op)
+    }
+
+    #[inline(always)]
+    fn link_for(&mut self, target: &Target, now: Time, io: &mut Io) -> Result<LinkId> {
+        let mut link = target.last_link(self.shard);
+        if !io.endpoint.is_usable(link, now) {
+            link = target.relink(self.shard, &mut io.endpoint, now)?;
+            self.client.add_link(link);
+        }
+        if !io.endpoint.is_confirmed(link, now) {
+            self.client.suspect(link);
+        }
+        Ok(link)
+    }
+
+    /// Whether a call would go over a link that is open, to a peer that is known to be there.
+    pub(super) fn is_connected(&self, target: &Target, now: Time, io: &mut Io) -> bool {
+        let link = target.last_link(self.shard);
+        io.endpoint.is_usable(link, now) && self.client.is_connected(link)
+    }
+
+    /// A timer succeeds at its deadline, and fails if its parent is cancelled first.
+    pub(super) fn start_timer(
+        &mut self,
+        deadline: Time,
+        parent: Option<&RequestState>,
+        io: &mut Io,
+    ) -> Result<OpId> {
+        self.check(parent, Time::NEVER, Time::ZERO)?;
+        let op = self.operations.begin(Kind::Timer, Handle::Cancels, deadline);
+        io.wake_by(deadline);
+        parent.inspect(|parent| self.adopt(parent, op, io));
+        Ok(op)
+    }
+
+    /// Returns `None` if the transfer is done already.
+    pub(super) fn start_transfer<M: Memory>(
+        &mut self,
+        transfer: &caloris_bulk::Transfer<M>,
+        deadline: Time,
+        parent: Option<&RequestState>,
+        now: Time,
+        io: &mut Io,
+    ) -> Result<Option<OpId>> {
+        self.check(parent, deadline, now)?;
+        let Some(transfer) = transfer.start(&mut io.endpoint, now)? else { return Ok(None) };
+        let op = self.operations.begin(Kind::Transfer(transfer), Handle::Cancels, deadline);
+        self.transfers.insert(transfer, (op, now));
+        io.wake_by(deadline);
+        parent.inspect(|parent| self.adopt(parent, op, io));
+        Ok(Some(op))
+    }
+
+    pub(super) fn on_transferred(&mut self, transfer: TransferId, result: Result<()>, io: &mut Io) {
+        if let Some((op, _)) = self.transfers.remove(&transfer) {
+            self.operations.end(op, result.map(|()| Received::empty()), false, &mut io.deferred);
+        }
+    }
+
+    /// Ends an operation early if it is pending, and stops the work that is done for it.
+    pub(super) fn abort(&mut self, op: OpId, mut why: Error, io: &mut Io) {
+        match self.operations.kind(op) {
+            Some(Kind::Call(place)) => {
+                why = why.ran(self.client.withdraw(op, place, io));
+                self.wake_if_unblocked(io);
+            }
+            Some(Kind::Transfer(transfer)) => {
+                self.transfers.remove(&transfer);
+                io.endpoint.cancel(transfer);
+            }
+            Some(Kind::Timer) => {}
+            None => return,
+        }
+        self.operations.end(op, Err(why), false, &mut io.deferred);
+    }
+
+    /// The handle has gone. Returns what has to be dropped outside the lock.
+    pub(super) fn drop_handle(
+        &mut self,
+        op: OpId,
+        io: &mut Io,
+    ) -> (Option<Waker>, Option<Outcome>) {
+        if self.operations.has_ended(op) {
+            let outcome = self.operations.take(op);
+            outcome.lease.iter().for_each(|lease| self.release(op, lease.1, io));
+            return (None, Some(outcome));
+        }
+        let waker = self.operations.waker(op).take();
+        if self.operations.drop_handle(op) == Handle::Cancels {
+            self.abort(op, Error::cancelled(), io);
+        }
+        (waker, None)
+    }
+
+    /// Lets the peer drop what it lends.
+    pub(super) fn release(&mut self, op: OpId, place: CallPlace, io: &mut Io) {
+        self.client.release(op, place, io);
+        self.wake_if_unblocked(io);
+    }
+
+    /// The next poll spends the credit that has come back.
+    fn wake_if_unblocked(&self, io: &Io) {
+        if self.client.has_unblocked() {
+            io.wake_sleepers();
+        }
+    }
+
+    /// Ends the operations whose deadline has come, and returns whether there were any.
+    #[inline(always)]
+    pub(super) fn expire(&mut self, now: Time, io: &mut Io) -> bool {
+        let mut has_expired = false;
+        while let Some(op) = self.operations.pop_expired(now) {
+            has_expired = true;
+            self.time_out(op, io);
+        }
+        has_expired
+    }
+
+    #[inline(never)]
+    fn time_out(&mut self, op: OpId, io: &mut Io) {
+        match self.operations.kind(op) {
+            Some(Kind::Timer) => {
+                self.operations.end(op, Ok(Received::empty()), false, &mut io.deferred)
+            }
+            _ => self.abort(op, Error::timed_out(), io),
+        }
+    }
+
+    /// A server only claims these lengths, so they get no more than the engine's budget at once.
+    pub(super) fn start_fetches(&mut self, io: &mut Io) {
+        let waiting = self.unfetched.len();
+        while let Some((op, remote)) = self.unfetched.pop_front() {
+            let try_take = |size| self.node.budget.try_take_for_fetch(size as usize, self.shard);
+            match remote {
+                _ if !self.is_pending(op) => {}
+                Ok(remote) if try_take(remote.len()) => {
+                    io.schedule(Work::FetchReply(op, Box::new(remote)));
+                }
+                Ok(_) => {
+                    self.unfetched.push_front((op, remote));
+                    break;
+                }
+                Err(why) => self.end_with_pulled(op, Err(why), io),
+            }
+        }
+        if self.unfetched.len() < waiting {
+            if self.unfetched.is_empty() {
+                self.node.budget.stop_waiting_to_fetch(self.shard);
+            }
+            io.deferred.offer(&self.node.budget);
+        }
+    }
+
+    /// A large reply of `size` bytes has been pulled, or could not be.
+    pub(super) fn end_fetch(&mut self, op: OpId, size: usize, reply: Result<Bytes>, io: &mut Io) {
+        self.node.budget.give_back_fetch(size);
+        io.deferred.offer(&self.node.budget);
+        self.end_with_pulled(op, reply, io);
+    }
+
+    fn end_with_pulled(&mut self, op: OpId, reply: Result<Bytes>, io: &mut Io) {
+        let Some(Kind::Call(place)) = self.operations.kind(op) else {
+            return io.discard(Box::new(reply));
+        };
+        let reply = reply.map_err(|error| error.during("fetching the reply").ran(true));
+        let (client, mut events) = self.client(io);
+        client.on_reply_pulled(op, place, reply.map(Received::Pulled), &mut events);
+        self.wake_if_unblocked(io);
+    }
+
+    /// `address` is where the link's peer listens.
+    pub(super) fn on_closed(
+        &mut self,
+        link: LinkId,
+        address: Option<&Address>,
+        why: &fabric::Error,
+        io: &mut Io,
+    ) {
+        if let Some(address) = address.filter(|_| why.kind() == fabric::ErrorKind::Forgotten) {
+            let calls = Some(self.client.take_suspended(link)).filter(|calls| !calls.is_empty());
+            self.stranded.extend(calls.map(|calls| (address.clone(), calls)));
+        }
+        let (client, mut events) = self.client(io);
+        client.on_closed(link, &why.clone().into(), &mut events);
+    }
+
+    /// Sends and pulls what a poll's events have made possible.
+    #[inline(always)]
+    pub(super) fn after_events(&mut self, now: Time, io: &mut Io) {
+        if self.client.has_unblocked() || !self.unfetched.is_empty() || !self.stranded.is_empty() {
+            self.resume_waiting(now, io);
+        }
+    }
+
+    /// Redialling waits until here, since a new link may reuse the index of one that has closed.
+    #[inline(never)]
+    fn resume_waiting(&mut self, now: Time, io: &mut Io) {
+        for (address, calls) in std::mem::take(&mut self.stranded) {
+            let link = io.endpoint.connect(&address, now).map_err(Error::from);
+            let (client, mut events) = self.client(io);
+            client.requeue(link, calls, &mut events);
+        }
+        self.start_fetches(io);
+        let (client, mut events) = self.client(io);
+        client.send_unblocked(now, &mut events);
+    }
+
+    /// Whether a call or a transfer is under way.
+    pub(super) fn expects_answer(&self) -> bool {
+        self.client.has_unsettled() || !self.transfers.is_empty()
+    }
+
+    /// Fails every operation, now and to come.
+    pub(super) fn close(&mut self, io: &mut Io) {
+        self.is_closed = true;
+        for (op, _) in self.operations.pending().collect::<Vec<_>>() {
+            self.abort(op, Error::shut_down(), io);
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The messages that engines exchange. All numbers are little-endian.
+
+use bytes::BufMut;
+use caloris_fabric::Time;
+
+use super::{Fingerprints, Provider, RpcId};
+use crate::{Error, ErrorKind};
+
+/// A longer value travels as bulk, and the message holds its descriptor.
+pub(crate) const MAX_INLINE: usize = 64 << 10;
+const _: () =
+    assert!(caloris_bulk::__private::LONGEST_COPIED >= MAX_INLINE, "a message is one piece");
+/// Roughly what a server spends on a waiting request besides its payload.
+const REQUEST_OVERHEAD: usize = 512;
+const MAX_ERROR_TEXT: usize = 4096;
+
+/// Names a call on its link. The caller uses it again only after the server is done with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct CallId(pub u32);
+
+/// The nanoseconds until a deadline. It travels in place of the deadline, since clocks differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TimeLeft(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RequestHeader {
+    pub call: CallId,
+    pub rpc: RpcId,
+    pub fingerprints: Fingerprints,
+    pub time_left: TimeLeft,
+    pub is_one_way: bool,
+    /// A handler made the call, so it must not wait for room.
+    pub is_nested: bool,
+    pub is_large: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ReplyFlags {
+    pub is_large: bool,
+    /// The value holds descriptors of memory that stays exposed until the caller's release.
+    pub lends: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Message<'a> {
+    Request(RequestHeader, &'a [u8]),
+    /// Each request gets one reply or one failure, even if it is one-way or was cancelled.
+    Reply(CallId, ReplyFlags, &'a [u8]),
+    Failure {
+        call: CallId,
+        kind: ErrorKind,
+        may_have_run: bool,
+        text: &'a [u8],
+    },
+    /// The caller has no more use for the reply: it has given the call up, or has pulled a large
+    /// reply that lends memory too.
+    Cancel(CallId),
+    /// The server has pulled the large arguments.
+    Fetched(CallId),
+    /// The caller is done with a reply that was large or lent memory.
+    Release(CallId),
+}
+
+/// The failures that travel. Each one's code is its position, and an unknown code is the first.
+const FAILURES: [ErrorKind; 12] = [
+    ErrorKind::Other,
+    ErrorKind::Handler,
+    ErrorKind::UnknownRpc,
+    ErrorKind::UnknownProvider,
+    ErrorKind::TypeMismatch,
+    ErrorKind::TimedOut,
+    ErrorKind::Cancelled,
+    ErrorKind::Overloaded,
+    ErrorKind::ShutDown,
+    ErrorKind::TooLarge,
+    ErrorKind::Denied,
+    ErrorKind::Exhausted,
+];
+
+mod tag {
+    pub const REQUEST: u8 = 1;
+    pub const REPLY: u8 = 2;
+    pub const FAILURE: u8 = 3;
+    pub const CANCEL: u8 = 4;
+    pub const FETCHED: u8 = 5;
+    pub const RELEASE: u8 = 6;
+}
+
+impl TimeLeft {
+    pub const UNLIMITED: Self = Self(u64::MAX);
+
+    pub fn until(deadline: Time, now: Time) -> Self {
+        match deadline {
+            Time::NEVER => Self::UNLIMITED,
+            _ => Self(deadline.as_nanos().saturating_sub(now.as_nanos())),
+        }
+    }
+
+    pub fn deadline(self, now: Time) -> Time {
+        now.plus_nanos(self.0)
+    }
+}
+
+impl RequestHeader {
+    /// How much of the window the request takes.
+    #[inline]
+    pub fn cost(&self, payload: &[u8]) -> usize {
+        REQUEST_OVERHEAD + if self.is_large { MAX_INLINE } else { payload.len() }
+    }
+}
+
+impl ReplyFlags {
+    pub fn needs_release(self) -> bool {
+        self.is_large || self.lends
+    }
+}
+
+#[inline]
+fn pack<const N: usize>(flags: [bool; N]) -> u8 {
+    flags.iter().rev().fold(0, |bits, flag| bits << 1 | u8::from(*flag))
+}
+
+#[inline]
+fn unpack<const N: usize>(bits: u8) -> [bool; N] {
+    std::array::from_fn(|index| bits >> index & 1 == 1)
+}
+
+impl<'a> Message<'a> {
+    pub const REQUEST_HEADER: usize = 32;
+
+    /// Hands `send` the message in two parts. Each starts with a tag, flags, a code and the call.
+    #[inline(always)]
+    pub fn encode<T>(self, send: impl FnOnce(&[&[u8]]) -> T) -> T {
+        let mut header = [0; Message::REQUEST_HEADER];
+        let (tag, flags, code, call, payload) = match self {
+            Self::Request(request, payload) => {
+                let mut rest = &mut header[8..];
+                rest.put_u64_le(request.rpc.hash);
+                rest.put_u32_le(request.fingerprints.arguments);
+                rest.put_u32_le(request.fingerprints.reply);
+                rest.put_u64_le(request.time_left.0);
+                let flags = pack([request.is_large, request.is_one_way, request.is_nested]);
+                (tag::REQUEST, flags, request.rpc.provider.0, request.call, payload)
+            }
+            Self::Reply(call, flags, payload) => {
+                (tag::REPLY, pack([flags.is_large, flags.lends]), 0, call, payload)
+            }
+            Self::Failure { call, kind, may_have_run, text } => {
+                let code = FAILURES.iter().position(|known| *known == kind).unwrap_or(0) as u16;
+                (
+                    tag::FAILURE,
+                    pack([may_have_run]),
+                    code,
+                    call,
+                    &text[..text.len().min(MAX_ERROR_TEXT)],
+                )
+            }
+            Self::Cancel(call) => (tag::CANCEL, 0, 0, call, &[][..]),
+            Self::Fetched(call) => (tag::FETCHED, 0, 0, call, &[][..]),
+            Self::Release(call) => (tag::RELEASE, 0, 0, call, &[][..]),
+        };
+        let first = u64::from(tag)
+            | u64::from(flags) << 8
+            | u64::from(code) << 16
+            | u64::from(call.0) << 32;
+        header[..8].copy_from_slice(&first.to_le_bytes());
+        send(&[&header[..if tag == tag::REQUEST { header.len() } else { 8 }], payload])
+    }
+
+    #[inline(always)]
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
+        let (&[tag, flags, low, high, call @ ..], rest) = bytes.split_first_chunk::<8>()?;
+        let (code, call) = (u16::from_le_bytes([low, high]), CallId(u32::from_le_bytes(call)));
+        Some(match tag {
+            tag::REQUEST => {
+                let (fields, payload) = rest.split_first_chunk::<24>()?;
+                let word = |at: usize| u64::from_le_bytes(fields.as_chunks().0[at]);
+                let [is_large, is_one_way, is_nested] = unpack(flags);
+                let header = RequestHeader {
+                    call,
+                    rpc: RpcId { hash: word(0), provider: Provider(code) },
+                    fingerprints: Fingerprints::new(word(1) as u32, (word(1) >> 32) as u32),
+                    time_left: TimeLeft(word(2)),
+                    is_one_way,
+                    is_nested,
+                    is_large,
+                };
+                Self::Request(header, payload)
+            }
+            tag::REPLY => {
+                let [is_large, lends] = unpack(flags);
+                Self::Reply(call, ReplyFlags { is_large, lends }, rest)
+            }
+            tag::FAILURE => {
+                let ([may_have_run], kind) =
+                    (unpack(flags), *FAILURES.get(usize::from(code)).unwrap_or(&FAILURES[0]));
+                Self::Failure { call, kind, may_have_run, text: rest }
+            }
+            tag::CANCEL => Self::Cancel(call),
+            tag::FETCHED => Self::Fetched(call),
+            tag::RELEASE => Self::Release(call),
+            _ => return None,
+        })
+    }
+}
+
+pub(crate) fn remote_error(kind: ErrorKind, may_have_run: bool, text: &[u8]) -> Error {
+    Error::new(kind, String::from_utf8_lossy(&text[..text.len().min(MAX_ERROR_TEXT)]))
+        .ran(may_have_run)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn whatever_decodes_survives_a_round_trip(tag in 0..8u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
+            if let Some(message) = Message::decode(&[&[tag], &rest[..]].concat()) {
+                let bytes = message.encode(|parts| parts.concat());
+                prop_assert_eq!(Message::decode(&bytes), Some(message));
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Arguments and replies as bytes, on their way out and on their way in.
+
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Deref;
+
+use caloris_fabric::__private::CatchDrop;
+use smallvec::SmallVec;
+
+use super::MAX_INLINE;
+use crate::Bytes;
+
+/// A larger vector is freed rather than kept.
+const KEPT_CAPACITY: usize = 256 << 10;
+
+thread_local! {
+    /// The memory of this thread's last payload, so that small messages allocate nothing.
+    static SPARE: Cell<Option<Box<Parts>>> = const { Cell::new(None) };
+}
+
+/// The bytes of arguments or of a reply, ready to be sent. The default one is empty.
+///
+/// A slice is copied into it. So is a [`Bytes`] or a `Vec<u8>` of up to 64 KiB; a longer one is
+/// pulled by its receiver from where it lies.
+#[derive(Default)]
+pub struct Payload(Option<Box<Parts>>);
+
+#[derive(Default)]
+pub(crate) struct Parts {
+    /// Empty unless the whole is longer than [`MAX_INLINE`].
+    pub pieces: Vec<Bytes>,
+    pub pieces_len: usize,
+    /// All that follows the pieces.
+    pub tail: Vec<u8>,
+}
+
+/// A copy of a message's payload. The shortest need no allocation.
+pub(crate) type SmallBytes = SmallVec<[u8; 32]>;
+
+/// A value that has arrived, and outlasts the poll that brought it.
+pub(crate) enum Received {
+    Copied(SmallBytes),
+    Pulled(Bytes),
+}
+
+/// A view of a value that has arrived.
+#[derive(Clone, Copy)]
+pub(crate) enum Input<'a> {
+    Borrowed(&'a [u8]),
+    /// Long strings can go on referring to it.
+    Shared(&'a Bytes),
+}
+
+impl Parts {
+    /// Empty ones, with this thread's spare memory.
+    #[inline]
+    pub fn recycled() -> Box<Self> {
+        SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.pieces_len + self.tail.len()
+    }
+}
+
+impl Payload {
+    pub(crate) fn of(parts: Box<Parts>) -> Self {
+        Self(Some(parts))
+    }
+
+    /// All of it, if it is no longer than [`MAX_INLINE`].
+    pub(crate) fn tail(&self) -> &[u8] {
+        self.0.as_ref().map_or(&[], |parts| &parts.tail)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.as_ref().map_or(0, |parts| parts.len())
+    }
+
+    pub(crate) fn into_pieces(mut self) -> Vec<Bytes> {
+        let Parts { pieces, tail, .. } = *self.0.take().unwrap_or_default();
+        pieces.into_iter().chain([tail.into()]).collect()
+    }
+}
+
+impl From<&[u8]> for Payload {
+    fn from(bytes: &[u8]) -> Self {
+        let mut parts = Parts::recycled();
+        parts.tail.extend_from_slice(bytes);
+        Self::of(parts)
+    }
+}
+
+impl From<Bytes> for Payload {
+    fn from(bytes: Bytes) -> Self {
+        if bytes.len() <= MAX_INLINE {
+            return Self::from(&bytes[..]);
+        }
+        // The engine may be the last to hold it, and its owner may be the user's.
+        let piece = Bytes::from(bytes::Bytes::from_owner(CatchDrop::new(bytes)));
+        Self::of(Box::new(Parts { pieces_len: piece.len(), pieces: vec![piece], tail: Vec::new() }))
+    }
+}
+
+impl From<Vec<u8>> for Payload {
+    fn from(bytes: Vec<u8>) -> Self {
+        Bytes::from(bytes).into()
+    }
+}
+
+impl Drop for Payload {
+    #[inline]
+    fn drop(&mut self) {
+        let is_worth_keeping =
+            |parts: &Parts| parts.pieces.is_empty() && parts.tail.capacity() <= KEPT_CAPACITY;
+        if let Some(mut parts) = self.0.take_if(|parts| is_worth_keeping(parts)) {
+            parts.tail.clear();
+            let _ = SPARE.try_with(|spare| spare.set(Some(parts)));
+        }
+    }
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Payload").field("len", &self.len()).finish()
+    }
+}
+
+impl Received {
+    pub fn copy(bytes: &[u8]) -> Self {
+        Self::Copied(SmallBytes::from_slice(bytes))
+    }
+
+    pub fn empty() -> Self {
+        Self::Copied(SmallBytes::new())
+    }
+
+    #[inline]
+    pub fn as_input(&self) -> Input<'_> {
+        match self {
+            Self::Copied(bytes) => Input::Borrowed(bytes),
+            Self::Pulled(bytes) => Input::Shared(bytes),
+        }
+    }
+
+    pub fn into_bytes(self) -> Bytes {
+        match self {
+            Self::Copied(bytes) => bytes.into_vec().into(),
+            Self::Pulled(bytes) => bytes,
+        }
+    }
+}
+
+impl Deref for Received {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.as_input().bytes()
+    }
+}
+
+impl<'a> Input<'a> {
+    pub fn bytes(self) -> &'a [u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
