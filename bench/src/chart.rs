@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::report::size_text;
 
 /// The first of these that a row has is what its figures are drawn against.
-const AXES: [&str; 4] = ["peers", "calls", "threads", "size"];
+const AXES: [&str; 5] = ["peers", "calls", "threads", "shards", "size"];
 const UNITS: [&str; 6] =
     ["p50_us", "p99_us", "per_call_us", "calls_per_s", "gb_per_s", "bytes_per_peer"];
 const COLOURS: [RGBColor; 7] = [
@@ -132,8 +132,11 @@ impl Chart {
             positive.fold(f64::MAX..0.0, |span, value| span.start.min(value)..span.end.max(value))
         };
         let (across, up) = self.points().map(|(at, figure)| (at as f64, figure)).unzip();
-        let (across, up, base) =
-            (span(across), span(up), if self.axis == "size" { 2.0 } else { 10.0 });
+        let (across, up, base) = (
+            span(across),
+            span(up),
+            if matches!(self.axis, "size" | "shards") { 2.0 } else { 10.0 },
+        );
         let mut chart =
             ChartBuilder::on(area).x_label_area_size(44).y_label_area_size(56).build_cartesian_2d(
                 across.log_scale().base(base),

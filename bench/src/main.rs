@@ -30,7 +30,7 @@ enum Command {
     Run(run::Options),
     /// Measure what registering memory costs, and what the cache and pools save
     BulkCreate(bulk_create::Options),
-    /// Measure how costs grow with peers, calls in flight, sizes and threads
+    /// Measure how costs grow with peers, calls in flight, sizes, threads and shards
     Scale(scale::Options),
     /// Measure the latency and the call rate of another Rust framework, over TCP
     #[cfg(feature = "rivals")]

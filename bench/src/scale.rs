@@ -1,7 +1,8 @@
-//! How costs grow with peers, calls in flight, sizes and threads.
+//! How costs grow with peers, calls in flight, sizes, threads and shards.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -39,6 +40,9 @@ const SIZES: [usize; 14] = [
 const THREADS: [usize; 3] = [1, 2, 8];
 /// The threads' shares are taken over this many times `--time`, so that time slices even out.
 const SPANS_FOR_SHARES: u32 = 4;
+const HANDLER_TIME: Duration = Duration::from_micros(200);
+/// Enough that a shard always has a request waiting while other clients wake up.
+const CLIENTS_PER_SHARD: usize = 4;
 const CALLS_PER_IDLE_PEER: u64 = 1000;
 
 #[derive(clap::Args)]
@@ -55,6 +59,9 @@ pub struct Options {
     /// The most peers to connect [default: 10000, or 10 on libfabric]
     #[arg(long)]
     peers: Option<usize>,
+    /// The most shards to give the server; it is measured with 1, 2, 4 and so on up to this
+    #[arg(long, default_value = "2")]
+    shards: NonZeroUsize,
     /// The most buffers or segments in the workloads that are run at two sizes
     #[arg(long, default_value_t = 100_000)]
     items: usize,
@@ -83,9 +90,14 @@ pub fn run(options: &Options) -> Result<()> {
     let peers_per_process = (files / 4).clamp(1, 1000);
     let (transport, items) = (&options.transport, options.items);
     let growth = Growth { transport, items, most_peers: most, peers_per_process };
-    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + growth.rows() + 15;
-    let report = Report::new(&options.transport, options.json, rows);
+    let most_shards = options.shards.get();
+    let doubling =
+        (0..usize::BITS).map(|bits| 1 << bits).take_while(|shards| *shards < most_shards);
+    let shards: Vec<_> = doubling.chain([most_shards]).collect();
+    let rows = peers.len() + OUTSTANDING.len() + SIZES.len() + THREADS.len() + growth.rows();
+    let report = Report::new(&options.transport, options.json, rows + shards.len() + 15);
 
+    with_shards(options, &shards, most, &report)?;
     with_threads(options, most, &report)?;
     options.cpus.map(|cpus| pin_to(cpus.client)).transpose()?;
     let (server, client) = options.pair(options.cpus, WaitStrategy::Adaptive)?;
@@ -120,6 +132,12 @@ impl Options {
             Client::connect(&server.address, Config::default().wait_strategy(waiting), self.time)?;
         Ok((server, client))
     }
+
+    /// Each has an engine of its own.
+    fn clients(&self, server: &Helper, count: usize, waiting: WaitStrategy) -> Result<Vec<Client>> {
+        let config = Config::default().wait_strategy(waiting);
+        (0..count).map(|_| Client::connect(&server.address, config.clone(), self.time)).collect()
+    }
 }
 
 /// What each of so many threads measures, all at the same time.
@@ -153,12 +171,6 @@ fn slowest_share(rates: &[f64]) -> f64 {
 
 /// A row's `ratio` is against one thread, or against the inline handler.
 fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result<()> {
-    let clients = |server: &Helper, count: usize, waiting| {
-        let connect = |_| {
-            Client::connect(&server.address, Config::default().wait_strategy(waiting), options.time)
-        };
-        (0..count.min(most_peers)).map(connect).collect::<Result<Vec<_>>>()
-    };
     let (server, client) = options.pair(None, WaitStrategy::Adaptive)?;
     let shared =
         Client::connect(&server.address, Config::default(), SPANS_FOR_SHARES * options.time)?;
@@ -170,7 +182,7 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
         report.add(row.figure("slowest_share", slowest_share(&rates)))?;
     }
 
-    let busy = clients(&server, 64, WaitStrategy::Adaptive)?;
+    let busy = options.clients(&server, most_peers.min(64), WaitStrategy::Adaptive)?;
     let rates = on_threads(&busy, |client| client.rate(ECHO, IN_FLIGHT))?;
     let row = Row::new("busy_clients", 8).with("clients", busy.len());
     report.add(
@@ -188,7 +200,9 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
     for waiting in [WaitStrategy::Adaptive, WaitStrategy::Sleep] {
         let (server, _) = options.pair(None, waiting)?;
         let rates =
-            on_threads(&clients(&server, crowd, waiting)?, |client| client.rate_unbatched(1))?;
+            on_threads(&options.clients(&server, most_peers.min(crowd), waiting)?, |client| {
+                client.rate_unbatched(1)
+            })?;
         report.add(
             Row::new("crowded", 8)
                 .with("waiting", name(waiting))
@@ -196,6 +210,49 @@ fn with_threads(options: &Options, most_peers: usize, report: &Report) -> Result
         )?;
     }
     Ok(())
+}
+
+/// Sleeping clients of a handler that computes. A row's `ratio` is against one shard.
+fn with_shards(
+    options: &Options,
+    counts: &[usize],
+    most_peers: usize,
+    report: &Report,
+) -> Result<()> {
+    let rounds = rounds_that_take(HANDLER_TIME)?;
+    let (expected, mut of_one) = (compute(rounds), None);
+    let rate = |client: &Client| {
+        let (started, mut done) = (Instant::now(), 0.0);
+        while done == 0.0 || started.elapsed() < client.span {
+            check_echo(expected, client.server.call(COMPUTE, &rounds).wait()?)?;
+            done += 1.0;
+        }
+        Ok(done / started.elapsed().as_secs_f64())
+    };
+    for &shards in counts {
+        let server = Helper::server(&options.transport, None, &[&format!("--shards={shards}")])?;
+        let clients = options.clients(
+            &server,
+            (CLIENTS_PER_SHARD * shards).min(most_peers),
+            WaitStrategy::Sleep,
+        )?;
+        let sum = total(&on_threads(&clients, rate)?);
+        let row = Row::new("shards", 8).with("shards", shards).with("clients", clients.len());
+        report.add(
+            row.figure("calls_per_s", sum).figure("ratio", sum / *of_one.get_or_insert(sum)),
+        )?;
+    }
+    Ok(())
+}
+
+/// How many rounds of [`compute`] take so long on an undisturbed core.
+fn rounds_that_take(time: Duration) -> Result<u32> {
+    const TRIAL: u32 = 50_000;
+    let mut fastest = Duration::MAX;
+    for _ in 0..50 {
+        fastest = fastest.min(timed(|| Ok(compute(TRIAL)))?.0);
+    }
+    Ok((f64::from(TRIAL) * time.div_duration_f64(fastest)) as u32)
 }
 
 fn first_reply(server: &Helper, span: Duration) -> Result<Row> {

@@ -15,6 +15,8 @@ pub const START_POOL: Rpc<(), ()> = Rpc::new("start_pool");
 pub const ECHO_BYTES: Rpc<Bytes, Bytes> = Rpc::new("echo_bytes");
 pub const ECHO_VEC: Rpc<Vec<f64>, Vec<f64>> = Rpc::new("echo_vec");
 pub const ECHO_DEQUE: Rpc<VecDeque<f64>, VecDeque<f64>> = Rpc::new("echo_deque");
+/// Runs [`compute`] inline.
+pub const COMPUTE: Rpc<u32, u64> = Rpc::new("compute");
 /// Returns the length and the last byte.
 pub const SINK: Rpc<Bytes, (usize, Option<u8>)> = Rpc::new("sink");
 pub const CHECK_ARGUMENT: Rpc<(Pattern, Bytes), bool> = Rpc::new("check_argument");
@@ -44,6 +46,9 @@ pub struct Options {
     /// Never spin
     #[arg(long, conflicts_with = "spin")]
     sleep: bool,
+    /// Serve on so many threads, each with its own part of the connections
+    #[arg(long, default_value_t = 1)]
+    shards: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,6 +159,12 @@ fn serve_cold(engine: &Engine) -> caloris::Result<()> {
     engine.handle(FREE_COLD, move |()| drop(slot.take()))
 }
 
+/// A fixed amount of work. Spinning until a time would end as soon on a shared core as on a free one.
+pub fn compute(rounds: u32) -> u64 {
+    (0..rounds)
+        .fold(1, |state, _| std::hint::black_box(state ^ state >> 7).wrapping_mul(0x9e37_79b9))
+}
+
 pub fn config(spin: bool) -> Config {
     if spin { Config::default().wait_strategy(WaitStrategy::Spin) } else { Config::default() }
 }
@@ -165,7 +176,9 @@ pub fn serve(options: &Options) -> Result<()> {
     } else {
         config(options.spin)
     };
-    let engine = Engine::listen_with(&options.address, config.pin(options.pin))?;
+    let config = config.pin(options.pin).shards(options.shards).progress_thread(options.shards > 1);
+    let engine = Engine::listen_with(&options.address, config)?;
+    engine.handle(COMPUTE, compute)?;
     engine.handle(SINK, |bytes| (bytes.len(), bytes.last().copied()))?;
     engine.handle(CHECK_ARGUMENT, |(pattern, bytes)| pattern.is_in(&bytes))?;
     engine.handle(ECHO, |value| value)?;

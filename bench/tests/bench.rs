@@ -108,7 +108,9 @@ fn an_idle_server_does_not_run() {
 
 #[test]
 fn scale_reports_every_workload_and_chart_draws_them() {
-    let rows = rows(&["scale", "--time", "2ms", "--peers", "3", "--items", "2000"]);
+    let rows = rows(&["scale", "--time", "2ms", "--peers", "3", "--items", "2000", "--shards=3"]);
+    let sharded = rows.iter().filter(|row| row["workload"] == "shards" && row["ratio"].is_f64());
+    assert!(sharded.map(|row| &row["shards"]).eq([1, 2, 3].iter()));
     let idle: Vec<_> = rows.iter().filter(|row| row["workload"] == "idle_peers").collect();
     assert!(idle.iter().map(|row| &row["peers"]).eq([1, 3].iter()));
     assert!(idle.iter().all(|row| row["p50_us"].is_f64() && row["bytes_per_peer"].is_u64()));
@@ -146,6 +148,7 @@ fn scale_reports_every_workload_and_chart_draws_them() {
     );
     for chart in [
         "threads-calls_per_s",
+        "shards-calls_per_s",
         "busy_clients-calls_per_s",
         "rate_pool-calls_per_s",
         "crowded-calls_per_s",
