@@ -2,8 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::time::Duration;
 
 use crate::Time;
+
+const EXACT_UP_TO: usize = 1024;
 
 /// At most one deadline for each small index.
 ///
@@ -49,7 +52,7 @@ impl Deadlines {
 
     #[cold]
     fn pop_reminded(&mut self, now: Time) -> Option<usize> {
-        if self.earliest() > now {
+        if self.first_reminder(now) > now {
             return None;
         }
         let Reverse((_, index)) = self.reminders.pop()?;
@@ -59,9 +62,22 @@ impl Deadlines {
 
     /// The earliest deadline, exactly, so that a sleeper never wakes for one that was cleared.
     pub fn earliest(&mut self) -> Time {
+        self.first_reminder(Time::NEVER)
+    }
+
+    /// When a sleeper has to wake. Among many deadlines that are all over a second away, it may be
+    /// too early, which spares each sleep a heap operation for each deadline that has moved.
+    pub fn wake_time(&mut self, now: Time) -> Time {
+        let is_long = self.reminders.len() > EXACT_UP_TO;
+        self.first_reminder(if is_long { now + Duration::from_secs(1) } else { Time::NEVER })
+    }
+
+    /// No later than the earliest deadline, and exactly that if it is no later than `exact_until`.
+    fn first_reminder(&mut self, exact_until: Time) -> Time {
         while let Some(&Reverse((at, index))) = self.reminders.peek() {
             let entry = &mut self.entries[index];
-            if entry.reminder == at && entry.due == at {
+            let is_close_enough = entry.due == at || at > exact_until && entry.due < Time::NEVER;
+            if entry.reminder == at && is_close_enough {
                 return at;
             }
             self.reminders.pop();
@@ -93,7 +109,17 @@ impl Deadlines {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::time::Duration;
+
+    #[test]
+    fn a_sleeper_sorts_no_distant_deadlines_and_misses_none() {
+        let (mut deadlines, at) = (Deadlines::default(), |s| Time::ZERO + Duration::from_secs(s));
+        for due in [at(60), at(70)] {
+            (0..2000).for_each(|index| deadlines.set(index, due));
+        }
+        assert_eq!([0, 60].map(|now| deadlines.wake_time(at(now))), [at(60), at(70)]);
+        (0..2000).for_each(|index| deadlines.set(index, Time::NEVER));
+        assert_eq!(deadlines.wake_time(at(0)), Time::NEVER);
+    }
 
     #[test]
     fn deadlines_expire_as_a_plain_list_says() {

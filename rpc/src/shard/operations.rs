@@ -162,7 +162,7 @@ impl Operations {
         Some(OpId { serial: self.slots[index].serial, index })
     }
 
-    pub fn next_deadline(&mut self) -> Time {
-        self.deadlines.earliest()
+    pub fn next_deadline(&mut self, now: Time) -> Time {
+        self.deadlines.wake_time(now)
     }
 }

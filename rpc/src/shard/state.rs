@@ -205,7 +205,7 @@ impl State {
         let expects_peer =
             self.outgoing.client.has_unsettled() || self.incoming.server.has_large_replies();
         let probe = if expects_peer { self.next_probe } else { Time::NEVER };
-        let until = self.outgoing.operations.next_deadline().min(self.incoming.next_retry());
+        let until = self.outgoing.operations.next_deadline(now).min(self.incoming.next_retry());
         let own = match self.outgoing.client.has_unblocked() {
             true => Wait::Busy,
             false => Wait::Until(until.min(probe)),

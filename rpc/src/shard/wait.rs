@@ -237,7 +237,7 @@ impl<'a> Waiter<'a> {
             for shard in shard.all().take_while(|_| is_undriven) {
                 let state = &mut *shard.lock();
                 state.outgoing.expire(now, &mut state.io);
-                until = until.min(state.outgoing.operations.next_deadline());
+                until = until.min(state.outgoing.operations.next_deadline(now));
             }
             signal.park(until.left(now));
         });
