@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Waker;
 
 use caloris_fabric::__private::{Lookout, catch_panic};
 use caloris_fabric::{Events, Time};
@@ -86,9 +87,9 @@ impl<'a> DriverGuard<'a> {
         self.leave(locked);
     }
 
-    /// Has the thread's signal raised when it could drive.
-    pub fn stand_by(&mut self, locked: &mut Locked<'_>, signal: &Rc<Signal>) {
-        locked.election.stand_by(self.role, self.signal.insert(Rc::clone(signal)));
+    /// Has `waker`, which raises the thread's signal, woken when the thread could drive.
+    pub fn stand_by(&mut self, locked: &mut Locked<'_>, signal: &Rc<Signal>, waker: Waker) {
+        locked.election.stand_by(self.role, self.signal.insert(Rc::clone(signal)), waker);
         self.must_leave = true;
     }
 

@@ -86,10 +86,12 @@ impl<T> Election<T> {
         self.token = Some(token);
     }
 
-    pub fn stand_by(&mut self, role: Role, signal: &Signal) {
+    /// `waker` raises `signal`, which only tells the threads apart.
+    pub fn stand_by(&mut self, role: Role, signal: &Signal, waker: Waker) {
         let id = std::ptr::from_ref(signal).addr();
-        if !self.standby.iter().any(|known| known.id == id) {
-            self.standby.push_back(Standby { id, role, waker: signal.waker().clone() });
+        match self.standby.iter_mut().find(|known| known.id == id) {
+            Some(known) => known.waker = waker,
+            None => self.standby.push_back(Standby { id, role, waker }),
         }
     }
 

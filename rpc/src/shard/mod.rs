@@ -27,6 +27,7 @@ mod state;
 mod target;
 mod tasks;
 mod wait;
+mod wake_queue;
 
 /// What `signal` is built on, in one place so that loom can stand in for it.
 mod sync {
@@ -62,6 +63,7 @@ pub(crate) use self::state::{Activity, State};
 pub(crate) use self::target::Target;
 use self::tasks::Tasks;
 pub(crate) use self::wait::{block_on, call_and_wait, progress, serve};
+use self::wake_queue::WakeQueue;
 use crate::node::{Node, thread_number};
 
 /// Aligned so that two shards share no cache line, and no pair that is fetched together.
@@ -75,6 +77,7 @@ pub(crate) struct Shard {
     /// All of the engine's, this one included.
     siblings: OnceLock<Box<[Weak<Shard>]>>,
     mailbox: Mailbox,
+    wake_queue: WakeQueue,
     congested_links: Arc<AtomicUsize>,
     state: Mutex<State>,
 }
@@ -99,6 +102,7 @@ impl Shard {
                 bell,
                 siblings: OnceLock::new(),
                 mailbox: Mailbox::default(),
+                wake_queue: WakeQueue::default(),
                 congested_links: state.incoming.congested_links(),
                 state: Mutex::new(state),
             })

@@ -8,7 +8,7 @@ use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use caloris_fabric::{Time, Wait};
@@ -18,6 +18,7 @@ use super::driver::DriverGuard;
 use super::operation::start_call;
 use super::signal::Signal;
 use super::spin::Pause;
+use super::wake_queue::Ticket;
 use super::{Batch, CallRequest, Locked, Outcome, Role, Shard};
 use crate::Result;
 use crate::node::{Driving, Node, end_waiting_for_call, is_worker};
@@ -35,6 +36,21 @@ enum Goal<'a> {
     Signal(&'a Signal),
     /// Any work, or the engine's close.
     Work,
+}
+
+impl Goal<'_> {
+    /// Sees to it that reaching it, which has not happened, raises `signal` through `waker`.
+    fn arm(self, signal: &Signal, waker: &Waker, locked: &mut Locked<'_>) {
+        if let Self::Operation(_) | Self::Work = self {
+            signal.lower();
+        }
+        if let Self::Operation(op) = self
+            && let Some(old) = locked.outgoing.operations.waker(op).replace(waker.clone())
+            && !old.will_wake(waker)
+        {
+            locked.io.deferred.discard(Box::new(old));
+        }
+    }
 }
 
 struct Waiter<'a> {
@@ -80,8 +96,25 @@ fn until_ended(shard: &Arc<Shard>, mut locked: Locked<'_>, op: OpId, now: Time) 
         let mut waiter = Waiter::new(shard, role(&shard.node));
         waiter.run(&mut locked, Goal::Operation(op), Time::NEVER, now);
         waiter.home.leave(&mut locked);
+        if shard.wake_queue.has_sleepers() {
+            give_way_if_due(shard, &mut locked, now);
+        }
     }
     locked.outgoing.operations.take(op)
+}
+
+/// For a thread whose wait is over while others sleep.
+#[cold]
+fn give_way_if_due(shard: &Shard, locked: &mut Locked<'_>, began: Time) {
+    if shard.wake_queue.on_call_ended(began, Time::now()) {
+        let signal = Signal::of_this_thread();
+        signal.lower();
+        locked.unlocked(|| {
+            let ticket = shard.wake_queue.ticket(signal.waker());
+            ticket.waker().wake();
+            signal.park(None);
+        });
+    }
 }
 
 /// Blocks until `future` is ready. If that is not allowed, it has not been polled.
@@ -209,27 +242,16 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Sees to it that reaching the goal, which has not happened, raises the signal.
-    fn arm(&mut self, goal: Goal, locked: &mut Locked<'_>) -> Rc<Signal> {
-        let signal = Rc::clone(&self.rare().signal);
-        if let Goal::Operation(_) | Goal::Work = goal {
-            signal.lower();
-        }
-        if let Goal::Operation(op) = goal {
-            let waker = locked.outgoing.operations.waker(op);
-            if let Some(old) = waker.replace(signal.waker().clone())
-                && !old.will_wake(signal.waker())
-            {
-                locked.io.deferred.discard(Box::new(old));
-            }
-        }
-        signal
-    }
-
     #[inline(never)]
     fn stand_by(&mut self, locked: &mut Locked<'_>, goal: Goal, mut until: Time) {
-        let (shard, signal) = (self.home.shard, self.arm(goal, locked));
-        self.home.stand_by(locked, &signal);
+        let (shard, signal) = (self.home.shard, Rc::clone(&self.rare().signal));
+        // Only threads that would drive for their own calls gain by taking turns.
+        let takes_turns =
+            matches!(goal, Goal::Operation(_)) && locked.election.may_drive(self.home.role);
+        let ticket = takes_turns.then(|| shard.wake_queue.ticket(signal.waker()));
+        let waker = ticket.as_ref().map_or_else(|| signal.waker().clone(), Ticket::waker);
+        goal.arm(&signal, &waker, locked);
+        self.home.stand_by(locked, &signal, waker);
         let (now, is_undriven) = (shard.node.now(), locked.election.is_undriven());
         locked.io.endpoint.flush();
         locked.unlocked(|| {
@@ -240,6 +262,7 @@ impl<'a> Waiter<'a> {
                 until = until.min(state.outgoing.operations.next_deadline(now));
             }
             signal.park(until.left(now));
+            drop(ticket);
         });
     }
 
@@ -283,7 +306,8 @@ impl<'a> Waiter<'a> {
 
     #[inline(never)]
     fn sleep(&mut self, locked: &mut Locked<'_>, goal: Goal, now: Time, until: Time) {
-        let (home, signal) = (self.home.shard, self.arm(goal, locked));
+        let (home, signal) = (self.home.shard, Rc::clone(&self.rare().signal));
+        goal.arm(&signal, signal.waker(), locked);
         let mut wait = locked.prepare_wait(now).min(Wait::Until(until));
         locked.unlocked(|| {
             // It keeps the tokens that it gets, so that it is the one who is woken for those shards.
@@ -292,7 +316,7 @@ impl<'a> Waiter<'a> {
                 let mut locked = other.shard.lock();
                 match other.try_drive(&mut locked) {
                     true => wait = wait.min(locked.prepare_wait(now)),
-                    false => other.stand_by(&mut locked, &signal),
+                    false => other.stand_by(&mut locked, &signal, signal.waker().clone()),
                 }
             }
             let driven = || others.iter().filter(|it| it.state.is_some()).map(|it| &**it.shard);
