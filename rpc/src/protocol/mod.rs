@@ -5,13 +5,9 @@
 //! [`Budget`], and each keeps [`Credits`](credits::Credits) for every link.
 
 mod budget;
-mod call_queue;
 mod client;
 mod credits;
 mod server;
-mod table;
-#[cfg(test)]
-mod tests;
 
 use caloris_fabric::LinkId;
 
@@ -34,7 +30,7 @@ pub(crate) type Owned = Box<dyn Send>;
 /// Arguments or a reply that are exposed until their receiver has pulled them.
 pub(crate) struct LargeValue {
     pub size: usize,
-    pub exposure: Owned,
+    pub _exposure: Owned,
 }
 
 /// The peer has broken the protocol, and its link has to be closed.

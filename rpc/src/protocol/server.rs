@@ -72,7 +72,7 @@ pub(crate) struct Envelope {
 pub(crate) enum Response<'a> {
     Value(&'a [u8]),
     /// The descriptor of a value that the caller has to pull.
-    Large(&'a [u8], LargeValue),
+    Large(&'a [u8], Box<LargeValue>),
     Failure(&'a Error),
 }
 
@@ -99,7 +99,7 @@ enum Phase<T> {
 
 struct Held {
     lent: Vec<Owned>,
-    reply: Option<LargeValue>,
+    reply: Option<Box<LargeValue>>,
 }
 
 impl<T, P> Link<T, P> {
@@ -266,11 +266,12 @@ impl<T, P> Server<T, P> {
         let Some(Request { state: Phase::Held(held), .. }) = state.requests.get_mut(&call) else {
             return false;
         };
-        if let Some(LargeValue { size, exposure }) = held.reply.take() {
+        if let Some(reply) = held.reply.take() {
+            let size = reply.size;
             state.large_replies -= size;
             self.large_replies -= size;
             self.budget.give_back_replies(size);
-            out.discard(exposure);
+            out.discard(reply);
         }
         self.review_congestion(link, out);
         true
@@ -376,7 +377,7 @@ impl<T> Phase<T> {
 
 impl Held {
     fn discard(self, out: &mut impl Output) {
-        let exposure = self.reply.map(|reply| reply.exposure);
+        let exposure = self.reply.map(|reply| reply as Owned);
         exposure.into_iter().chain(self.lent).for_each(|thing| out.discard(thing));
     }
 }

@@ -21,7 +21,7 @@ pub(super) struct Deferred {
 struct Rare {
     garbage: Vec<Owned>,
     cancelled: Vec<Child>,
-    has_freed_budget: bool,
+    should_retry_budget: bool,
 }
 
 impl Deferred {
@@ -45,7 +45,7 @@ impl Deferred {
     /// Has every shard try again what waits for the budget, after bytes or a turn have come free.
     pub fn offer(&mut self, budget: &Budget) {
         if budget.has_waiters() {
-            self.rare.get_or_insert_default().has_freed_budget = true;
+            self.rare.get_or_insert_default().should_retry_budget = true;
         }
     }
 
@@ -66,7 +66,7 @@ impl Rare {
             shard.sibling(child.shard).inspect(|shard| shard.lock().cancel(child.op));
         }
         self.garbage.into_iter().for_each(|thing| drop(CatchDrop::new(thing)));
-        if self.has_freed_budget {
+        if self.should_retry_budget {
             shard.all().for_each(|shard| shard.lock().io.schedule(Work::RetryBudget));
         }
     }

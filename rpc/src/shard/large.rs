@@ -21,17 +21,17 @@ const SKEW: usize = 2048;
 
 /// If `value` is too long for a message, this exposes it and puts its descriptor in its place.
 #[inline(always)]
-pub(super) fn expose_if_large(node: &Node, value: &mut Payload) -> Result<Option<LargeValue>> {
+pub(super) fn expose_if_large(node: &Node, value: &mut Payload) -> Result<Option<Box<LargeValue>>> {
     if value.len() <= MAX_INLINE { Ok(None) } else { expose(node, value).map(Some) }
 }
 
 #[cold]
-fn expose(node: &Node, value: &mut Payload) -> Result<LargeValue> {
+fn expose(node: &Node, value: &mut Payload) -> Result<Box<LargeValue>> {
     let (size, pieces) = (value.len(), std::mem::take(value).into_pieces());
     let exposed = node.bulk.expose(pieces).map_err(|failed| failed.into_error())?;
     let descriptor = encoding().serialize(&without_address(exposed.remote()));
     *value = descriptor.expect("a descriptor has only numbers and bytes").into();
-    Ok(LargeValue { size, exposure: Box::new(exposed) })
+    Ok(Box::new(LargeValue { size, _exposure: Box::new(exposed) }))
 }
 
 /// Reads the descriptor in a message.

@@ -141,7 +141,7 @@ impl Outgoing {
     pub(super) fn start_call(
         &mut self,
         call: &CallRequest<'_>,
-        large: &mut Option<LargeValue>,
+        large: &mut Option<Box<LargeValue>>,
         now: Time,
         io: &mut Io,
     ) -> Result<OpId> {
@@ -162,10 +162,8 @@ impl Outgoing {
             is_large: large.is_some(),
         };
         let payload = call.arguments.tail();
-        let (size, exposure) =
-            large.take().map_or((payload.len(), None), |it| (it.size, Some(it.exposure)));
-        let new =
-            NewCall { op, rpc: name.text.clone(), header, size, began: now, deadline, exposure };
+        let (rpc, large) = (name.text.clone(), large.take());
+        let new = NewCall { op, rpc, header, began: now, deadline, large };
         let (client, mut events) = self.client(io);
         if let Err(why) = client.start(link, new, payload, admission, &mut events) {
             self.operations.abandon(op);

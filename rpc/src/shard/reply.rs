@@ -22,7 +22,7 @@ pub(crate) struct PendingReply {
 /// A handler's result, ready to be sent under the lock.
 pub(super) struct Answer {
     value: Result<Payload>,
-    large: Option<LargeValue>,
+    large: Option<Box<LargeValue>>,
 }
 
 impl PendingReply {

@@ -55,6 +55,12 @@ impl Hash for RpcId {
     }
 }
 
+impl Default for Text {
+    fn default() -> Self {
+        Self::Static("")
+    }
+}
+
 impl Deref for Text {
     type Target = str;
 

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use caloris_fabric::Time;
 
 use super::*;
-use crate::wire::{CallId, Fingerprints, Limits, Received, ReplyFlags, RequestHeader, RpcId};
-use crate::wire::{Text, TimeLeft};
-use crate::{ErrorKind, Result};
+use crate::protocol::{Owned, Serial};
+use crate::wire::{Fingerprints, Message, RequestHeader, RpcId, Text, TimeLeft};
 
 const LIMITS: Limits = Limits { window: Limits::MIN_WINDOW, max_value: 1 << 20 };
 /// Two of them fill the window.
@@ -72,10 +71,9 @@ impl Caller {
             op: OpId { serial: Serial(serial), index: 0 },
             rpc: Text::Static("rpc"),
             header,
-            size: PAYLOAD.len(),
             began: Time::ZERO,
             deadline: Time::NEVER,
-            exposure: None,
+            large: None,
         };
         let started =
             self.client.start(self.link, call, &PAYLOAD, Admission::IfRoom, &mut self.out);
@@ -150,16 +148,19 @@ fn a_closed_link_fails_each_call_once_and_a_queued_one_did_not_run() {
 
 #[test]
 fn a_queue_keeps_its_order_whatever_is_removed() {
-    let (mut random, mut queue) = (fastrand::Rng::with_seed(1), call_queue::CallQueue::default());
+    let (mut random, mut queue) = (fastrand::Rng::with_seed(1), CallQueue::default());
     let mut model = std::collections::BTreeSet::new();
     for next in 0..20_000 {
         let any = random.u64(next.max(40) - 40..=next);
         match random.u8(..5) {
-            0 => assert_eq!(queue.pop_front(), model.pop_first()),
+            0 => {
+                let first = model.pop_first();
+                queue.remove_where(Order::Strict, |call| Some(*call) == first);
+            }
             1 | 2 => assert_eq!(queue.remove(Serial(any)), model.take(&any)),
             _ => (queue.insert(Serial(next), next), model.insert(next)).0,
         }
-        assert_eq!((queue.front(), queue.is_empty()), (model.first(), model.is_empty()));
+        assert_eq!((queue.iter().next(), queue.is_empty()), (model.first(), model.is_empty()));
     }
     assert!(queue.into_calls().eq(model));
 }

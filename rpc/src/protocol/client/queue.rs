@@ -2,13 +2,20 @@
 
 use std::collections::VecDeque;
 
-use super::Serial;
+use crate::protocol::Serial;
 
 /// The calls lie side by side, so that a long queue costs no more for each than a short one.
-pub(crate) struct CallQueue<T> {
+pub(super) struct CallQueue<T> {
     /// By rising serial. A removed call leaves a gap, but never at the front.
     entries: VecDeque<(Serial, Option<T>)>,
     len: usize,
+}
+
+/// Whether a call that stays holds up those behind it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Order {
+    Strict,
+    Any,
 }
 
 impl<T> Default for CallQueue<T> {
@@ -22,6 +29,7 @@ impl<T> CallQueue<T> {
         self.len == 0
     }
 
+    #[inline(always)]
     pub fn insert(&mut self, serial: Serial, call: T) {
         self.len += 1;
         if self.entries.back().is_none_or(|(last, _)| *last < serial) {
@@ -31,26 +39,30 @@ impl<T> CallQueue<T> {
         self.entries.insert(position, (serial, Some(call)));
     }
 
-    pub fn front(&self) -> Option<&T> {
-        self.entries.front()?.1.as_ref()
-    }
-
-    pub fn pop_front(&mut self) -> Option<T> {
-        let call = self.entries.pop_front()?.1;
-        self.after_removal();
-        call
+    /// Offers the calls to `takes`, oldest first, and drops those that it takes where they lie.
+    #[inline]
+    pub fn remove_where(&mut self, order: Order, mut takes: impl FnMut(&mut T) -> bool) {
+        for (_, entry) in &mut self.entries {
+            match entry.as_mut().map(&mut takes) {
+                Some(true) => (*entry, self.len) = (None, self.len - 1),
+                Some(false) if order == Order::Strict => break,
+                _ => {}
+            }
+        }
+        self.close_gaps();
     }
 
     pub fn remove(&mut self, serial: Serial) -> Option<T> {
         let position = self.entries.binary_search_by_key(&serial, |(serial, _)| *serial).ok()?;
         let call = self.entries[position].1.take()?;
-        self.after_removal();
+        self.len -= 1;
+        self.close_gaps();
         Some(call)
     }
 
-    fn after_removal(&mut self) {
-        self.len -= 1;
-        while self.entries.pop_front_if(|(_, call)| call.is_none()).is_some() {}
+    fn close_gaps(&mut self) {
+        let gaps = self.entries.iter().take_while(|(_, call)| call.is_none()).count();
+        self.entries.drain(..gaps);
         if self.len == 0 {
             self.entries.shrink_to(64);
         } else if self.entries.len() > 2 * self.len {

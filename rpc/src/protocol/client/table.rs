@@ -2,7 +2,7 @@
 
 use crate::wire::CallId;
 
-/// A table that has held more gives its memory back when it is empty.
+/// A table that has held more can give its memory back when it is empty.
 const KEPT: usize = 1024;
 
 /// The id that was freed last is used next, so the ids stay small.
@@ -18,8 +18,8 @@ impl<T> Default for Table<T> {
 }
 
 impl<T> Table<T> {
-    pub fn is_empty(&self) -> bool {
-        self.values.len() == self.vacant.len()
+    pub fn len(&self) -> usize {
+        self.values.len() - self.vacant.len()
     }
 
     /// Returns the value's id.
@@ -47,7 +47,11 @@ impl<T> Table<T> {
     pub fn remove(&mut self, id: CallId) {
         self.values[id.0 as usize] = None;
         self.vacant.push(id);
-        if self.vacant.len() > KEPT && self.is_empty() {
+    }
+
+    #[inline]
+    pub fn shrink_if_empty(&mut self) {
+        if self.vacant.len() > KEPT && self.len() == 0 {
             self.shrink();
         }
     }

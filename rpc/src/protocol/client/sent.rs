@@ -1,0 +1,220 @@
+//! The calls of one open link that are sent or held, and the credit that they take.
+
+use caloris_fabric::{LinkId, Time};
+
+use super::call::{CallPlace, CallState, ClientOutput, NewCall};
+use super::table::Table;
+use crate::protocol::credits::Credits;
+use crate::protocol::{LargeValue, OpId, Output, Violation};
+use crate::wire::{CallId, Limits, Message, Received, ReplyFlags, RequestHeader, Text, TimeLeft};
+use crate::{Error, Result};
+
+pub(super) struct SentCalls {
+    link: LinkId,
+    pub credits: Credits,
+    calls: Table<Call>,
+}
+
+struct Call {
+    op: OpId,
+    rpc: Text,
+    began: Time,
+    cost: usize,
+    large: Option<Box<LargeValue>>,
+    is_one_way: bool,
+    is_awaited: bool,
+    /// The answer, if the call is held.
+    held: Option<ReplyFlags>,
+}
+
+/// The call that the server is done with, if an event has come to that. Hand it to `remove`.
+pub(super) type Settled = Option<CallId>;
+
+impl Call {
+    fn end(&mut self, reply: impl FnOnce() -> Result<Received>, out: &mut impl ClientOutput) {
+        if std::mem::take(&mut self.is_awaited) {
+            out.ended(self.op, reply(), self.held.is_some_and(|flags| flags.lends));
+        }
+    }
+
+    #[inline]
+    fn drop_exposure(&mut self, out: &mut impl Output) {
+        if let Some(large) = self.large.take() {
+            out.discard(large);
+        }
+    }
+}
+
+impl SentCalls {
+    pub fn new(link: LinkId, limits: Limits) -> Self {
+        Self { link, credits: Credits::new(limits), calls: Table::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.calls.len()
+    }
+
+    /// Whether the call may be sent now. An error means that it never will be.
+    #[inline]
+    pub fn admits(&self, call: &NewCall, payload: &[u8]) -> Result<bool> {
+        self.credits.admits(call.header.cost(payload), call.size(payload), call.header.is_nested)
+    }
+
+    /// For a call that it [admits](Self::admits). It takes all that the call owns.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        call: &mut NewCall,
+        payload: &[u8],
+        now: Time,
+        out: &mut impl ClientOutput,
+    ) {
+        let NewCall { op, header, began, deadline, .. } = *call;
+        let (rpc, large) = (std::mem::take(&mut call.rpc), call.large.take());
+        let (link, cost, is_one_way) = (self.link, header.cost(payload), header.is_one_way);
+        let is_awaited = !is_one_way || header.is_large;
+        let call = Call { op, rpc, began, cost, large, is_one_way, is_awaited, held: None };
+        let (id, time_left) = (self.calls.insert(call), TimeLeft::until(deadline, now));
+        out.send(link, Message::Request(RequestHeader { call: id, time_left, ..header }, payload));
+        self.credits.spend(cost);
+        match is_awaited {
+            true => out.moved(op, CallPlace { link, id: Some(id) }),
+            false => out.ended(op, Ok(Received::empty()), false),
+        }
+    }
+
+    /// Frees a call's id and its credit.
+    #[inline(always)]
+    pub fn remove(&mut self, id: CallId, out: &mut impl Output) {
+        if let Some(call) = self.calls.get_mut(id) {
+            self.credits.refund(call.cost);
+            call.drop_exposure(out);
+            self.calls.remove(id);
+        }
+    }
+
+    #[inline]
+    pub fn shrink_if_empty(&mut self) {
+        self.calls.shrink_if_empty();
+    }
+
+    /// The call that a peer names, which has to be one that it owes an answer.
+    #[inline]
+    fn unanswered(&mut self, id: CallId) -> Result<&mut Call, Violation> {
+        self.calls.get_mut(id).filter(|call| call.held.is_none()).ok_or(Violation)
+    }
+
+    /// The call of `op`, unless its id has gone to another since.
+    fn find(&mut self, op: OpId, id: CallId) -> Option<&mut Call> {
+        self.calls.get_mut(id).filter(|call| call.op == op)
+    }
+
+    #[inline(always)]
+    pub fn on_reply(
+        &mut self,
+        id: CallId,
+        flags: ReplyFlags,
+        payload: &[u8],
+        out: &mut impl ClientOutput,
+    ) -> Result<Settled, Violation> {
+        if flags.needs_release() {
+            return self.on_held_reply(id, flags, payload, out);
+        }
+        let call = self.unanswered(id)?;
+        if call.is_awaited {
+            out.ended(call.op, Ok(Received::copy(payload)), false);
+        }
+        Ok(Some(id))
+    }
+
+    #[inline(never)]
+    fn on_held_reply(
+        &mut self,
+        id: CallId,
+        flags: ReplyFlags,
+        payload: &[u8],
+        out: &mut impl ClientOutput,
+    ) -> Result<Settled, Violation> {
+        let call = Some(self.unanswered(id)?).filter(|call| !call.is_one_way).ok_or(Violation)?;
+        call.held = Some(flags);
+        match (call.op, call.is_awaited) {
+            (op, false) => return Ok(self.release(op, id, out)),
+            (op, true) if flags.is_large => out.large_reply(op, payload),
+            _ => call.end(|| Ok(Received::copy(payload)), out),
+        }
+        Ok(None)
+    }
+
+    pub fn on_reply_pulled(
+        &mut self,
+        op: OpId,
+        id: CallId,
+        reply: Result<Received>,
+        out: &mut impl ClientOutput,
+    ) -> Settled {
+        let call = self.find(op, id)?;
+        let is_lease = reply.is_ok() && call.held.is_some_and(|flags| flags.lends);
+        call.is_awaited = false;
+        out.ended(op, reply, is_lease);
+        if !is_lease {
+            return self.release(op, id, out);
+        }
+        // The reply itself can go, while what it lends is still in use.
+        out.send(self.link, Message::Cancel(id));
+        None
+    }
+
+    /// That settles the call. Returns whether it was one-way.
+    pub fn on_failure(
+        &mut self,
+        id: CallId,
+        error: &Error,
+        out: &mut impl ClientOutput,
+    ) -> Result<bool, Violation> {
+        let call = self.unanswered(id)?;
+        call.end(|| Err(error.clone()), out);
+        Ok(call.is_one_way)
+    }
+
+    pub fn on_fetched(&mut self, id: CallId, out: &mut impl ClientOutput) -> Result<(), Violation> {
+        let call = self.unanswered(id)?;
+        call.drop_exposure(out);
+        if call.is_one_way {
+            call.end(|| Ok(Received::empty()), out);
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, op: OpId, id: CallId, out: &mut impl Output) -> Settled {
+        self.find(op, id)?.held?;
+        out.send(self.link, Message::Release(id));
+        Some(id)
+    }
+
+    pub fn withdraw(&mut self, op: OpId, id: CallId, out: &mut impl Output) -> Settled {
+        let call = self.find(op, id)?;
+        call.is_awaited = false;
+        call.drop_exposure(out);
+        if call.held.is_none() {
+            out.send(self.link, Message::Cancel(id));
+        }
+        self.release(op, id, out)
+    }
+
+    pub fn fail_all(self, why: &Error, out: &mut impl ClientOutput) {
+        for mut call in self.calls.into_values() {
+            if call.is_one_way {
+                tracing::warn!(%why, "a one-way call may not have run");
+            }
+            call.held = None;
+            call.drop_exposure(out);
+            call.end(|| Err(why.clone().ran(true)), out);
+        }
+    }
+
+    pub fn states(&self) -> impl Iterator<Item = CallState<'_>> {
+        self.calls.values().map(|&Call { op, ref rpc, began, is_one_way, is_awaited, .. }| {
+            CallState { op, rpc, link: self.link, began, is_one_way, is_queued: false, is_awaited }
+        })
+    }
+}
