@@ -33,7 +33,6 @@ pub struct CatchDrop<T>(ManuallyDrop<T>);
 
 impl<T> CatchDrop<T> {
     /// Takes the value.
-    #[inline]
     pub fn new(value: T) -> Self {
         Self(ManuallyDrop::new(value))
     }
@@ -56,7 +55,6 @@ impl<T> Drop for CatchDrop<T> {
 impl<T> Deref for CatchDrop<T> {
     type Target = T;
 
-    #[inline]
     fn deref(&self) -> &T {
         &self.0
     }
@@ -71,7 +69,6 @@ impl<T: AsRef<[u8]>> AsRef<[u8]> for CatchDrop<T> {
 impl<F: Future> Future for CatchDrop<F> {
     type Output = F::Output;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         // SAFETY: nothing moves the value out of a pinned wrapper, which is `Unpin` only if it is.
         unsafe { self.map_unchecked_mut(|this| &mut *this.0) }.poll(cx)

@@ -59,7 +59,6 @@ pub(crate) struct Contact {
 }
 
 impl RemoteBulk {
-    #[inline]
     pub(crate) fn new(owner: PeerId, address: Blob, exposure: &Exposure, access: Access) -> Self {
         let (key, len, writable) =
             (KeyBytes(exposure.key().to_bytes()), exposure.len(), access == Access::ReadWrite);

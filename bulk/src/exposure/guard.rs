@@ -49,7 +49,6 @@ impl<'a> Spans<'a> {
         Self { bulk, registered, spans: Ok(SmallVec::new()) }
     }
 
-    #[inline]
     pub fn add(&mut self, piece: Piece<'_>) {
         let Ok(spans) = &mut self.spans else { return };
         match self.registered.0.next().map_or_else(|| self.bulk.0.cache.register(piece), Ok) {
@@ -69,7 +68,6 @@ impl<M: Memory> MemoryGuard<M> {
         Self { exposure: None, memory: Some(memory), wipe: None }
     }
 
-    #[inline]
     pub fn readable(
         bulk: &Bulk,
         memory: M,
@@ -81,7 +79,6 @@ impl<M: Memory> MemoryGuard<M> {
         unsafe { Self::expose(spans, memory, Access::Read) }
     }
 
-    #[inline]
     pub fn writable(
         bulk: &Bulk,
         mut memory: M,
@@ -98,7 +95,6 @@ impl<M: Memory> MemoryGuard<M> {
 
     /// # Safety
     /// `spans` must be the pieces of `memory`, from `pieces_mut` unless `access` is `Read`.
-    #[inline]
     unsafe fn expose(spans: Spans<'_>, memory: M, access: Access) -> Result<Self, MemoryError<M>> {
         let Spans { bulk, spans, registered } = spans;
         drop(registered);

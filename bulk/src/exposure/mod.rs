@@ -34,18 +34,15 @@ pub struct ExposedMut<M: MemoryMut> {
 
 impl Bulk {
     /// Lets peers pull from `memory`. Blocks only if it has to be registered.
-    #[inline]
     pub fn expose<M: Memory>(&self, memory: M) -> Result<Exposed<M>, MemoryError<M>> {
         self.expose_registered(memory, Registered::default())
     }
 
     /// Lets peers pull from `memory` and push to it. Blocks only if it has to be registered.
-    #[inline]
     pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
         self.expose_registered_mut(memory, Registered::default())
     }
 
-    #[inline]
     pub(crate) fn expose_registered<M: Memory>(
         &self,
         memory: M,
@@ -55,7 +52,6 @@ impl Bulk {
         Ok(Exposed { remote: self.describe(guard.exposure(), Access::Read), guard })
     }
 
-    #[inline]
     pub(crate) fn expose_registered_mut<M: MemoryMut>(
         &self,
         memory: M,
@@ -110,7 +106,6 @@ impl Bulk {
         unsafe { self.0.domain.expose_borrowed(spans.spans?.remove(0), access) }
     }
 
-    #[inline]
     fn describe(&self, exposure: Option<&Exposure>, access: Access) -> RemoteBulk {
         let exposure = exposure.expect("the memory was just exposed");
         RemoteBulk::new(self.0.domain.id(), self.0.address.clone(), exposure, access)
@@ -137,7 +132,6 @@ impl<M: Memory> Exposed<M> {
     }
 
     /// Revokes the exposure and returns the memory, still registered. Never waits for a peer.
-    #[inline]
     pub fn take_back(self) -> M {
         self.guard.take_back().ok().expect("a device holds only writable memory").0
     }
@@ -162,7 +156,6 @@ impl<M: MemoryMut> ExposedMut<M> {
     ///
     /// Fails as [`ErrorKind::Damaged`] if a push ended half-way, and as [`ErrorKind::Busy`] if a
     /// network card is still writing one. The error holds the memory.
-    #[inline]
     pub fn take_back(self) -> Result<M, MemoryError<M>> {
         match self.guard.take_back() {
             Ok((memory, false)) => Ok(memory),

@@ -59,7 +59,6 @@ impl Allocator {
     }
 
     /// The arena of a piece, also if a long library buffer has been wrapped in something else.
-    #[inline]
     pub fn arena_of(&self, piece: Piece<'_>) -> Option<Arc<Arena>> {
         let known = piece.region.and_then(Region::arena).cloned();
         known.or_else(|| {

@@ -187,7 +187,6 @@ impl sealed::Write for Buffer {
 impl Deref for Buffer {
     type Target = [u8];
 
-    #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: `ownership` keeps the bytes alive, and no other buffer covers them.
         unsafe { self.bytes.as_ref() }
@@ -195,7 +194,6 @@ impl Deref for Buffer {
 }
 
 impl DerefMut for Buffer {
-    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and a buffer is only made of writable bytes.
         unsafe { self.bytes.as_mut() }

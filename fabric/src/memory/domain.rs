@@ -109,7 +109,6 @@ impl Domain {
         if self.has_forked() { Err(Error::new(ErrorKind::Forked, WHY)) } else { Ok(()) }
     }
 
-    #[inline]
     pub(super) fn allocate_slot(&self) -> Result<(SlotIndex, u64), Error> {
         self.check_process()?;
         // One key must not let a peer work out the next.
@@ -156,7 +155,6 @@ impl Domain {
     }
 
     /// The shares in the order in which they arose.
-    #[inline]
     pub(crate) fn nth_share(&self, index: usize) -> Option<Share> {
         (index < self.share_count()).then(|| self.inner.shares.lock()[index].clone())
     }

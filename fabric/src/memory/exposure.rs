@@ -37,7 +37,6 @@ impl Domain {
     /// and nothing else may write to them. Unless `access` is [`Access::Read`], they must be
     /// writable and disjoint, and nothing else may read them. A span's registration must be this
     /// domain's, and cover it.
-    #[inline]
     pub unsafe fn expose(
         &self,
         spans: impl IntoIterator<Item = Span>,
@@ -54,7 +53,6 @@ impl Domain {
         self.fill_slot([span], access, false)
     }
 
-    #[inline]
     fn fill_slot(
         &self,
         spans: impl IntoIterator<Item = Span>,
@@ -122,13 +120,11 @@ impl Domain {
 
 impl Exposure {
     /// The name that peers use.
-    #[inline]
     pub fn key(&self) -> Key {
         self.key
     }
 
     /// The length of all spans together.
-    #[inline]
     pub fn len(&self) -> u64 {
         self.len
     }
@@ -142,7 +138,6 @@ impl Exposure {
     ///
     /// Never waits for a peer. Returns `None` while a device may still write to the memory; it can
     /// be called again.
-    #[inline]
     pub fn revoke(&self) -> Option<Writes> {
         let private = self.withdraw();
         let damaged = private.unfinished_pushes > 0;
@@ -157,7 +152,6 @@ impl Exposure {
         }
     }
 
-    #[inline]
     fn withdraw(&self) -> MutexGuard<'_, PrivateSlot> {
         let (public, private) = self.domain.inner.table.allocated(self.key.slot);
         let mut private = private.lock();
@@ -170,7 +164,6 @@ impl Exposure {
 }
 
 impl Drop for Exposure {
-    #[inline]
     fn drop(&mut self) {
         let mut private = self.withdraw();
         private.is_orphan = true;

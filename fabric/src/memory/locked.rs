@@ -42,7 +42,6 @@ unsafe impl Send for Hold {}
 
 impl Domain {
     /// Checks an access that may have come from a peer.
-    #[inline]
     pub(crate) fn lock(&self, place: Place, len: u64, intent: Intent) -> Result<Locked<'_>, Fault> {
         let private = self.live(place.key).ok_or(Fault::Revoked)?;
         match (intent, private.access) {
@@ -58,7 +57,6 @@ impl Domain {
         Ok(Locked { domain: self, private, place, len, intent })
     }
 
-    #[inline]
     fn live(&self, key: Key) -> Option<MutexGuard<'_, PrivateSlot>> {
         let private = self.inner.table.get(key.slot)?.1.lock();
         (key.generation != 0 && private.generation == key.generation).then_some(private)
@@ -81,7 +79,6 @@ impl Locked<'_> {
     }
 
     /// Fails if touching one of the first `count` pieces would raise SIGBUS.
-    #[inline]
     pub fn check_backed(self, count: usize) -> Result<Self, Fault> {
         let is_truncated = |(bytes, span): (NonNull<[u8]>, &Span)| {
             span.may_be_file && backed_len(bytes) < bytes.len()

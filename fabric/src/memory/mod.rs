@@ -96,7 +96,6 @@ unsafe impl Send for Span {}
 
 impl Span {
     /// Describes `bytes`. Naming the arena that holds them lets local peers copy them directly.
-    #[inline]
     pub fn new(
         bytes: NonNull<[u8]>,
         arena: Option<Arc<Arena>>,
@@ -107,7 +106,6 @@ impl Span {
 
     /// Memory that cannot be a mapped file is spared a system call before each copy.
     #[doc(hidden)]
-    #[inline]
     pub fn may_be_file(mut self, may_be_file: bool) -> Self {
         self.may_be_file &= may_be_file;
         self

@@ -38,7 +38,6 @@ unsafe impl Sync for OnDevice {}
 
 impl Domain {
     /// Whether registering does any work here. If not, spans need no registration.
-    #[inline]
     pub fn registers(&self) -> bool {
         self.inner.pin || self.inner.device.is_some()
     }

@@ -84,7 +84,6 @@ impl<'a> PublicSlot<'a> {
         page.contains(offset, Self::BYTES).then(|| Self(page.words(offset)))
     }
 
-    #[inline]
     pub fn describe(self, segment: Segment) {
         let arena =
             segment.arena.map_or(0, |(arena, offset)| (arena as u64 + 1) << OFFSET_BITS | offset);
@@ -97,14 +96,12 @@ impl<'a> PublicSlot<'a> {
         self.0[SEGMENT..].iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
     }
 
-    #[inline]
     pub fn publish(self, generation: u64, access: Access, len: u64) {
         let readable = if access == Access::Landing { 0 } else { len };
         self.0[READABLE_LEN].store(readable, Relaxed);
         self.0[GENERATION].store(generation, Release);
     }
 
-    #[inline]
     pub fn withdraw(self) {
         self.0[GENERATION].store(0, Relaxed);
         fence(Release);

@@ -33,7 +33,6 @@ impl Table {
     }
 
     /// Takes a free slot and a fresh generation. `on_growth` is given a new page before anyone uses it.
-    #[inline]
     pub fn allocate(
         &self,
         on_growth: impl FnOnce(usize, &Arc<Arena>),
@@ -64,7 +63,6 @@ impl Table {
         Ok(&place.get_or_init(|| Page { public, private }).public)
     }
 
-    #[inline]
     pub fn free(&self, slot: SlotIndex) {
         self.free_list.lock().returned.push(slot);
     }
@@ -75,7 +73,6 @@ impl Table {
     }
 
     /// Both halves of a slot, whose number may have come from a peer.
-    #[inline]
     pub fn get(&self, slot: SlotIndex) -> Option<(PublicSlot<'_>, &Mutex<PrivateSlot>)> {
         let (page, position) = slot.locate();
         let page = self.pages.get(page)?.get()?;
@@ -83,7 +80,6 @@ impl Table {
     }
 
     /// Both halves of a slot that [`Table::allocate`] gave out.
-    #[inline]
     pub fn allocated(&self, slot: SlotIndex) -> (PublicSlot<'_>, &Mutex<PrivateSlot>) {
         self.get(slot).expect("a slot that was taken lies in a page")
     }

@@ -129,12 +129,10 @@ impl Mapping {
     }
 
     /// The word at `offset`. In a read-only mapping, only relaxed loads are allowed.
-    #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         &self.words::<1>(offset)[0]
     }
 
-    #[inline]
     pub fn words<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
         assert!(offset.is_multiple_of(8) && self.contains(offset, 8 * N));
         // SAFETY: the words are aligned and mapped while `self` lives; atomics allow change.

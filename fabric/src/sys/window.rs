@@ -26,7 +26,6 @@ impl<const LEN: usize> Window<LEN> {
         Self { start: unsafe { mapping.start().add(offset) }, _mapping: Arc::clone(mapping) }
     }
 
-    #[inline]
     pub fn is_same(&self, other: &Self) -> bool {
         self.start == other.start
     }

@@ -25,7 +25,6 @@ pub(crate) struct PeerOnShard {
 }
 
 impl PeerOnShard {
-    #[inline]
     pub fn shard(&self) -> &Arc<Shard> {
         &self.engine.shard
     }
@@ -103,7 +102,6 @@ impl Peer {
     ///
     /// If the peer then cannot run it, this side logs a warning. [`Engine::shutdown`] waits until
     /// all one-way calls have run.
-    #[inline]
     pub fn notify<A: Value>(
         &self,
         rpc: Rpc<A, ()>,

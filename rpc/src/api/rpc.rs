@@ -64,7 +64,6 @@ impl<A, R> Rpc<A, R> {
     }
 
     /// Without fingerprints.
-    #[inline]
     pub(crate) fn untyped(self) -> raw::Rpc {
         let name = Name { text: Text::Static(self.name), id: self.id };
         raw::Rpc { name, fingerprints: Fingerprints::default(), mode: self.mode }

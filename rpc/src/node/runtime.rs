@@ -15,7 +15,6 @@ impl RuntimeThread {
     }
 
     /// A runtime of one thread has no context, and stands still, between its calls of `block_on`.
-    #[inline]
     pub fn may_depend_on_this_thread(&self) -> bool {
         let last = self.0.load(Relaxed);
         last != 0 && (last == thread_number() + 1 || tokio::runtime::Handle::try_current().is_ok())

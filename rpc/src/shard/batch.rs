@@ -55,13 +55,11 @@ impl<'a> Batch<'a> {
             .then_some(offset >> BatchKey::INDEX_SHIFT)
     }
 
-    #[inline]
     pub(super) fn is_open(shard: &Shard) -> bool {
         CURRENT.get() == shard.batch_key
     }
 
     /// Whether a batch will flush this shard later.
-    #[inline]
     pub(super) fn defers(shard: &Shard) -> bool {
         let defers = Self::is_open(shard);
         if defers {

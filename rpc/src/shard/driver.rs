@@ -65,7 +65,6 @@ impl DriverState {
 }
 
 impl<'a> DriverGuard<'a> {
-    #[inline]
     pub fn new(shard: &'a Arc<Shard>, role: Role) -> Self {
         Self { shard, signal: None, role, state: None, must_leave: false }
     }

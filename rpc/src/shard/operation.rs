@@ -182,7 +182,6 @@ impl<H: AsRef<Shard>> Operation<H> {
 
     /// Blocks until it ends, driving `shard`, which is its own, unless another thread does.
     /// If waiting is not allowed, that is an error, and the operation goes on.
-    #[inline]
     pub fn wait(&mut self, shard: fn(&H) -> &Arc<Shard>) -> Result<Outcome> {
         let Phase::Running { op, .. } = self.phase else { return Ok(self.take_early_end()) };
         let outcome = wait::for_operation(shard(&self.holder), op)?;

@@ -140,7 +140,6 @@ impl Operations {
     }
 
     /// Whom a pending operation wakes. Clone and drop wakers outside the lock.
-    #[inline]
     pub fn waker(&mut self, op: OpId) -> &mut Option<Waker> {
         &mut self.slots[op.index].waker
     }

@@ -47,18 +47,15 @@ impl Signal {
         SIGNAL.try_with(Rc::clone).unwrap_or_else(|_| Rc::new(Self::new()))
     }
 
-    #[inline]
     pub fn waker(&self) -> &Waker {
         &self.waker
     }
 
-    #[inline]
     pub fn is_raised(&self) -> bool {
         self.flag.state.load(Relaxed) == RAISED
     }
 
     /// Call before looking at what the signal is about.
-    #[inline]
     pub fn lower(&self) {
         self.flag.state.swap(AWAKE, Acquire);
     }

@@ -23,7 +23,6 @@ pub(super) struct Completions(Vec<Deferred>);
 impl Completions {
     /// Drives the provider once, and returns whether anything completed. `on_packet` returns
     /// whether it is done with a packet.
-    #[inline]
     pub fn poll(
         &mut self,
         port: &mut Port<Tag>,

@@ -144,7 +144,6 @@ impl Ofi {
     }
 
     /// Drives the provider once, and returns whether anything completed.
-    #[inline]
     fn drain(&mut self, now: Time) -> bool {
         let Self { io, completions, connections, liveness, reads, .. } = self;
         let has_completed = completions.poll(&mut io.port, |header, body| {
@@ -241,7 +240,6 @@ impl Ofi {
         }
     }
 
-    #[inline]
     fn run_timers(&mut self, now: Time) {
         while let Some(link) = self.connections.pop_retry(now) {
             self.flush_control(link);

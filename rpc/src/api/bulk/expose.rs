@@ -29,7 +29,6 @@ impl Engine {
     /// Lets peers pull from `memory` until it is taken back or dropped.
     ///
     /// Blocks only if the memory has to be pinned. If that fails, the error holds the memory.
-    #[inline]
     pub fn expose<M: Memory>(&self, memory: M) -> Result<Exposed<M>, MemoryError<M>> {
         self.node().bulk.expose(memory).map_err(lift)
     }
@@ -45,7 +44,6 @@ impl Engine {
     /// # engine.shutdown().wait()?;
     /// # Ok::<(), caloris::Error>(())
     /// ```
-    #[inline]
     pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
         self.node().bulk.expose_mut(memory).map(ExposedMut).map_err(lift)
     }
@@ -94,7 +92,6 @@ impl<M: MemoryMut> ExposedMut<M> {
     /// Fails as [`Damaged`](crate::ErrorKind::Damaged) if a push ended half-way, and as
     /// [`Busy`](crate::ErrorKind::Busy) if a network card is still writing one. The error holds the
     /// memory.
-    #[inline]
     pub fn take_back(self) -> Result<M, MemoryError<M>> {
         self.0.take_back().map_err(lift)
     }

@@ -57,7 +57,6 @@ impl Engine {
     ///
     /// Until then, or until 5 s after the last registration, a listening engine keeps requests that
     /// have no handler rather than refusing them.
-    #[inline]
     pub fn mark_ready(&self) {
         if !self.node().is_ready.load(Relaxed) {
             self.shards().for_each(|shard| shard.lock().set_ready());

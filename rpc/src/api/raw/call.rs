@@ -37,7 +37,6 @@ pub struct PendingCall {
 struct Callee(Arc<PeerOnShard>);
 
 impl AsRef<shard::Shard> for Callee {
-    #[inline]
     fn as_ref(&self) -> &shard::Shard {
         self.0.shard()
     }
@@ -58,14 +57,12 @@ impl<'a> Call<'a> {
     }
 
     /// Makes it a one-way call, as [`Peer::notify`] does. Its reply is empty.
-    #[inline]
     pub fn one_way(mut self) -> Self {
         self.is_one_way = true;
         self
     }
 
     /// Makes it on behalf of a request, as [`Request::call`] does.
-    #[inline]
     pub fn within(mut self, request: &'a Request) -> Self {
         self.parent = Some(&request.state);
         self
@@ -216,7 +213,6 @@ impl PendingCall {
     }
 
     /// Like `wait`; see [`Call::wait_and`].
-    #[inline]
     pub fn wait_and<T>(mut self, read: impl FnOnce(Reply) -> Result<T>) -> Result<T> {
         let reply = self.block().and_then(read);
         reply.map_err(|error| {

@@ -80,7 +80,6 @@ impl Responder {
     }
 
     /// The longest reply that it can send: the engine's `max_value_bytes`.
-    #[inline]
     pub fn max_bytes(&self) -> usize {
         self.0.shard.node.settings.limits.max_value
     }

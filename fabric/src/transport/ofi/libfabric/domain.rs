@@ -77,7 +77,6 @@ impl ProviderDomain {
     }
 
     /// Makes a call on one of its endpoints.
-    #[inline]
     pub(super) fn serialise<R>(&self, call: impl FnOnce() -> R) -> R {
         let _guard = (!self.attrs.is_thread_safe).then(|| self.objects.write());
         call()

@@ -18,7 +18,6 @@ pub enum Completion<'a, T> {
 
 impl<T> Port<T> {
     /// Drives the provider once, and returns how many operations completed.
-    #[inline]
     pub fn poll(&mut self, mut complete: impl FnMut(Completion<'_, T>)) -> usize {
         // Last time's buffers go back now, so that doing it delayed no answer.
         let _ = self.post_receives();
@@ -33,7 +32,6 @@ impl<T> Port<T> {
         quiet + self.read_queue(|all| all.cq, &mut complete)
     }
 
-    #[inline]
     fn read_queue(
         &mut self,
         queue: fn(&EndpointObjects) -> *mut fid_cq,

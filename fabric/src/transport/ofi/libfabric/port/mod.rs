@@ -93,7 +93,6 @@ impl<T> Port<T> {
         self.objects.wait_fd.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
 
-    #[inline]
     fn call<R>(&self, call: impl FnOnce(&EndpointObjects) -> R) -> R {
         self.domain.serialise(|| call(&self.objects))
     }

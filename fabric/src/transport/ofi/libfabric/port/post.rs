@@ -47,7 +47,6 @@ impl<T> Port<T> {
     }
 
     /// Posts an operation on one of the port's buffers, and keeps the buffer for it.
-    #[inline]
     fn post(
         &mut self,
         post: impl FnOnce(&EndpointObjects, &Buffer, *mut c_void) -> isize,
@@ -89,7 +88,6 @@ impl<T> Port<T> {
     }
 
     /// Sends a short packet, for which no completion comes. `None` if it is too long for that.
-    #[inline]
     pub fn inject(&mut self, to: PeerIndex, packet: &[u8]) -> Option<Result<(), PostError>> {
         // SAFETY: the provider is done with the bytes when it returns.
         let inject = |all: &EndpointObjects| unsafe {
