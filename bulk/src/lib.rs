@@ -14,6 +14,8 @@ mod exposure;
 mod memory;
 mod pool;
 mod registering;
+#[allow(missing_docs, reason = "only the layer above can name it")]
+mod share;
 mod transfer;
 
 use std::sync::Arc;
@@ -39,6 +41,11 @@ pub mod __private {
     pub use crate::descriptor::{decode_with_lease, without_address};
     pub use crate::memory::bytes::{LONGEST_COPIED, shared, sharing};
     pub use crate::memory::numbers::{NumberSlice, NumberVecBuilder};
+    pub use crate::pool::{ExposedMemory, WeakBufferPool};
+    pub use crate::share::{
+        Account, Charge, Claim, Holding, Loan, LoanId, Monitor, OpenLease, Outstanding, Review,
+        Semaphore, Share, Stuck, Ticket,
+    };
 }
 
 /// Allocates, registers and exposes memory for one endpoint. Any thread may use it.

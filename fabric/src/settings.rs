@@ -28,6 +28,9 @@ pub struct Settings {
     pub pin: bool,
     /// Bytes that each peer receives with the greeting, at most 1 KiB. None.
     pub hello: Vec<u8>,
+    /// Bits that the layer above announces in the greeting, unless there are none. None.
+    #[doc(hidden)]
+    pub features: u64,
     /// Where an address names no host, the interface is the one in this subnet. None.
     pub subnet: Option<Subnet>,
     /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
@@ -48,6 +51,7 @@ impl Default for Settings {
             secrecy: false,
             pin: false,
             hello: Vec::new(),
+            features: 0,
             subnet: None,
             libfabric: "libfabric.so.1".into(),
             network: None,

@@ -122,6 +122,10 @@ impl Error {
         Self::new(ErrorKind::TimedOut, "timed out")
     }
 
+    pub(crate) fn timed_out_waiting(what: &str) -> Self {
+        Self::new(ErrorKind::TimedOut, format_args!("timed out waiting for {what}"))
+    }
+
     pub(crate) fn panicked(report: String) -> Self {
         Self::handler(report).ran(true)
     }

@@ -145,7 +145,7 @@ use caloris_testing::mutate;
 mod tests {
     use super::*;
     use crate::sim::Time;
-    use crate::wire::{CallId, Message, ReplyFlags, RequestHeader, TimeLeft};
+    use crate::wire::{CallId, Message, Nesting, ReplyFlags, RequestHeader, Resource, TimeLeft};
     use crate::{ErrorKind, ThreadPoolConfig};
 
     #[test]
@@ -203,7 +203,7 @@ mod tests {
             fingerprints: Default::default(),
             time_left: TimeLeft::until(Time::ZERO + Duration::from_millis(3), Time::ZERO),
             is_one_way,
-            is_nested: is_one_way,
+            nesting: if is_one_way { Nesting::LAST } else { Nesting::NONE },
             is_large,
         };
         let mut sample = Vec::new();
@@ -212,6 +212,7 @@ mod tests {
             Message::Request(request(1, SLOW.untyped().name.id, false, false), &value),
             Message::Request(request(2, SLOW.untyped().name.id, true, false), &descriptor),
             Message::Cancel(CallId(2)),
+            Message::Waiting(CallId(1), Some(Resource::Budget)),
             Message::Fetched(CallId(1)),
             Message::Reply(CallId(0), ReplyFlags { is_large: true, lends: true }, &carried),
             Message::Failure {

@@ -36,7 +36,8 @@ pub use self::api::config::{Config, MargoConversion};
 pub use self::api::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep};
 pub use self::api::handler::{Request, Responder};
 pub use self::api::inspect::{
-    InFlight, InFlightKind, Info, Percentiles, RpcStatistics, Statistics, Usage, survey_transports,
+    InFlight, InFlightKind, Info, PeerStatistics, Percentiles, RpcStatistics, Statistics, Usage,
+    survey_transports,
 };
 pub use self::api::peer::Peer;
 pub use self::api::rpc::Rpc;

@@ -113,7 +113,7 @@ fn wait(engine: &Mutex<Engine>, call: usize) {
             waker.wake();
         } else {
             signal.lower();
-            state.election.stand_by(Role::Waiter, &signal);
+            state.election.stand_by(Role::Waiter, &signal, signal.waker().clone());
             drop(state);
             signal.park(None);
         }

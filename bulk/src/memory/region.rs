@@ -13,6 +13,7 @@ use caloris_fabric::{Arena, PeerId, Registration};
 use parking_lot::Mutex;
 
 use super::heap::{Block, Pages};
+use crate::share::LoanId;
 
 /// Never used twice, so memory that is allocated again at the same address is never a false hit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +24,8 @@ pub(crate) struct Region {
     identity: Identity,
     /// A pool's registration, which needs no cache.
     pub pool_registration: Option<(PeerId, Arc<Registration>)>,
+    /// A pool's record of who has it.
+    pub loan: LoanId,
     pub bytes: NonNull<[u8]>,
     /// Its type does not rule out that it is a mapped file.
     pub(super) may_be_file: bool,
@@ -84,7 +87,14 @@ impl Region {
             Identity { id: RegionId(NEXT.fetch_add(1, Relaxed)), caches: Mutex::default() };
         let may_be_file =
             matches!(&backing, Backing::Adopted(it) if it.kind != TypeId::of::<Vec<u8>>());
-        Box::new(Self { identity, pool_registration: None, bytes, may_be_file, backing })
+        Box::new(Self {
+            identity,
+            pool_registration: None,
+            loan: LoanId::default(),
+            bytes,
+            may_be_file,
+            backing,
+        })
     }
 
     pub fn id(&self) -> RegionId {

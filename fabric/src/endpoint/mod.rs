@@ -112,7 +112,12 @@ impl Endpoint {
         for route in routes {
             transports.for_route(route)?;
         }
-        let greeting = Greeting { id, address: None, hello: settings.hello.clone() };
+        let greeting = Greeting {
+            id,
+            address: None,
+            hello: settings.hello.clone(),
+            features: settings.features,
+        };
         let local = Local { settings, greeting, domain, open_links: Arc::default() };
         let mut endpoint = Self::with_parts(local, bell, transports);
         endpoint.described = described;

@@ -73,7 +73,7 @@ impl Reader {
             return Err(Fault::Truncated.into());
         }
         let start = cursor.0.map_or(Cursor::Start, Cursor::Segment);
-        let mut read = RemoteRead { source: pull.remote, left: pull.len, cursor: start };
+        let mut read = RemoteRead::new(pull.remote, pull.len, start);
         let copied = match memory.read_mapped(&mut read, into) {
             Step::Copied(bytes) => bytes as u64,
             Step::Pending | Step::Unavailable => return Ok(false),

@@ -59,7 +59,7 @@ pub(super) enum FlowStatus {
 
 impl Phase {
     pub fn read(source: Place, left: u64) -> Self {
-        Self::Read(RemoteRead { source, left, cursor: Cursor::Start })
+        Self::Read(RemoteRead::new(source, left, Cursor::Start))
     }
 }
 

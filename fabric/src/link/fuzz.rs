@@ -71,7 +71,7 @@ impl Listener {
 
 fn valid_greeting() -> Vec<u8> {
     let (address, mut bytes) = ("sim://stranger".parse().ok(), greeting::preamble());
-    let greeting = Greeting { id: STRANGER, address, hello: vec![1; 16] };
+    let greeting = Greeting { id: STRANGER, address, hello: vec![1; 16], features: 3 };
     Frame::Hello(&greeting.encode(Role::Dialler)).encode(&mut bytes);
     bytes
 }

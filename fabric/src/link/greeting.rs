@@ -25,6 +25,9 @@ pub struct PeerInfo {
     pub credentials: Option<Credentials>,
     /// Its [`Settings::hello`](crate::Settings::hello).
     pub hello: Vec<u8>,
+    /// The features that both sides have announced.
+    #[doc(hidden)]
+    pub features: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +56,7 @@ pub(crate) struct Greeting {
     pub id: PeerId,
     pub address: Option<Address>,
     pub hello: Vec<u8>,
+    pub features: u64,
 }
 
 pub(super) fn preamble() -> Vec<u8> {
@@ -86,6 +90,9 @@ impl Greeting {
             out.put_u16_le(field.len() as u16);
             out.put_slice(field);
         }
+        if self.features != 0 {
+            out.put_u64_le(self.features);
+        }
         out
     }
 
@@ -102,6 +109,11 @@ impl Greeting {
         };
         let (address, hello) = field().zip(field()).ok_or_else(malformed)?;
         let address = str::from_utf8(address).ok().and_then(|text| Address::of_peer(text).ok());
-        Ok(Self { id, address, hello: hello.to_vec() })
+        Ok(Self {
+            id,
+            address,
+            hello: hello.to_vec(),
+            features: body.try_get_u64_le().unwrap_or(0),
+        })
     }
 }

@@ -57,7 +57,7 @@ impl Handshake {
             outbox.frame(Frame::Challenge(&challenge.0));
             self.expected = Expected::Challenge(key.clone(), challenge);
         } else if self.role == Role::Dialler {
-            self.greet(local, outbox);
+            self.greet(&local.greeting, outbox);
         }
         Ok(())
     }
@@ -82,7 +82,7 @@ impl Handshake {
                 };
                 if self.role == Role::Dialler {
                     outbox.frame(Frame::Proof(&challenges.proof(&key, self.role)));
-                    self.greet(local, outbox);
+                    self.greet(&local.greeting, outbox);
                 }
                 Expected::Proof(key, challenges)
             }
@@ -111,8 +111,8 @@ impl Handshake {
         Ok(None)
     }
 
-    fn greet(&self, local: &Local, outbox: &mut Outbox) {
-        outbox.frame(Frame::Hello(&local.greeting.encode(self.role)));
+    fn greet(&self, greeting: &Greeting, outbox: &mut Outbox) {
+        outbox.frame(Frame::Hello(&greeting.encode(self.role)));
     }
 
     fn admit(
@@ -135,15 +135,17 @@ impl Handshake {
             let why = format!("the limit of {limit} peers (`max_peers`) is reached");
             return Err(refuse(&why, outbox));
         }
+        // A dialler that announces nothing hears nothing of features.
+        let features = theirs.features & local.greeting.features;
         if self.role == Role::Listener {
-            self.greet(local, outbox);
+            self.greet(&Greeting { features, ..local.greeting.clone() }, outbox);
         }
         let label = match (&theirs.address, self.role) {
             (Some(address), Role::Listener) => address.to_string(),
             _ => self.origin.label.clone(),
         };
-        let Greeting { id, address, hello } = theirs;
-        Ok(PeerInfo { id, address, label, credentials, hello })
+        let Greeting { id, address, hello, .. } = theirs;
+        Ok(PeerInfo { id, address, label, credentials, hello, features })
     }
 }
 

@@ -107,6 +107,18 @@ impl Domain {
         self.inner.table.free(head);
     }
 
+    /// Tells where each span starts that is exposed or that a device holds, and whether it is revoked.
+    #[doc(hidden)]
+    pub fn visit_exposed(&self, mut visit: impl FnMut(usize, bool)) {
+        for (_, private) in (0..).map_while(|slot| self.inner.table.get(SlotIndex(slot))) {
+            let private = private.lock();
+            let is_revoked = private.generation == 0;
+            if !is_revoked || private.holds > 0 {
+                private.pieces.iter().for_each(|piece| visit(piece.span.address(), is_revoked));
+            }
+        }
+    }
+
     /// Revokes every exposure, now and to come.
     pub(crate) fn revoke_all(&self) {
         self.inner.is_closed.store(true, SeqCst);

@@ -189,6 +189,14 @@ pub(crate) struct RemoteRead {
     pub source: Place,
     pub left: u64,
     pub cursor: Cursor,
+    /// How many slots a device has looked at for it since it last read any bytes.
+    pub looks: usize,
+}
+
+impl RemoteRead {
+    pub fn new(source: Place, left: u64, cursor: Cursor) -> Self {
+        Self { source, left, cursor, looks: 0 }
+    }
 }
 
 /// How far a back end has got.

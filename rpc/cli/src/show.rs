@@ -1,6 +1,6 @@
 //! Text for people.
 
-use caloris::{Config, Info, Printable, TransportInfo};
+use caloris::{Config, Info, PeerStatistics, Printable, TransportInfo};
 use serde_json::json;
 
 /// A longer cell pushes the rest of its own row aside, and does not widen its column.
@@ -50,6 +50,43 @@ pub fn transports(as_json: bool) -> caloris::Result<String> {
     })))
 }
 
+fn peers(peers: &[PeerStatistics]) -> String {
+    let heading = row![
+        "peer",
+        "state",
+        "requests",
+        "transfers",
+        "buffered bytes",
+        "queued bytes",
+        "buffers",
+        "replaced",
+        "workers",
+        "queued jobs",
+        "waiting"
+    ];
+    let rows = peers.iter().map(|it| {
+        let state = match (it.is_connected, it.has_stalled) {
+            (false, _) => "gone",
+            (true, true) => "stalled",
+            (true, false) => "connected",
+        };
+        row![
+            it.peer,
+            state,
+            it.requests,
+            it.transfers,
+            it.buffered_bytes,
+            it.queued_bytes,
+            it.buffers,
+            it.replaced_buffers,
+            it.workers,
+            it.queued_jobs,
+            it.waiting
+        ]
+    });
+    table([heading].into_iter().chain(rows))
+}
+
 pub fn info(info: &Info) -> String {
     let (statistics, cache, traffic) =
         (&info.statistics, &info.statistics.cache, info.statistics.traffic);
@@ -85,6 +122,15 @@ pub fn info(info: &Info) -> String {
         );
         row![format!("pool {}", pool.name), load]
     }));
+    for (number, sizes) in statistics.buffer_pools.iter().enumerate() {
+        facts.extend(sizes.iter().map(|it| {
+            let load = format!(
+                "{} of {} bytes, {} free, {} waiters",
+                it.count, it.size, it.free, it.waiting
+            );
+            row![format!("buffer pool {number}"), load]
+        }));
+    }
     let heading = row![
         "provider",
         "RPC",
@@ -128,6 +174,7 @@ pub fn info(info: &Info) -> String {
     let sections = [
         table(facts),
         table([heading].into_iter().chain(rpcs)),
+        peers(&statistics.peers),
         table([row!["in flight", "RPC", "peer", "age"]].into_iter().chain(in_flight)),
     ];
     sections.join("\n")

@@ -3,7 +3,7 @@
 use crate::{Engine, Error, ErrorKind, Result, Rpc};
 
 /// Returns its argument.
-pub const PING: Rpc<u64, u64> = Rpc::new("caloris.ping");
+pub const PING: Rpc<u64, u64> = Rpc::new(crate::wire::PING);
 
 /// Returns [`Engine::info`] as JSON, unless [`allow_info`](crate::Config::allow_info) is off.
 pub const INFO: Rpc<(), String> = Rpc::new("caloris.info");

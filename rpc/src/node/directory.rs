@@ -1,7 +1,9 @@
-//! Which shards have a link to which peer.
+//! Which shards have a link to which peer, and each peer's account.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use caloris_bulk::__private::Account;
 use caloris_fabric::PeerId;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -17,11 +19,18 @@ struct Links {
     closing: usize,
     /// The peer has been without a link since it was last reported.
     was_gone: bool,
+    /// Present while it has an open link.
+    account: Option<Arc<Account>>,
 }
 
 impl Directory {
     pub fn add(&self, peer: PeerId, shard: usize) {
         self.0.lock().entry(peer).or_default().open.push(shard);
+    }
+
+    /// The account of a peer that has been added. `new` makes it for its first link.
+    pub fn account(&self, peer: PeerId, new: impl FnOnce() -> Arc<Account>) -> Arc<Account> {
+        Arc::clone(self.0.lock().entry(peer).or_default().account.get_or_insert_with(new))
     }
 
     /// Follow it with [`Directory::confirm_removal`], once the link's last requests have started.
@@ -32,6 +41,7 @@ impl Directory {
             links.open.remove(position);
             links.closing += 1;
             links.was_gone |= links.open.is_empty();
+            links.account.take_if(|_| links.open.is_empty()).inspect(|account| account.on_gone());
         }
     }
 

@@ -1,20 +1,22 @@
-//! What an engine's shards share: its identity, memory, budget, names, pools and hooks.
+//! What an engine's shards share: its identity, memory, budgets, names, pools and hooks.
 //!
 //! A small call only reads from here.
 
 mod directory;
 mod hooks;
 mod lifecycle;
+mod orphans;
 mod pool;
 mod registry;
 #[cfg(feature = "tokio")]
 mod runtime;
+mod serving;
 mod settings;
+mod shares;
 mod spawner;
 mod thread;
 
 use std::any::Any;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -26,16 +28,17 @@ use self::directory::Directory;
 pub(crate) use self::hooks::{HookKey, Hooks};
 use self::lifecycle::Lifecycle;
 pub(crate) use self::pool::{
-    Lane, MAX_THREADS, Pools, begin_waiting_for_call, end_waiting_for_call,
+    MAX_THREADS, Pools, begin_waiting_for_call, end_waiting_for_call, is_worker_wanted,
 };
 pub use self::pool::{ThreadPool, ThreadPoolConfig, ThreadPoolStatistics};
 pub(crate) use self::registry::Registry;
+pub(crate) use self::serving::{Served, Serving};
 pub(crate) use self::settings::Settings;
 pub use self::settings::WaitStrategy;
+use self::shares::Shares;
 pub use self::spawner::ThreadBody;
 pub(crate) use self::spawner::{Spawner, cpus_exist};
 pub(crate) use self::thread::{Driving, check_may_block, is_worker, thread_number};
-use crate::protocol::Budget;
 use crate::{Error, Result};
 
 pub(crate) struct Node {
@@ -44,7 +47,7 @@ pub(crate) struct Node {
     pub shard_count: usize,
     pub domain: Domain,
     pub bulk: Bulk,
-    pub budget: Arc<Budget>,
+    pub shares: Shares,
     /// Held while the shards' routes change, so that all of them change alike.
     pub registry: Mutex<Registry>,
     pub directory: Directory,
@@ -75,7 +78,7 @@ impl Node {
             shard_count: endpoints.len(),
             domain: endpoints[0].domain().clone(),
             bulk: Bulk::new(&endpoints[0], budgets),
-            budget: Arc::new(Budget::new(settings.max_buffered_bytes, settings.max_queued_bytes)),
+            shares: Shares::new(&settings, endpoints[0].bell()),
             registry: Mutex::default(),
             directory: Directory::default(),
             pools: Pools::default(),

@@ -28,6 +28,7 @@ pub(crate) struct Settings {
     pub max_buffered_bytes: usize,
     pub max_depth: u32,
     pub call_timeout: Option<Duration>,
+    pub stall_timeout: Duration,
     pub silence_timeout: Duration,
     pub wait_strategy: WaitStrategy,
     pub statistics: bool,

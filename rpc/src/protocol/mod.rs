@@ -1,18 +1,21 @@
 //! The RPC protocol, as state machines that do no I/O and run no code of the user's.
 //!
 //! Messages and the time go in as arguments. Messages and events come out through a trait that the
-//! caller implements. [`Client`] and [`Server`] know nothing of each other; they share the engine's
-//! [`Budget`], and each keeps [`Credits`](credits::Credits) for every link.
+//! caller implements. [`Client`] and [`Server`] know nothing of each other. The shards' clients share a
+//! [`QueueBudget`] and their servers a [`ReplyBudget`], and each keeps [`Credits`](credits::Credits) for every link.
 
-mod budget;
 mod client;
 mod credits;
+mod queue_budget;
+mod reply_budget;
 mod server;
 
+use caloris_bulk::__private::Outstanding;
 use caloris_fabric::LinkId;
 
-pub(crate) use self::budget::Budget;
 pub(crate) use self::client::{Admission, CallPlace, Client, ClientOutput, NewCall, QueuedCall};
+pub(crate) use self::queue_budget::QueueBudget;
+pub(crate) use self::reply_budget::ReplyBudget;
 pub(crate) use self::server::{Envelope, Response, Server, ServerOutput};
 use crate::wire::Message;
 
@@ -30,7 +33,11 @@ pub(crate) type Owned = Box<dyn Send>;
 /// Arguments or a reply that are exposed until their receiver has pulled them.
 pub(crate) struct LargeValue {
     pub size: usize,
+    /// Where in memory its pieces start.
+    pub addresses: Vec<usize>,
     pub _exposure: Owned,
+    /// For a reply, what tells that its caller has yet to fetch it.
+    pub outstanding: Option<Outstanding>,
 }
 
 /// The peer has broken the protocol, and its link has to be closed.

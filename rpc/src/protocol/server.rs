@@ -18,11 +18,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use caloris_fabric::__private::ByLink;
-use caloris_fabric::{LinkId, PeerInfo, Time};
+use caloris_fabric::{LinkId, Time};
 
 use super::credits::Credits;
-use super::{Budget, LargeValue, Output, Owned, Violation};
-use crate::wire::{CallId, Limits, Message, ReplyFlags};
+use super::{LargeValue, Output, Owned, ReplyBudget, Violation};
+use crate::wire::{CallId, Features, Limits, Message, Nesting, ReplyFlags};
 use crate::{Error, ErrorKind};
 
 /// While more than this waits for a peer, its link is congested.
@@ -43,11 +43,11 @@ pub(crate) trait ServerOutput<P>: Output {
     fn violated(&mut self, link: LinkId, why: &str);
 }
 
-/// `T` is the caller's handle to an open request.
-pub(crate) struct Server<T, P> {
+/// `C` is the caller's record of a link's peer, and `T` its handle to an open request.
+pub(crate) struct Server<C, T, P> {
     limits: Limits,
-    budget: Arc<Budget>,
-    links: ByLink<Link<T, P>>,
+    budget: Arc<ReplyBudget>,
+    links: ByLink<Link<C, T, P>>,
     /// The requests that were opened and have no response yet, even if their link has closed.
     open: usize,
     /// The bytes of the large replies on all links.
@@ -64,6 +64,7 @@ pub(crate) struct Envelope {
     pub arrived: Time,
     pub deadline: Time,
     pub is_one_way: bool,
+    pub nesting: Nesting,
     pub cost: usize,
     /// The length of its arguments.
     pub size: usize,
@@ -76,8 +77,8 @@ pub(crate) enum Response<'a> {
     Failure(&'a Error),
 }
 
-struct Link<T, P> {
-    peer: Arc<PeerInfo>,
+struct Link<C, T, P> {
+    peer: C,
     credits: Credits,
     requests: foldhash::HashMap<CallId, Request<T>>,
     large_replies: usize,
@@ -102,12 +103,14 @@ struct Held {
     reply: Option<Box<LargeValue>>,
 }
 
-impl<T, P> Link<T, P> {
+impl<C, T, P> Link<C, T, P> {
     /// The place for a request, unless it is beyond the caller's credit, or its id is in use.
     #[inline]
     fn admit(&mut self, envelope: &Envelope) -> Option<VacantEntry<'_, CallId, Request<T>>> {
         let Entry::Vacant(entry) = self.requests.entry(envelope.call) else { return None };
-        self.credits.has_room(envelope.cost, true).then(|| self.credits.spend(envelope.cost))?;
+        self.credits
+            .has_room(envelope.cost, Nesting::LAST)
+            .then(|| self.credits.spend(envelope.cost))?;
         Some(entry)
     }
 
@@ -119,8 +122,8 @@ impl<T, P> Link<T, P> {
     }
 }
 
-impl<T, P> Server<T, P> {
-    pub fn new(limits: Limits, budget: Arc<Budget>) -> Self {
+impl<C, T, P> Server<C, T, P> {
+    pub fn new(limits: Limits, budget: Arc<ReplyBudget>) -> Self {
         let (links, open, large_replies, congested) = Default::default();
         Self { limits, budget, links, open, large_replies, congested }
     }
@@ -129,24 +132,20 @@ impl<T, P> Server<T, P> {
         Arc::clone(&self.congested)
     }
 
-    pub fn on_opened(&mut self, link: LinkId, peer: Arc<PeerInfo>) {
+    pub fn on_opened(&mut self, link: LinkId, peer: C, features: Features) {
         let (requests, large_replies, backlog, is_congested, parked) = Default::default();
-        let credits = Credits::new(self.limits);
+        let credits = Credits::new(self.limits, features);
         let state = Link { peer, credits, requests, large_replies, backlog, is_congested, parked };
         self.links.insert(link, state);
     }
 
-    pub fn peer(&self, link: LinkId) -> Option<&Arc<PeerInfo>> {
+    pub fn peer(&self, link: LinkId) -> Option<&C> {
         self.links.get(link).map(|state| &state.peer)
     }
 
     /// Counts a request against its caller's window until it is [closed](Self::close).
     #[inline]
-    pub fn open(
-        &mut self,
-        envelope: &Envelope,
-        new: impl FnOnce(&Arc<PeerInfo>) -> T,
-    ) -> Result<T, Violation>
+    pub fn open(&mut self, envelope: &Envelope, new: impl FnOnce(&C) -> T) -> Result<T, Violation>
     where
         T: Clone,
     {
@@ -243,7 +242,7 @@ impl<T, P> Server<T, P> {
     ) -> Result<(), Violation> {
         tracing::debug!(%why, "a request is refused");
         self.respond(envelope, Response::Failure(why), Vec::new(), out);
-        let most = self.budget.max_buffered.saturating_add(self.limits.credit(true));
+        let most = self.budget.limit.saturating_add(self.limits.window.saturating_mul(2));
         if out.backlog(envelope.link) <= most { Ok(()) } else { Err(Violation) }
     }
 
@@ -357,6 +356,24 @@ impl<T, P> Server<T, P> {
     /// The open requests whose callers are still there.
     pub fn open_requests(&self) -> impl Iterator<Item = &T> {
         self.requests().filter_map(|it| if let Phase::Open(it) = it { Some(it) } else { None })
+    }
+
+    /// The large replies that wait to be fetched, with their callers.
+    pub fn large_replies(&self) -> impl Iterator<Item = (&C, &LargeValue)> {
+        let links = self.links.iter().filter(|(_, state)| state.large_replies > 0);
+        links.flat_map(|(_, state)| {
+            state.requests.values().filter_map(|request| match &request.state {
+                Phase::Held(held) => Some((&state.peer, held.reply.as_deref()?)),
+                Phase::Open(_) => None,
+            })
+        })
+    }
+
+    /// For each link: its peer, its requests that are open or held, and the bytes of its replies.
+    pub fn links(&self) -> impl Iterator<Item = (LinkId, &C, usize, usize)> {
+        self.links
+            .iter()
+            .map(|(link, it)| (link, &it.peer, it.requests.len(), it.large_replies + it.backlog))
     }
 
     fn requests(&self) -> impl Iterator<Item = &Phase<T>> {

@@ -5,9 +5,8 @@ use std::task::Waker;
 use caloris_fabric::__private::{CatchDrop, catch_panic};
 
 use super::Shard;
-use super::io::Work;
 use super::request::Child;
-use crate::protocol::{Budget, Owned};
+use crate::protocol::Owned;
 
 /// It is code of the user's, or it needs the lock of another shard.
 #[derive(Default)]
@@ -21,7 +20,6 @@ pub(super) struct Deferred {
 struct Rare {
     garbage: Vec<Owned>,
     cancelled: Vec<Child>,
-    should_retry_budget: bool,
 }
 
 impl Deferred {
@@ -42,13 +40,6 @@ impl Deferred {
         self.rare.get_or_insert_default().cancelled.push(child);
     }
 
-    /// Has every shard try again what waits for the budget, after bytes or a turn have come free.
-    pub fn offer(&mut self, budget: &Budget) {
-        if budget.has_waiters() {
-            self.rare.get_or_insert_default().should_retry_budget = true;
-        }
-    }
-
     pub fn run(&mut self, shard: &Shard) {
         if let Some(rare) = self.rare.take() {
             rare.run(shard);
@@ -66,8 +57,5 @@ impl Rare {
             shard.sibling(child.shard).inspect(|shard| shard.lock().cancel(child.op));
         }
         self.garbage.into_iter().for_each(|thing| drop(CatchDrop::new(thing)));
-        if self.should_retry_budget {
-            shard.all().for_each(|shard| shard.lock().io.schedule(Work::RetryBudget));
-        }
     }
 }

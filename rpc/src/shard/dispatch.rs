@@ -1,18 +1,21 @@
 //! From an admitted request to its handler. Nothing here runs under the shard's lock.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use caloris_bulk::__private::Claim;
 use caloris_fabric::__private::catch_panic;
 use caloris_fabric::{Events, Time};
 
-use super::io::Work;
+use super::io::{LargeReply, Work};
 use super::reply::Answer;
 use super::request::{Arguments, Arrival};
-use super::{Body, PendingReply, Shard, large};
-use crate::node::Lane;
-use crate::protocol::{OpId, Output};
+use super::review::review_shares;
+use super::{Body, PendingReply, Shard, admission};
+use crate::node::Serving;
+use crate::protocol::Output;
 use crate::wire::{Input, Message, Payload, Received};
-use crate::{Error, ErrorKind, RemoteBulk, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Where a request is being served.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,8 +49,9 @@ pub(super) fn perform(shard: &Arc<Shard>, work: &mut Work, events: &Events, now:
                 shard.node.hooks.report_gone(*peer);
             }
         }
-        Work::RetryBudget => shard.lock().retry_budget(),
-        Work::FetchReply(op, remote) => fetch_reply(shard, *op, remote),
+        Work::Hold(arrival) => hold(shard, arrival),
+        Work::FetchReply(reply) => fetch_reply(shard, reply),
+        Work::ReviewShares => review_shares(shard, now),
     }
 }
 
@@ -83,6 +87,7 @@ fn serve(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8], now: Time, 
         }
         Body::Deferred(body) => {
             let request = arrival.state.take().expect("only inline requests go without a state");
+            let _serving = Serving::begin(Arc::clone(&request) as _);
             let reply = PendingReply::new(shard, request, started);
             // The reply is sent as it unwinds.
             let _ = catching(|| body(input, reply));
@@ -151,10 +156,10 @@ impl Drop for Waiting {
 #[inline(never)]
 fn enqueue(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8]) {
     arrival.arguments.detach(in_event);
-    let lane = arrival.state.as_ref().map_or(Lane::Local, |state| Lane::Peer(state.caller.id));
+    let claim = Claim::new(arrival.state.as_ref().map(|state| &state.caller.account), 1);
     let mut waiting = Waiting::new(shard, arrival.take());
     let pool = arrival.route.handler.pool.as_ref().expect("the caller checked");
-    pool.submit(lane, move |admitted| match admitted {
+    pool.submit(claim, move |admitted| match admitted {
         Ok(()) => waiting.resume(Place::Pool),
         Err(why) => waiting.refuse(why),
     });
@@ -162,29 +167,49 @@ fn enqueue(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8]) {
 
 #[cold]
 fn fetch_arguments(shard: &Arc<Shard>, arrival: &mut Arrival) {
-    let Arguments::Remote(remote) = &arrival.arguments else { return };
-    let (envelope, state, remote) = (arrival.envelope, arrival.state.clone(), remote.clone());
+    let (Arguments::Remote(remote), Some(request)) = (&arrival.arguments, &arrival.state) else {
+        unreachable!("a large request has a state");
+    };
+    let (request, remote) = (Arc::clone(request), remote.clone());
     let mut waiting = Waiting::new(shard, arrival.take());
     shard.tasks.spawn_and_poll(Box::pin(async move {
-        match large::fetch(&waiting.shard, &remote, state.as_deref()).await {
+        match admission::fetch_arguments(&waiting.shard, &request, &remote).await {
             Ok(bytes) => {
+                let envelope = request.envelope;
+                request.is_held.store(false, Relaxed);
                 waiting.shard.lock().io.send(envelope.link, Message::Fetched(envelope.call));
                 if let Some(arrival) = &mut waiting.arrival {
                     arrival.arguments = Arguments::Received(Box::new(Received::Pulled(bytes)));
                 }
                 waiting.resume(Place::Driver);
             }
-            Err(why) => waiting.refuse(why.during("fetching the arguments")),
+            Err(why) => waiting.refuse(why),
+        }
+    }));
+}
+
+/// Has a request wait while too many for its RPC have outlived their callers.
+#[cold]
+fn hold(shard: &Arc<Shard>, arrival: &mut Arrival) {
+    let request = arrival.state.clone().expect("only inline requests go without a state");
+    let mut waiting = Waiting::new(shard, arrival.take());
+    shard.tasks.spawn_and_poll(Box::pin(async move {
+        let (shard, cost) = (&waiting.shard, request.envelope.cost);
+        match admission::take_room(shard, &request, &shard.node.shares.orphans.budget, cost).await {
+            Ok(charge) => {
+                request.set_charge(Box::new(charge));
+                request.is_held.store(false, Relaxed);
+                waiting.resume(Place::Driver);
+            }
+            Err(why) => waiting.refuse(why),
         }
     }));
 }
 
 #[cold]
-fn fetch_reply(shard: &Arc<Shard>, op: OpId, remote: &RemoteBulk) {
-    let (owned, remote) = (Arc::clone(shard), remote.clone());
-    shard.tasks.spawn_and_poll(Box::pin(async move {
-        let reply = large::fetch(&owned, &remote, None).await;
-        let state = &mut *owned.lock();
-        state.outgoing.end_fetch(op, remote.len() as usize, reply, &mut state.io);
-    }));
+fn fetch_reply(shard: &Arc<Shard>, reply: &mut Option<Box<LargeReply>>) {
+    let (owned, reply) = (Arc::clone(shard), reply.take().expect("work is done once"));
+    shard
+        .tasks
+        .spawn_and_poll(Box::pin(async move { admission::fetch_reply(&owned, *reply).await }));
 }

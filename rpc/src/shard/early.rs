@@ -1,24 +1,26 @@
 //! Requests that come before the server has registered their handlers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use caloris_fabric::{LinkId, Time};
 
-use crate::protocol::Envelope;
+use crate::protocol::{Envelope, QueueBudget};
 use crate::wire::{CallId, Received, RequestHeader};
 
 /// A server that never says that it is ready counts as ready this long after its last registration.
 const SETTLING: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub(super) struct Early {
     /// `None` once the server is ready.
     ready_at: Option<Time>,
     requests: BTreeMap<(LinkId, CallId), Kept>,
     /// How many have been kept so far.
     count: u64,
-    cost: usize,
+    budget: Arc<QueueBudget>,
+    /// What each link has taken of that, if anything.
+    costs: BTreeMap<LinkId, usize>,
     is_worth_retrying: bool,
 }
 
@@ -31,8 +33,10 @@ pub(super) struct Kept {
 }
 
 impl Early {
-    pub fn until_ready(is_listening: bool) -> Self {
-        Self { ready_at: is_listening.then_some(Time::NEVER), ..Self::default() }
+    pub fn until_ready(is_listening: bool, budget: &Arc<QueueBudget>) -> Self {
+        let (ready_at, budget) = (is_listening.then_some(Time::NEVER), Arc::clone(budget));
+        let (requests, count, costs, is_worth_retrying) = Default::default();
+        Self { ready_at, requests, count, budget, costs, is_worth_retrying }
     }
 
     pub fn len(&self) -> usize {
@@ -62,14 +66,13 @@ impl Early {
         self.ready_at = None;
     }
 
-    /// What the kept requests take of their callers' windows.
-    pub fn cost(&self) -> usize {
-        self.cost
+    pub fn has_room(&self, envelope: &Envelope) -> bool {
+        self.budget.admits(self.costs.get(&envelope.link).copied().unwrap_or(0), envelope.cost)
     }
 
     /// Returns false if one with that id is kept already.
     pub fn keep(&mut self, envelope: Envelope, header: RequestHeader, payload: &[u8]) -> bool {
-        self.cost += envelope.cost;
+        self.budget.take(self.costs.entry(envelope.link).or_default(), envelope.cost);
         self.count += 1;
         let kept = Kept { number: self.count, envelope, header, payload: Received::copy(payload) };
         self.requests.insert((envelope.link, envelope.call), kept).is_none()
@@ -77,13 +80,16 @@ impl Early {
 
     pub fn remove(&mut self, link: LinkId, call: CallId) -> Option<Envelope> {
         let Kept { envelope, .. } = self.requests.remove(&(link, call))?;
-        self.cost -= envelope.cost;
+        self.budget.give_back(self.costs.entry(link).or_default(), envelope.cost);
         Some(envelope)
     }
 
     /// In the order of their arrival.
     pub fn take_all(&mut self) -> Vec<Kept> {
-        (self.cost, self.is_worth_retrying) = (0, false);
+        self.is_worth_retrying = false;
+        for cost in std::mem::take(&mut self.costs).into_values() {
+            self.budget.give_back(&mut { cost }, cost);
+        }
         let mut requests: Vec<_> = std::mem::take(&mut self.requests).into_values().collect();
         requests.sort_unstable_by_key(|kept| kept.number);
         requests

@@ -1,44 +1,43 @@
 //! Peers' requests: from a message to work for the driver, and from a response to a message.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
+use caloris_bulk::__private::Account;
 use caloris_fabric::{LinkId, PeerInfo, Time};
 
 use super::early::{Early, Kept};
 use super::io::{Io, Work};
-use super::request::{Arguments, Arrival};
+use super::request::{Arguments, Arrival, Caller};
 use super::routes::Routes;
-use super::{Body, Handler, RequestState, Route, large};
+use super::{Body, Handler, RequestState, Route, Shard, large};
 use crate::node::Node;
 use crate::protocol::{Envelope, Output, Owned, Response, Server, Violation};
-use crate::wire::{CallId, Received, RequestHeader, RpcId};
+use crate::wire::{
+    CallId, Features, MAX_INLINE, Message, Received, RequestHeader, Resource, RpcId,
+};
 use crate::{Error, ErrorKind};
 
 pub(crate) struct Incoming {
     node: Arc<Node>,
-    shard: usize,
-    pub(super) server: Server<Arc<RequestState>, Arrival>,
+    shard: Weak<Shard>,
+    pub(super) server: Server<Arc<Caller>, Arc<RequestState>, Arrival>,
     routes: Routes,
     early: Early,
-    /// Requests whose large arguments wait for the budget before they are pulled.
-    unfetched: VecDeque<Arrival>,
     /// The calls without a state that were cancelled in this poll, and how much work it had then.
     withdrawn: foldhash::HashMap<(LinkId, CallId), usize>,
     is_draining: bool,
 }
 
 impl Incoming {
-    pub(super) fn new(node: &Arc<Node>, shard: usize) -> Self {
+    pub(super) fn new(node: &Arc<Node>, shard: Weak<Shard>) -> Self {
         Self {
             node: Arc::clone(node),
             shard,
-            server: Server::new(node.settings.limits, Arc::clone(&node.budget)),
+            server: Server::new(node.settings.limits, Arc::clone(&node.shares.replies)),
             routes: Routes::default(),
-            early: Early::until_ready(node.address.is_some()),
-            unfetched: VecDeque::new(),
+            early: Early::until_ready(node.address.is_some(), &node.shares.early_requests),
             withdrawn: Default::default(),
             is_draining: false,
         }
@@ -61,6 +60,18 @@ impl Incoming {
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
         self.routes.iter()
+    }
+
+    pub(super) fn on_opened(&mut self, link: LinkId, peer: &Arc<PeerInfo>) {
+        let Node { directory, shares, .. } = &*self.node;
+        let account = directory.account(peer.id, || Account::new(peer, &shares.monitor));
+        let caller = Caller { peer: Arc::clone(peer), account, shard: self.shard.clone() };
+        self.server.on_opened(link, Arc::new(caller), Features(peer.features));
+    }
+
+    /// That of an open link's peer.
+    pub(super) fn account(&self, link: LinkId) -> Option<&Arc<Account>> {
+        self.server.peer(link).map(|caller| &caller.account)
     }
 
     pub(super) fn set_ready(&mut self) {
@@ -94,6 +105,7 @@ impl Incoming {
             arrived: now,
             deadline: header.time_left.deadline(now),
             is_one_way: header.is_one_way,
+            nesting: header.nesting,
             cost: header.cost(payload),
             size: payload.len(),
         };
@@ -123,13 +135,31 @@ impl Incoming {
         if header.is_large {
             let arrival =
                 Arrival { route, envelope: Envelope { ..envelope }, state: None, arguments };
-            return self.admit_large(arrival, header.is_nested, payload, io);
+            return self.admit_large(arrival, payload, io, work);
         }
         let state = match *route.handler.body {
             Body::Inline(_) => None,
+            Body::Deferred(_) if self.node.shares.orphans.crowd(header.rpc) => {
+                return self.hold(route, Envelope { ..envelope }, payload, work);
+            }
             Body::Deferred(_) => Some(self.open(&route, Envelope { ..envelope })?),
         };
         work.push(Work::Serve(Arrival { route, envelope, state, arguments }));
+        Ok(())
+    }
+
+    #[cold]
+    fn hold(
+        &mut self,
+        route: Arc<Route>,
+        envelope: Envelope,
+        payload: &[u8],
+        work: &mut Vec<Work>,
+    ) -> Result<(), Violation> {
+        let state = self.open(&route, envelope)?;
+        state.is_held.store(true, Relaxed);
+        let arguments = Arguments::Received(Box::new(Received::copy(payload)));
+        work.push(Work::Hold(Arrival { route, envelope, state: Some(state), arguments }));
         Ok(())
     }
 
@@ -155,12 +185,12 @@ impl Incoming {
             why.unwrap_or_else(|| Error::new(ErrorKind::ShutDown, "the peer is shutting down"));
         let is_unknown = matches!(why.kind(), ErrorKind::UnknownRpc | ErrorKind::UnknownProvider);
         // An engine that waits for its own call cannot be registering meanwhile.
-        let is_foreign = |peer: &Arc<PeerInfo>| peer.id != self.node.domain.id();
+        let is_foreign = |caller: &Arc<Caller>| caller.peer.id != self.node.domain.id();
         if is_unknown
             && self.server.peer(envelope.link).is_some_and(is_foreign)
             && self.early.is_starting(now)
         {
-            if self.early.cost() + envelope.cost <= self.node.budget.max_queued {
+            if self.early.has_room(&envelope) {
                 return self.early.keep(envelope, header, payload).then_some(()).ok_or(Violation);
             }
             why = Error::new(ErrorKind::Overloaded, "the peer is still starting");
@@ -187,9 +217,9 @@ impl Incoming {
     fn admit_large(
         &mut self,
         mut arrival: Arrival,
-        is_nested: bool,
         descriptor: &[u8],
         io: &mut Io,
+        work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
         let remote = match large::parse(descriptor, self.node.settings.limits.max_value) {
             Ok(remote) => remote,
@@ -197,30 +227,22 @@ impl Incoming {
         };
         arrival.envelope.size = remote.len() as usize;
         arrival.arguments = Arguments::Remote(Box::new(remote));
-        arrival.state = Some(self.open(&arrival.route, arrival.envelope)?);
-        if !is_nested {
-            self.unfetched.push_back(arrival);
-            self.grant_budget(io);
-        } else if self.node.budget.try_take_for_nested_arguments(arrival.envelope.size) {
-            schedule_fetch(arrival, io);
-        } else {
-            // Waiting could deadlock: what fills the budget may be waiting for this request.
-            let why = "the peer's `max_buffered_bytes` is used up";
-            self.server.close(&arrival.envelope);
-            self.server.refuse(&arrival.envelope, &Error::new(ErrorKind::Overloaded, why), io)?;
-        }
+        let state = arrival.state.insert(self.open(&arrival.route, arrival.envelope)?);
+        state.is_held.store(true, Relaxed);
+        work.push(Work::Serve(arrival));
         Ok(())
     }
 
-    pub(super) fn grant_budget(&mut self, io: &mut Io) {
-        let (budget, waiting) = (&self.node.budget, self.unfetched.len());
-        let fits =
-            |next: &mut Arrival| budget.try_take_for_arguments(next.envelope.size, self.shard);
-        while let Some(arrival) = self.unfetched.pop_front_if(fits) {
-            schedule_fetch(arrival, io);
-        }
-        if self.unfetched.len() < waiting {
-            io.deferred.offer(budget);
+    /// Does nothing if the request has been answered, since its id may be another's by now.
+    pub(super) fn tell_waiting(
+        &self,
+        request: &RequestState,
+        resource: Option<Resource>,
+        io: &mut Io,
+    ) {
+        let Envelope { link, call, .. } = request.envelope;
+        if self.server.get(link, call).is_some_and(|open| std::ptr::eq(&**open, request)) {
+            io.send(link, Message::Waiting(call, resource));
         }
     }
 
@@ -228,22 +250,11 @@ impl Incoming {
     pub(super) fn on_cancel(&mut self, link: LinkId, call: CallId, work_len: usize, io: &mut Io) {
         if let Some(request) = self.server.get(link, call) {
             request.cancel(&mut io.deferred);
-        } else if self.server.free_reply(link, call, io) {
-            io.deferred.offer(&self.node.budget);
         } else if let Some(envelope) = self.early.remove(link, call) {
             let _ = self.server.refuse(&envelope, &Error::cancelled(), io);
-        } else if work_len > 0 {
+        } else if !self.server.free_reply(link, call, io) && work_len > 0 {
             self.withdrawn.insert((link, call), work_len);
         }
-    }
-
-    pub(super) fn on_release(
-        &mut self,
-        link: LinkId,
-        call: CallId,
-        io: &mut Io,
-    ) -> Result<(), Violation> {
-        self.server.on_release(link, call, io).map(|()| io.deferred.offer(&self.node.budget))
     }
 
     /// Call it at the end of a poll.
@@ -293,42 +304,59 @@ impl Incoming {
         &mut self,
         envelope: &Envelope,
         state: Option<&RequestState>,
-        response: Response<'_>,
-        lent: Vec<Owned>,
+        mut response: Response<'_>,
+        mut lent: Vec<Owned>,
         io: &mut Io,
     ) {
         if let Some(state) = state {
             self.server.close(envelope);
-            if let charge @ 1.. = state.charge.load(Relaxed) {
-                self.node.budget.give_back_arguments(charge);
-                io.deferred.offer(&self.node.budget);
-            }
+            state.drop_charge();
+        }
+        if !lent.is_empty() || matches!(response, Response::Large(..)) {
+            self.charge_reply(envelope, &mut response, &mut lent);
         }
         self.server.respond(envelope, response, lent, io);
     }
 
-    /// The caller has gone. Its one-way requests still run; the rest are cancelled.
+    /// Notes in its caller's account that a reply is kept.
+    #[cold]
+    fn charge_reply(
+        &self,
+        envelope: &Envelope,
+        response: &mut Response<'_>,
+        lent: &mut Vec<Owned>,
+    ) {
+        let Some(account) = self.account(envelope.link) else { return };
+        match response {
+            // A caller of release 0.1.0 does not tell when it has fetched a reply that also lends.
+            Response::Large(_, reply) if lent.is_empty() => {
+                reply.outstanding = Some(account.begin_transfer())
+            }
+            _ => lent.push(Box::new(account.begin_lease())),
+        }
+        // It may keep a pool's buffer.
+        self.node.shares.watch_buffer_pools();
+    }
+
+    /// The caller has gone. Its one-way requests still run, unless they wait for room; the rest are
+    /// cancelled. Until they end, they take room from a budget in place of the window.
     pub(super) fn on_closed(&mut self, link: LinkId, io: &mut Io) {
         for request in self.server.on_closed(link, io) {
-            if !request.envelope.is_one_way {
+            let (envelope, is_held) = (&request.envelope, request.is_held.load(Relaxed));
+            if !envelope.is_one_way || is_held {
                 request.cancel(&mut io.deferred);
+            }
+            // Large arguments are charged already.
+            if !is_held && envelope.size <= MAX_INLINE {
+                let (orphans, account) = (&self.node.shares.orphans, &request.caller.account);
+                request.set_charge(Box::new(orphans.add(request.meter.id, account, envelope.cost)));
             }
             request.finish().into_iter().for_each(|lent| io.discard(lent));
         }
-        io.deferred.offer(&self.node.budget);
     }
 
-    /// Lets go of the handlers, and of the requests that wait for them.
+    /// Lets go of the handlers.
     pub(super) fn close(&mut self, io: &mut Io) {
-        io.discard(Box::new((
-            std::mem::take(&mut self.unfetched),
-            std::mem::take(&mut self.routes),
-        )));
+        io.discard(Box::new(std::mem::take(&mut self.routes)));
     }
-}
-
-/// For a request that has been granted the budget for its arguments.
-fn schedule_fetch(arrival: Arrival, io: &mut Io) {
-    arrival.state.iter().for_each(|state| state.charge.store(arrival.envelope.size, Relaxed));
-    io.schedule(Work::Serve(arrival));
 }

@@ -1,6 +1,7 @@
 //! Where the protocol's output goes: the endpoint, the driver, and whoever sleeps.
 
 use caloris_fabric::{self as fabric, Endpoint, LinkId, Time, Wait};
+use futures_channel::oneshot;
 
 use super::deferred::Deferred;
 use super::request::Arrival;
@@ -24,10 +25,21 @@ pub(crate) struct Io {
 /// What the driver has to do after a poll, without the lock.
 pub(super) enum Work {
     Serve(Arrival),
-    FetchReply(OpId, Box<RemoteBulk>),
+    /// A request that has to wait for room before it is served.
+    Hold(Arrival),
+    FetchReply(Option<Box<LargeReply>>),
     /// It comes after the link's last requests.
     LinkClosed(PeerId),
-    RetryBudget,
+    ReviewShares,
+}
+
+/// A reply that has to be pulled.
+pub(super) struct LargeReply {
+    pub op: OpId,
+    pub link: LinkId,
+    pub remote: RemoteBulk,
+    /// Ready when the call has ended.
+    pub ended: oneshot::Receiver<()>,
 }
 
 impl Io {

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use bincode::Options;
-use caloris_bulk::__private::without_address;
+use caloris_bulk::__private::{Charge, without_address};
 use caloris_bulk::Extent;
 use caloris_fabric::Time;
 
@@ -28,10 +28,11 @@ pub(super) fn expose_if_large(node: &Node, value: &mut Payload) -> Result<Option
 #[cold]
 fn expose(node: &Node, value: &mut Payload) -> Result<Box<LargeValue>> {
     let (size, pieces) = (value.len(), std::mem::take(value).into_pieces());
+    let addresses = pieces.iter().map(|piece| piece.as_ptr().addr()).collect();
     let exposed = node.bulk.expose(pieces).map_err(|failed| failed.into_error())?;
     let descriptor = encoding().serialize(&without_address(exposed.remote()));
     *value = descriptor.expect("a descriptor has only numbers and bytes").into();
-    Ok(Box::new(LargeValue { size, _exposure: Box::new(exposed) }))
+    Ok(Box::new(LargeValue { size, addresses, _exposure: Box::new(exposed), outstanding: None }))
 }
 
 /// Reads the descriptor in a message.
@@ -51,12 +52,14 @@ pub(super) fn parse(descriptor: &[u8], limit: usize) -> Result<RemoteBulk> {
     }
 }
 
-/// Pulls a large value, for which the budget has been taken.
+/// Pulls a large value, for which `charge` has been taken. After a failure that lasts until the
+/// memory is free.
 pub(super) async fn fetch(
     shard: &Arc<Shard>,
     remote: &RemoteBulk,
     parent: Option<&RequestState>,
-) -> Result<Bytes> {
+    charge: Charge,
+) -> Result<(Bytes, Charge)> {
     let (bulk, mut extent) = (&shard.node.bulk, Extent::default());
     extent.local_offset = SKEW as u64;
     let buffer = bulk.uncleared_buffer(SKEW + remote.len() as usize)?;
@@ -65,6 +68,17 @@ pub(super) async fn fetch(
     let options = TransferOptions { deadline, parent, may_copy: false };
     let mut operation = Operation::transfer(shard, &mut transfer, options);
     let result = poll_fn(|cx| operation.poll_done(cx)).await;
-    let buffer = transfer.finish(result).map_err(|failed| failed.into_error().during("pull"))?;
-    Ok(Bytes::from(buffer).slice(SKEW..))
+    let failed = match transfer.finish(result) {
+        Ok(buffer) => return Ok((Bytes::from(buffer).slice(SKEW..), charge)),
+        Err(failed) => failed,
+    };
+    let error = failed.error().clone().during("pull");
+    if let Err(busy) = failed.into_memory() {
+        let outstanding = charge.account().map(|account| account.begin_transfer());
+        shard.tasks.spawn(async move {
+            drop((busy.released().await, charge));
+            outstanding.into_iter().for_each(|it| it.fail(false));
+        });
+    }
+    Err(error)
 }

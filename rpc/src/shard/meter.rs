@@ -7,7 +7,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 
-use crate::wire::Text;
+use crate::wire::{Name, RpcId, Text};
 
 /// Reading the clock is a good part of a fast call, so after the first requests only some are timed.
 const ALL_TIMED: u64 = 1000;
@@ -17,6 +17,7 @@ const THEN_ONE_IN: u64 = 64;
 #[repr(align(128))]
 pub(crate) struct Meter {
     pub rpc: Text,
+    pub id: RpcId,
     is_on: bool,
     count: AtomicU64,
     errors: AtomicU64,
@@ -39,9 +40,18 @@ pub(crate) struct Counts {
 }
 
 impl Meter {
-    pub fn new(rpc: Text, is_on: bool) -> Self {
+    pub fn new(name: &Name, is_on: bool) -> Self {
         let (count, errors, bytes_in, bytes_out, times) = Default::default();
-        Self { rpc, is_on, count, errors, bytes_in, bytes_out, times }
+        Self {
+            rpc: name.text.clone(),
+            id: name.id,
+            is_on,
+            count,
+            errors,
+            bytes_in,
+            bytes_out,
+            times,
+        }
     }
 
     /// Call it under the shard's lock, which spares the cost of atomic additions.

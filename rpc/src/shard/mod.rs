@@ -4,6 +4,7 @@
 //! under that lock: what might is [deferred](deferred::Deferred), or left to the driver as
 //! [work](io::Work).
 
+mod admission;
 mod batch;
 mod deferred;
 mod dispatch;
@@ -15,11 +16,13 @@ mod io;
 mod large;
 mod mailbox;
 mod meter;
+mod notice;
 mod operation;
 mod operations;
 mod outgoing;
 mod reply;
 mod request;
+mod review;
 mod routes;
 mod signal;
 mod spin;
@@ -53,6 +56,7 @@ pub(crate) use self::dispatch::catching;
 pub(crate) use self::election::Role;
 use self::mailbox::Mailbox;
 pub(crate) use self::meter::{Counts, Meter};
+pub(crate) use self::notice::WaitNotice;
 pub(crate) use self::operation::{Lease, Operation, TransferOptions};
 pub(crate) use self::operations::Outcome;
 pub(crate) use self::outgoing::CallRequest;
@@ -93,18 +97,21 @@ impl Shard {
     pub fn new_set(node: Node, endpoints: Vec<Endpoint>) -> Box<[Arc<Self>]> {
         let node = Arc::new(node);
         let new = |(index, endpoint): (usize, Endpoint)| {
-            let (bell, state) = (endpoint.bell().clone(), State::new(&node, index, endpoint));
-            Arc::new(Self {
-                node: Arc::clone(&node),
-                index,
-                batch_key: BatchKey::new(&node, index),
-                tasks: Tasks::new(bell.clone()),
-                bell,
-                siblings: OnceLock::new(),
-                mailbox: Mailbox::default(),
-                wake_queue: WakeQueue::default(),
-                congested_links: state.incoming.congested_links(),
-                state: Mutex::new(state),
+            Arc::new_cyclic(|own| {
+                let bell = endpoint.bell().clone();
+                let state = State::new(&node, index, own.clone(), endpoint);
+                Self {
+                    node: Arc::clone(&node),
+                    index,
+                    batch_key: BatchKey::new(&node, index),
+                    tasks: Tasks::new(bell.clone()),
+                    bell,
+                    siblings: OnceLock::new(),
+                    mailbox: Mailbox::default(),
+                    wake_queue: WakeQueue::default(),
+                    congested_links: state.incoming.congested_links(),
+                    state: Mutex::new(state),
+                }
             })
         };
         let shards: Box<[_]> = endpoints.into_iter().enumerate().map(new).collect();

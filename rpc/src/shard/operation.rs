@@ -7,7 +7,7 @@ use caloris_bulk::{Memory, Transfer};
 use caloris_fabric::Time;
 
 use super::{Batch, CallRequest, Locked, Outcome, RequestState, Shard, large, wait};
-use crate::node::is_worker;
+use crate::node::{Serving, is_worker};
 use crate::protocol::{CallPlace, OpId};
 use crate::wire::Payload;
 use crate::{Error, Result};
@@ -117,7 +117,9 @@ fn start_transfer<M: Memory>(
         locked = shard.lock();
     }
     let state = &mut *locked;
-    state.outgoing.start_transfer(transfer, deadline, parent, now, &mut state.io)
+    let of_request = parent.map(|it| Arc::clone(&it.caller.account)).or_else(Serving::account);
+    let account = |link| of_request.or_else(|| state.incoming.account(link).cloned());
+    state.outgoing.start_transfer(transfer, deadline, parent, now, account, &mut state.io)
 }
 
 impl<H: AsRef<Shard>> Operation<H> {

@@ -1,24 +1,26 @@
 //! This side's calls, transfers and timers, from their start to their end.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use caloris_bulk::__private::{Account, Outstanding};
 use caloris_bulk::Memory;
 use caloris_fabric::{self as fabric, Address, LinkId, Time, TransferId};
+use futures_channel::oneshot;
 
-use super::io::{Io, Work};
+use super::io::{Io, LargeReply, Work};
 use super::operations::{Handle, Kind, Operations, Outcome};
 use super::request::Child;
 use super::{RequestState, Target, large};
 use crate::node::Node;
 use crate::protocol::{
     Admission, CallPlace, Client, ClientOutput, LargeValue, NewCall, OpId, Output, Owned,
-    QueuedCall,
+    QueuedCall, Serial,
 };
 use crate::wire::{
-    CallId, Fingerprints, Message, Name, Payload, Received, RequestHeader, TimeLeft,
+    CallId, Fingerprints, Message, Name, Nesting, Payload, Received, RequestHeader, TimeLeft,
 };
 use crate::{Bytes, Error, RemoteBulk, Result};
 
@@ -27,13 +29,25 @@ pub(crate) struct Outgoing {
     shard: usize,
     pub(super) client: Client,
     pub(super) operations: Operations,
-    /// The operation of each transfer, and when it began.
-    pub(super) transfers: BTreeMap<TransferId, (OpId, Time)>,
-    /// Large replies that wait for the budget before they are pulled.
-    unfetched: VecDeque<(OpId, Result<RemoteBulk>)>,
+    pub(super) transfers: BTreeMap<TransferId, RunningTransfer>,
+    /// What the client has told in this poll, and is acted on at its end.
+    news: Vec<News>,
+    /// The calls whose large replies wait for the budget. Dropping one's sender ends that wait.
+    unfetched: BTreeMap<Serial, oneshot::Sender<()>>,
     /// Calls that waited on a link whose peer turned out to have restarted, and its address.
     stranded: Vec<(Address, Vec<QueuedCall>)>,
     is_closed: bool,
+}
+
+pub(super) struct RunningTransfer {
+    op: OpId,
+    pub began: Time,
+    outstanding: Option<Outstanding>,
+}
+
+enum News {
+    LargeReply(OpId, LinkId, Result<RemoteBulk>),
+    Pong(LinkId),
 }
 
 /// A call as its user asks for it.
@@ -52,7 +66,7 @@ pub(crate) struct CallRequest<'a> {
 pub(super) struct Events<'a> {
     io: &'a mut Io,
     operations: &'a mut Operations,
-    unfetched: &'a mut VecDeque<(OpId, Result<RemoteBulk>)>,
+    news: &'a mut Vec<News>,
     node: &'a Node,
 }
 
@@ -78,9 +92,13 @@ impl ClientOutput for Events<'_> {
         self.operations.end(op, reply, is_lease, &mut self.io.deferred);
     }
 
-    fn large_reply(&mut self, op: OpId, descriptor: &[u8]) {
+    fn large_reply(&mut self, op: OpId, link: LinkId, descriptor: &[u8]) {
         let limit = self.node.settings.limits.max_value;
-        self.unfetched.push_back((op, large::parse(descriptor, limit)));
+        self.news.push(News::LargeReply(op, link, large::parse(descriptor, limit)));
+    }
+
+    fn pong(&mut self, link: LinkId) {
+        self.news.push(News::Pong(link));
     }
 }
 
@@ -89,10 +107,11 @@ impl Outgoing {
         Self {
             node: Arc::clone(node),
             shard,
-            client: Client::new(Arc::clone(&node.budget)),
+            client: Client::new(Arc::clone(&node.shares.queued_calls)),
             operations: Operations::default(),
             transfers: BTreeMap::new(),
-            unfetched: VecDeque::new(),
+            news: Vec::new(),
+            unfetched: BTreeMap::new(),
             stranded: Vec::new(),
             is_closed: false,
         }
@@ -101,8 +120,8 @@ impl Outgoing {
     /// The client, and where its events go.
     #[inline(always)]
     pub(super) fn client<'a>(&'a mut self, io: &'a mut Io) -> (&'a mut Client, Events<'a>) {
-        let Self { client, operations, unfetched, node, .. } = self;
-        (client, Events { io, operations, unfetched, node })
+        let Self { client, operations, news, node, .. } = self;
+        (client, Events { io, operations, news, node })
     }
 
     /// Fails if no operation may begin.
@@ -158,7 +177,7 @@ impl Outgoing {
             fingerprints,
             time_left: TimeLeft::UNLIMITED,
             is_one_way,
-            is_nested: parent.is_some(),
+            nesting: parent.map_or(Nesting::NONE, |parent| parent.envelope.nesting.deeper()),
             is_large: large.is_some(),
         };
         let payload = call.arguments.tail();
@@ -210,27 +229,38 @@ impl Outgoing {
         Ok(op)
     }
 
-    /// Returns `None` if the transfer is done already.
+    /// Returns `None` if the transfer is done already. `account` tells whose it is, given its link.
     pub(super) fn start_transfer<M: Memory>(
         &mut self,
         transfer: &caloris_bulk::Transfer<M>,
         deadline: Time,
         parent: Option<&RequestState>,
         now: Time,
+        account: impl FnOnce(LinkId) -> Option<Arc<Account>>,
         io: &mut Io,
     ) -> Result<Option<OpId>> {
         self.check(parent, deadline, now)?;
         let Some(transfer) = transfer.start(&mut io.endpoint, now)? else { return Ok(None) };
         let op = self.operations.begin(Kind::Transfer(transfer), Handle::Cancels, deadline);
-        self.transfers.insert(transfer, (op, now));
+        let outstanding = account(transfer.link()).map(|account| account.begin_transfer());
+        self.transfers.insert(transfer, RunningTransfer { op, began: now, outstanding });
         io.wake_by(deadline);
         parent.inspect(|parent| self.adopt(parent, op, io));
         Ok(Some(op))
     }
 
-    pub(super) fn on_transferred(&mut self, transfer: TransferId, result: Result<()>, io: &mut Io) {
-        if let Some((op, _)) = self.transfers.remove(&transfer) {
-            self.operations.end(op, result.map(|()| Received::empty()), false, &mut io.deferred);
+    pub(super) fn on_transferred(
+        &mut self,
+        transfer: TransferId,
+        result: &Result<(), fabric::Error>,
+        io: &mut Io,
+    ) {
+        if let Some(RunningTransfer { op, outstanding, .. }) = self.transfers.remove(&transfer) {
+            if let (Some(outstanding), Err(why)) = (outstanding, result) {
+                outstanding.fail(why.kind() == fabric::ErrorKind::Stalled);
+            }
+            let result = result.clone().map(|()| Received::empty()).map_err(Error::from);
+            self.operations.end(op, result, false, &mut io.deferred);
         }
     }
 
@@ -239,10 +269,12 @@ impl Outgoing {
         match self.operations.kind(op) {
             Some(Kind::Call(place)) => {
                 why = why.ran(self.client.withdraw(op, place, io));
+                self.unfetched.remove(&op.serial);
                 self.wake_if_unblocked(io);
             }
             Some(Kind::Transfer(transfer)) => {
-                self.transfers.remove(&transfer);
+                let running = self.transfers.remove(&transfer);
+                running.and_then(|it| it.outstanding).into_iter().for_each(|it| it.fail(false));
                 io.endpoint.cancel(transfer);
             }
             Some(Kind::Timer) => {}
@@ -299,43 +331,23 @@ impl Outgoing {
             Some(Kind::Timer) => {
                 self.operations.end(op, Ok(Received::empty()), false, &mut io.deferred)
             }
+            Some(Kind::Call(place)) => {
+                let own = self.unfetched.contains_key(&op.serial);
+                let own = own.then_some("room for the reply in this side's `max_buffered_bytes`");
+                let obstacle = own.or_else(|| self.client.obstacle(place));
+                self.abort(op, obstacle.map_or_else(Error::timed_out, Error::timed_out_waiting), io)
+            }
             _ => self.abort(op, Error::timed_out(), io),
         }
     }
 
-    /// A server only claims these lengths, so they get no more than the engine's budget at once.
-    pub(super) fn start_fetches(&mut self, io: &mut Io) {
-        let waiting = self.unfetched.len();
-        while let Some((op, remote)) = self.unfetched.pop_front() {
-            let try_take = |size| self.node.budget.try_take_for_fetch(size as usize, self.shard);
-            match remote {
-                _ if !self.is_pending(op) => {}
-                Ok(remote) if try_take(remote.len()) => {
-                    io.schedule(Work::FetchReply(op, Box::new(remote)));
-                }
-                Ok(_) => {
-                    self.unfetched.push_front((op, remote));
-                    break;
-                }
-                Err(why) => self.end_with_pulled(op, Err(why), io),
-            }
-        }
-        if self.unfetched.len() < waiting {
-            if self.unfetched.is_empty() {
-                self.node.budget.stop_waiting_to_fetch(self.shard);
-            }
-            io.deferred.offer(&self.node.budget);
-        }
+    /// A large reply has got its room from the budget.
+    pub(super) fn on_fetch_admitted(&mut self, op: OpId) {
+        self.unfetched.remove(&op.serial);
     }
 
-    /// A large reply of `size` bytes has been pulled, or could not be.
-    pub(super) fn end_fetch(&mut self, op: OpId, size: usize, reply: Result<Bytes>, io: &mut Io) {
-        self.node.budget.give_back_fetch(size);
-        io.deferred.offer(&self.node.budget);
-        self.end_with_pulled(op, reply, io);
-    }
-
-    fn end_with_pulled(&mut self, op: OpId, reply: Result<Bytes>, io: &mut Io) {
+    /// A large reply has been pulled, or could not be.
+    pub(super) fn end_with_pulled(&mut self, op: OpId, reply: Result<Bytes>, io: &mut Io) {
         let Some(Kind::Call(place)) = self.operations.kind(op) else {
             return io.discard(Box::new(reply));
         };
@@ -363,21 +375,37 @@ impl Outgoing {
 
     /// Sends and pulls what a poll's events have made possible.
     #[inline(always)]
-    pub(super) fn after_events(&mut self, now: Time, io: &mut Io) {
-        if self.client.has_unblocked() || !self.unfetched.is_empty() || !self.stranded.is_empty() {
-            self.resume_waiting(now, io);
+    pub(super) fn after_events(&mut self, now: Time, on_pong: impl Fn(LinkId), io: &mut Io) {
+        if self.client.has_unblocked() || !self.news.is_empty() || !self.stranded.is_empty() {
+            self.resume_waiting(now, on_pong, io);
         }
     }
 
     /// Redialling waits until here, since a new link may reuse the index of one that has closed.
     #[inline(never)]
-    fn resume_waiting(&mut self, now: Time, io: &mut Io) {
+    fn resume_waiting(&mut self, now: Time, on_pong: impl Fn(LinkId), io: &mut Io) {
         for (address, calls) in std::mem::take(&mut self.stranded) {
             let link = io.endpoint.connect(&address, now).map_err(Error::from);
             let (client, mut events) = self.client(io);
             client.requeue(link, calls, &mut events);
         }
-        self.start_fetches(io);
+        for news in std::mem::take(&mut self.news) {
+            match news {
+                News::Pong(link) => on_pong(link),
+                News::LargeReply(op, ..) if !self.is_pending(op) => {}
+                News::LargeReply(op, link, Ok(remote)) => {
+                    let (pending, ended) = oneshot::channel();
+                    self.unfetched.insert(op.serial, pending);
+                    io.schedule(Work::FetchReply(Some(Box::new(LargeReply {
+                        op,
+                        link,
+                        remote,
+                        ended,
+                    }))));
+                }
+                News::LargeReply(op, _, Err(why)) => self.end_with_pulled(op, Err(why), io),
+            }
+        }
         let (client, mut events) = self.client(io);
         client.send_unblocked(now, &mut events);
     }

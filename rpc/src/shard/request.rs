@@ -1,18 +1,20 @@
 //! A peer's request, on its way to its handler and while that works on it.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use caloris_bulk::__private::Account;
 use caloris_fabric::{PeerId, PeerInfo, Time};
 use parking_lot::Mutex;
 
 use super::deferred::Deferred;
-use super::{Meter, Route};
+use super::{Meter, Route, Shard};
 use crate::RemoteBulk;
+use crate::node::Served;
 use crate::protocol::{Envelope, OpId, Owned};
-use crate::wire::Received;
+use crate::wire::{Features, Received, Resource};
 
 /// A request that has been admitted, and whose handler has not started.
 pub(super) struct Arrival {
@@ -33,15 +35,25 @@ pub(super) enum Arguments {
     Withdrawn,
 }
 
+/// The peer of one link.
+pub(crate) struct Caller {
+    pub peer: Arc<PeerInfo>,
+    pub account: Arc<Account>,
+    pub(super) shard: Weak<Shard>,
+}
+
 /// A request that outlasts the step in which it arrived. It must get exactly one response.
 pub(crate) struct RequestState {
     pub envelope: Envelope,
-    pub caller: Arc<PeerInfo>,
+    pub caller: Arc<Caller>,
     pub(super) meter: Arc<Meter>,
     /// The engine that serves it.
     engine: PeerId,
-    /// What its large arguments take of the budget, once they have been granted it.
-    pub(super) charge: AtomicUsize,
+    /// What it takes of a budget until it is answered.
+    charge: Mutex<Option<Owned>>,
+    is_charged: AtomicBool,
+    /// It waits for room, so it is dropped if its caller goes, even if it is one-way.
+    pub(super) is_held: AtomicBool,
     is_cancelled: AtomicBool,
     /// `None` once it is answered, or its caller has gone. No other lock is taken under this one.
     attached: Mutex<Option<Attached>>,
@@ -83,7 +95,7 @@ impl RequestState {
     pub(super) fn new(
         route: &Route,
         envelope: Envelope,
-        caller: &Arc<PeerInfo>,
+        caller: &Arc<Caller>,
         engine: PeerId,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -91,7 +103,9 @@ impl RequestState {
             caller: Arc::clone(caller),
             meter: Arc::clone(&route.meter),
             engine,
-            charge: AtomicUsize::new(0),
+            charge: Mutex::new(None),
+            is_charged: AtomicBool::new(false),
+            is_held: AtomicBool::new(false),
             is_cancelled: AtomicBool::new(false),
             attached: Mutex::new(Some(Attached::default())),
         })
@@ -106,6 +120,20 @@ impl RequestState {
 
     pub fn is_cancelled(&self) -> bool {
         self.is_cancelled.load(Relaxed)
+    }
+
+    /// Replaces what it takes of a budget. Only while it is open.
+    pub(super) fn set_charge(&self, charge: Owned) {
+        let _old = self.charge.lock().replace(charge);
+        self.is_charged.store(true, Relaxed);
+    }
+
+    /// Gives that back. It wakes only the engine's own tasks, so a shard's lock may be held.
+    #[inline]
+    pub(super) fn drop_charge(&self) {
+        if self.is_charged.load(Relaxed) {
+            let _old = self.charge.lock().take();
+        }
     }
 
     /// Keeps `thing` until the caller lets go of the reply. If it is too late, that is dropped.
@@ -146,5 +174,23 @@ impl RequestState {
     #[inline]
     pub(super) fn finish(&self) -> Vec<Owned> {
         self.attached.lock().take().map_or_else(Vec::new, |attached| attached.lent)
+    }
+}
+
+impl Served for RequestState {
+    fn account(&self) -> &Arc<Account> {
+        &self.caller.account
+    }
+
+    fn deadline(&self) -> Time {
+        self.envelope.deadline
+    }
+
+    fn tell_waiting(&self, resource: Option<Resource>) {
+        let can_hear = Features(self.caller.peer.features).has(Features::WAIT_NOTICES);
+        if let Some(shard) = self.caller.shard.upgrade().filter(|_| can_hear) {
+            let state = &mut *shard.lock();
+            state.incoming.tell_waiting(self, resource, &mut state.io);
+        }
     }
 }

@@ -48,12 +48,12 @@ pub(super) struct Routes {
 impl Routes {
     /// Returns the route that it replaces, whose counts go on. Drop that outside the lock.
     pub fn insert(&mut self, handler: &Arc<Handler>, is_metered: bool) -> Option<Arc<Route>> {
-        let Name { text, id } = &handler.name;
+        let Name { id, .. } = &handler.name;
         let meter = match self.by_id.get(id) {
             Some(old) => Arc::clone(&old.meter),
             None => {
                 *self.counts.entry(id.provider).or_default() += 1;
-                Arc::new(Meter::new(text.clone(), is_metered))
+                Arc::new(Meter::new(&handler.name, is_metered))
             }
         };
         self.by_id.insert(*id, Arc::new(Route { handler: Arc::clone(handler), meter }))

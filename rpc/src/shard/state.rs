@@ -1,9 +1,12 @@
 //! What a shard's lock guards, and the poll that moves it on.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use caloris_fabric::{self as fabric, Endpoint, Event, Events, LinkId, PeerInfo, Time, Wait};
+use caloris_bulk::__private::{Account, Monitor};
+use caloris_fabric::{
+    self as fabric, Endpoint, Event, Events, LinkId, PeerId, PeerInfo, Time, Wait,
+};
 
 use super::driver::DriverState;
 use super::election::Election;
@@ -11,11 +14,11 @@ use super::incoming::Incoming;
 use super::io::{Io, Work};
 use super::operations::Kind;
 use super::outgoing::Outgoing;
-use super::{Handler, Route, Target};
+use super::{Handler, Route, Shard, Target};
 use crate::Error;
 use crate::node::Node;
 use crate::protocol::{OpId, Output, Serial, Violation};
-use crate::wire::{CallId, Limits, Message, remote_error};
+use crate::wire::{CallId, Features, Limits, Message, remote_error};
 
 pub(crate) struct State {
     pub io: Io,
@@ -23,6 +26,7 @@ pub(crate) struct State {
     pub(super) outgoing: Outgoing,
     pub(super) election: Election<Box<DriverState>>,
     node: Arc<Node>,
+    monitor: Arc<Monitor>,
     index: usize,
     /// When the peers of which something is expected are next probed.
     pub(super) next_probe: Time,
@@ -44,13 +48,19 @@ pub(crate) enum Activity<'a> {
 }
 
 impl State {
-    pub(super) fn new(node: &Arc<Node>, index: usize, endpoint: Endpoint) -> Self {
+    pub(super) fn new(
+        node: &Arc<Node>,
+        index: usize,
+        shard: Weak<Shard>,
+        endpoint: Endpoint,
+    ) -> Self {
         Self {
             io: Io::new(endpoint),
-            incoming: Incoming::new(node, index),
+            incoming: Incoming::new(node, shard),
             outgoing: Outgoing::new(node, index),
             election: Election::new(DriverState::new(node.settings.wait_strategy)),
             node: Arc::clone(node),
+            monitor: Arc::clone(&node.shares.monitor),
             index,
             // A simulated network tells of every death.
             next_probe: if node.settings.network.is_some() { Time::NEVER } else { Time::ZERO },
@@ -73,7 +83,11 @@ impl State {
         if now >= self.next_probe {
             self.probe_busy_links(now);
         }
-        self.outgoing.after_events(now, &mut self.io);
+        let on_pong = |link| _ = self.incoming.account(link).inspect(|it| it.on_answer(now));
+        self.outgoing.after_events(now, on_pong, &mut self.io);
+        if now >= self.monitor.due() {
+            work.push(Work::ReviewShares);
+        }
         if !self.io.scheduled.is_empty() {
             work.append(&mut self.io.scheduled);
         }
@@ -135,7 +149,10 @@ impl State {
                 }
             }
             Message::Cancel(call) => self.incoming.on_cancel(link, call, work_len, &mut self.io),
-            Message::Release(call) => self.incoming.on_release(link, call, &mut self.io)?,
+            Message::Release(call) => self.incoming.server.on_release(link, call, &mut self.io)?,
+            Message::Waiting(call, resource) => {
+                client.on_waiting(link, call, resource, &mut events)?
+            }
             Message::Request(..) | Message::Reply(..) => unreachable!("those are not rare"),
         }
         Ok(())
@@ -152,7 +169,6 @@ impl State {
             }
             Event::Drained(link) => self.incoming.server.review_congestion(link, &mut self.io),
             Event::Transferred(transfer, result) => {
-                let result = result.clone().map_err(Error::from);
                 self.outgoing.on_transferred(transfer, result, &mut self.io);
             }
             Event::Closed(link, why) => self.on_closed(link, why),
@@ -166,13 +182,13 @@ impl State {
         };
         tracing::debug!(peer = peer.label, "connected");
         self.node.directory.add(peer.id, self.index);
-        self.incoming.server.on_opened(link, Arc::clone(peer));
+        self.incoming.on_opened(link, peer);
         let (client, mut events) = self.outgoing.client(&mut self.io);
-        client.on_opened(link, limits, now, &mut events);
+        client.on_opened(link, (limits, Features(peer.features)), now, &mut events);
     }
 
     fn on_closed(&mut self, link: LinkId, why: &fabric::Error) {
-        let peer = self.incoming.server.peer(link).cloned();
+        let peer = self.incoming.server.peer(link).map(|caller| Arc::clone(&caller.peer));
         let label = peer.as_ref().map(|peer| peer.label.as_str());
         match why.kind() {
             fabric::ErrorKind::Protocol => tracing::warn!(peer = label, %why, "disconnected"),
@@ -208,7 +224,7 @@ impl State {
         let until = self.outgoing.operations.next_deadline(now).min(self.incoming.next_retry());
         let own = match self.outgoing.client.has_unblocked() {
             true => Wait::Busy,
-            false => Wait::Until(until.min(probe)),
+            false => Wait::Until(until.min(probe).min(self.monitor.due())),
         };
         self.io.prepare_wait(own, now)
     }
@@ -231,9 +247,10 @@ impl State {
         self.outgoing.abort(op, Error::cancelled(), &mut self.io);
     }
 
-    pub(super) fn retry_budget(&mut self) {
-        self.incoming.grant_budget(&mut self.io);
-        self.outgoing.start_fetches(&mut self.io);
+    pub(super) fn ping(&mut self, peer: PeerId, now: Time) {
+        if let Some(link) = self.io.endpoint.link_to(peer, now) {
+            self.outgoing.client.ping(link, &mut self.io);
+        }
     }
 
     pub fn is_connected(&mut self, target: &Target, now: Time) -> bool {
@@ -291,6 +308,14 @@ impl State {
         self.outgoing.client.links().map(|(_, spent)| spent)
     }
 
+    /// For each open link: its peer, its requests, the bytes of its replies, and those of the calls
+    /// that wait for its window.
+    pub fn holdings(&self) -> impl Iterator<Item = (&Arc<Account>, usize, usize, usize)> {
+        self.incoming.server.links().map(|(link, caller, requests, replies)| {
+            (&caller.account, requests, replies, self.outgoing.client.queued_bytes(link))
+        })
+    }
+
     /// What is in flight, with its peer and its age.
     pub fn in_flight(&self, now: Time) -> impl Iterator<Item = (Activity<'_>, &str, Duration)> {
         let calls = self.outgoing.client.calls().map(|call| {
@@ -302,7 +327,7 @@ impl State {
             (activity, call.link, call.began)
         });
         let transfers = self.outgoing.transfers.iter();
-        let transfers = transfers.map(|(id, (_, began))| (Activity::Transfer, id.link(), *began));
+        let transfers = transfers.map(|(id, it)| (Activity::Transfer, id.link(), it.began));
         let requests = self.incoming.server.open_requests().map(|request| {
             (Activity::Request(&request.meter.rpc), request.envelope.link, request.envelope.arrived)
         });

@@ -1,11 +1,11 @@
-//! The limits that an engine announces.
+//! The limits and the features that an engine announces.
 
 use bytes::Buf;
 
 /// What an engine tells its peers in the greeting.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
-    /// The cost that a peer's unanswered requests may add up to. Nested ones get as much again.
+    /// The cost that a peer's unanswered requests may add up to, for each level of nesting.
     pub window: usize,
     pub max_value: usize,
 }
@@ -23,9 +23,20 @@ impl Limits {
             (hello.try_get_u64_le().ok()? as usize, hello.try_get_u64_le().ok()? as usize);
         (window >= Self::MIN_WINDOW).then_some(Self { window, max_value })
     }
+}
 
-    /// What may be in use after a request is admitted.
-    pub fn credit(self, is_nested: bool) -> usize {
-        if is_nested { self.window.saturating_mul(2) } else { self.window }
+/// What goes beyond wire version 1. A link has those that both its sides have announced.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Features(pub u64);
+
+impl Features {
+    /// Each level of nesting has a window of its own.
+    pub const NESTING: Self = Self(1);
+    /// A server tells what a request waits for.
+    pub const WAIT_NOTICES: Self = Self(1 << 1);
+    pub const ALL: Self = Self(Self::NESTING.0 | Self::WAIT_NOTICES.0);
+
+    pub fn has(self, feature: Self) -> bool {
+        self.0 & feature.0 != 0
     }
 }

@@ -22,6 +22,18 @@ pub(crate) struct CallId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TimeLeft(u64);
 
+/// How many requests wait for a call, each for the next. A call may wait for room as long as it waits
+/// only for deeper ones, so each level has room of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Nesting(u8);
+
+/// What a request can wait for in its server. Its code is its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Resource {
+    Budget = 1,
+    Buffer = 2,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RequestHeader {
     pub call: CallId,
@@ -29,8 +41,7 @@ pub(crate) struct RequestHeader {
     pub fingerprints: Fingerprints,
     pub time_left: TimeLeft,
     pub is_one_way: bool,
-    /// A handler made the call, so it must not wait for room.
-    pub is_nested: bool,
+    pub nesting: Nesting,
     pub is_large: bool,
 }
 
@@ -59,6 +70,8 @@ pub(crate) enum Message<'a> {
     Fetched(CallId),
     /// The caller is done with a reply that was large or lent memory.
     Release(CallId),
+    /// What the request waits for from now on.
+    Waiting(CallId, Option<Resource>),
 }
 
 /// The failures that travel. Each one's code is its position, and an unknown code is the first.
@@ -84,6 +97,7 @@ mod tag {
     pub const CANCEL: u8 = 4;
     pub const FETCHED: u8 = 5;
     pub const RELEASE: u8 = 6;
+    pub const WAITING: u8 = 7;
 }
 
 impl TimeLeft {
@@ -98,6 +112,36 @@ impl TimeLeft {
 
     pub fn deadline(self, now: Time) -> Time {
         now.plus_nanos(self.0)
+    }
+}
+
+impl Nesting {
+    pub const NONE: Self = Self(0);
+    /// This level and all below it, or an unknown one. Such a call fails rather than wait.
+    pub const LAST: Self = Self(4);
+
+    /// That of a call made for a request of this level.
+    pub fn deeper(self) -> Self {
+        Self(self.0 + 1).min(Self::LAST)
+    }
+
+    pub const fn level(self) -> usize {
+        self.0 as usize
+    }
+
+    /// Bit 2 of a request's flags says that it is nested, and bits 3 and 4 how deeply, if they can.
+    #[inline]
+    fn to_flags(self) -> u8 {
+        if self == Self::NONE { 0 } else { 1 << 2 | (self.0 & 3) << 3 }
+    }
+
+    #[inline]
+    fn from_flags(flags: u8) -> Self {
+        match (flags >> 2 & 1, flags >> 3 & 3) {
+            (0, _) => Self::NONE,
+            (_, 0) => Self::LAST,
+            (_, level) => Self(level),
+        }
     }
 }
 
@@ -139,7 +183,8 @@ impl<'a> Message<'a> {
                 rest.put_u32_le(request.fingerprints.arguments);
                 rest.put_u32_le(request.fingerprints.reply);
                 rest.put_u64_le(request.time_left.0);
-                let flags = pack([request.is_large, request.is_one_way, request.is_nested]);
+                let flags =
+                    pack([request.is_large, request.is_one_way]) | request.nesting.to_flags();
                 (tag::REQUEST, flags, request.rpc.provider.0, request.call, payload)
             }
             Self::Reply(call, flags, payload) => {
@@ -158,6 +203,9 @@ impl<'a> Message<'a> {
             Self::Cancel(call) => (tag::CANCEL, 0, 0, call, &[][..]),
             Self::Fetched(call) => (tag::FETCHED, 0, 0, call, &[][..]),
             Self::Release(call) => (tag::RELEASE, 0, 0, call, &[][..]),
+            Self::Waiting(call, resource) => {
+                (tag::WAITING, 0, resource.map_or(0, |it| it as u16), call, &[][..])
+            }
         };
         let first = u64::from(tag)
             | u64::from(flags) << 8
@@ -175,14 +223,14 @@ impl<'a> Message<'a> {
             tag::REQUEST => {
                 let (fields, payload) = rest.split_first_chunk::<24>()?;
                 let word = |at: usize| u64::from_le_bytes(fields.as_chunks().0[at]);
-                let [is_large, is_one_way, is_nested] = unpack(flags);
+                let [is_large, is_one_way] = unpack(flags);
                 let header = RequestHeader {
                     call,
                     rpc: RpcId { hash: word(0), provider: Provider(code) },
                     fingerprints: Fingerprints::new(word(1) as u32, (word(1) >> 32) as u32),
                     time_left: TimeLeft(word(2)),
                     is_one_way,
-                    is_nested,
+                    nesting: Nesting::from_flags(flags),
                     is_large,
                 };
                 Self::Request(header, payload)
@@ -199,6 +247,10 @@ impl<'a> Message<'a> {
             tag::CANCEL => Self::Cancel(call),
             tag::FETCHED => Self::Fetched(call),
             tag::RELEASE => Self::Release(call),
+            tag::WAITING => {
+                let known = [Resource::Budget, Resource::Buffer];
+                Self::Waiting(call, known.into_iter().find(|it| *it as u16 == code))
+            }
             _ => return None,
         })
     }
@@ -217,7 +269,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn whatever_decodes_survives_a_round_trip(tag in 0..8u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
+        fn whatever_decodes_survives_a_round_trip(tag in 0..9u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
             if let Some(message) = Message::decode(&[&[tag], &rest[..]].concat()) {
                 let bytes = message.encode(|parts| parts.concat());
                 prop_assert_eq!(Message::decode(&bytes), Some(message));

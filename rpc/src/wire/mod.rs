@@ -7,12 +7,13 @@ mod name;
 mod payload;
 
 pub use self::fingerprints::Fingerprints;
-pub(crate) use self::limits::Limits;
+pub(crate) use self::limits::{Features, Limits};
 pub(crate) use self::message::{
-    CallId, MAX_INLINE, Message, ReplyFlags, RequestHeader, TimeLeft, remote_error,
+    CallId, MAX_INLINE, Message, Nesting, ReplyFlags, RequestHeader, Resource, TimeLeft,
+    remote_error,
 };
 pub use self::name::Provider;
-pub(crate) use self::name::{Name, RpcId, Text, stable_hash};
+pub(crate) use self::name::{Name, PING, RpcId, Text, stable_hash};
 pub use self::payload::Payload;
 pub(crate) use self::payload::{Input, Parts, Received, SmallBytes};
 

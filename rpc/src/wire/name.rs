@@ -7,6 +7,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+/// The RPC that every engine answers at once.
+pub(crate) const PING: &str = "caloris.ping";
+
 /// One of several instances of a service in an engine. RPCs belong to provider 0 by default.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,

@@ -73,8 +73,8 @@ fn nested_calls_never_deadlock_on_a_full_window() {
             .filter_map(Result::err)
             .collect::<Vec<_>>()
     };
-    assert!(flood(2).is_empty(), "the reserve covers a call that comes back once");
-    let refused = flood(9);
+    assert!(flood(9).is_empty(), "five windows cover five calls each way");
+    let refused = flood(19);
     assert!(
         !refused.is_empty() && refused.iter().all(|error| error.to_string().contains("reserve"))
     );

@@ -17,6 +17,7 @@ mod publishing;
 mod raw;
 mod services;
 mod shards;
+mod shares;
 mod shutdown;
 mod streams;
 mod support;

@@ -14,6 +14,7 @@ on_real_backends!(
     a_third_party_transfers_with_the_owner_directly,
     a_reply_lends_memory_until_the_caller_lets_go,
     a_peer_that_stops_keeps_a_pooled_buffer_only_until_the_stall_timeout,
+    many_pulls_of_many_segments_all_end,
 );
 
 const LEN: usize = 300_000;
@@ -285,4 +286,16 @@ fn drive_or_yield(engine: &Engine) {
     if !engine.progress(ms(0)).unwrap() {
         std::thread::yield_now();
     }
+}
+
+fn many_pulls_of_many_segments_all_end(backend: Backend) {
+    const SEGMENT: usize = 32 << 10;
+    let server = Server::new(&backend);
+    let (engine, _) = server.client();
+    let segments = || Vec::from_iter((0..12).map(|_| caloris::Buffer::from(noise(SEGMENT))));
+    let exposed = [(); 32].map(|()| server.expose(segments()).unwrap());
+    let pulls = exposed
+        .each_ref()
+        .map(|it| engine.pull(&it.remote(), vec![0u8; 12 * SEGMENT]).start().unwrap());
+    assert!(pulls.into_iter().all(|pull| pull.wait().unwrap() == noise(SEGMENT).repeat(12)));
 }

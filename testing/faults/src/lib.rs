@@ -2,6 +2,7 @@
 
 #![allow(missing_docs, reason = "it serves only the tests")]
 
+pub mod daemon;
 pub mod service;
 
 use std::fmt::Debug;
@@ -24,6 +25,8 @@ pub struct Script {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Role {
     Serve,
+    /// Serves [`daemon`], too.
+    Daemon,
     /// Keeps so many calls in flight that make the server pull or push, until it is killed.
     Transfer {
         in_flight: usize,

@@ -24,13 +24,15 @@ use slab::Slab;
 use super::connections::Connections;
 use super::io::{Io, Tag};
 use super::libfabric::{Code, MIN_READ, PeerIndex, PostError, Source};
-use super::slot_cache::{Lookup, SlotCache};
+use super::slot_cache::{Lookup, MAX_HOPS, SlotCache};
 use crate::error::Fault;
 use crate::memory::{DeviceKey, Hold, Locked, PublicSlot, SlotCopy};
 use crate::transport::{Cursor, KNOWN, RemoteRead, Step};
 use crate::{ByLink, Key, LinkId, Time};
 
 const MAX_READ: usize = 8 << 20;
+/// As many as a link can have transfers. Those of cancelled ones count too, until the peer answers.
+const MAX_OPS_PER_LINK: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Reads {
@@ -43,6 +45,7 @@ struct LinkReads {
     cache: SlotCache,
     /// Reads that have failed since the last one that worked.
     failures: u32,
+    ops: usize,
     unposted: Vec<usize>,
 }
 
@@ -131,17 +134,21 @@ impl Reads {
         let is_worth_it = into.holdable_len().min(attrs.max_message) >= MIN_READ;
         let can_read = attrs.can_read && !connection.only_injects && can_land;
         // A read that a reset has lost gets one more try.
-        if !can_read || !is_worth_it || state.failures > 1 {
+        if !can_read || !is_worth_it || state.failures > 1 || state.ops >= MAX_OPS_PER_LINK {
             state.failures = 0;
             return Step::Unavailable;
         }
         let (key, source) = match state.cache.look_up(read, Time::now()) {
             Lookup::Hit(_, len) if len < MIN_READ as u64 => return Step::Unavailable,
             Lookup::Hit(at, len) => (read.source.key, Some((at, len))),
+            // The link's other transfers keep pushing its slots out of the cache.
+            Lookup::Miss(_) if read.looks > 2 * MAX_HOPS => return Step::Unavailable,
             Lookup::Miss(key) => (key, None),
             Lookup::End(step) => return step,
         };
         let Some(slot) = state.cache.locate(key.slot) else { return Step::Unavailable };
+        state.ops += 1;
+        read.looks = if source.is_some() { 0 } else { read.looks + 1 };
         // `rxd` loses so much of a long read that it hardly moves.
         let longest =
             if attrs.quirks.is_fragile { 64 << 10 } else { MAX_READ }.min(attrs.max_message);
@@ -243,6 +250,7 @@ impl Reads {
     /// Takes an operation out, and has its transfer look for the result.
     fn finish(&mut self, op: usize, connections: &mut Connections, io: &mut Io) -> ReadOp {
         let op = self.ops.remove(op);
+        self.links.get_mut(op.link).into_iter().for_each(|state| state.ops -= 1);
         io.peers.release(op.peer);
         connections.report(op.link);
         op

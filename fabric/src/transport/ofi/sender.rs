@@ -15,6 +15,8 @@ use crate::{Domain, Error, ErrorKind, LinkId};
 
 /// A peer that takes nothing can tie up only so many buffers.
 const MAX_SENDS_IN_FLIGHT: usize = 40;
+/// The same for packets that belong to no connection.
+const MAX_UNLINKED_IN_FLIGHT: usize = 16;
 
 pub(super) struct Sender {
     domain: Domain,
@@ -22,13 +24,19 @@ pub(super) struct Sender {
     pages: BTreeMap<usize, Option<Region>>,
     /// The packet that is being built.
     packet: Vec<u8>,
-    unlinked_in_flight: usize,
+    /// For each peer that has any.
+    unlinked_in_flight: foldhash::HashMap<PeerIndex, usize>,
 }
 
 impl Sender {
     pub fn new(domain: &Domain) -> Self {
         let domain = domain.clone();
-        Self { domain, pages: BTreeMap::new(), packet: Vec::new(), unlinked_in_flight: 0 }
+        Self {
+            domain,
+            pages: BTreeMap::new(),
+            packet: Vec::new(),
+            unlinked_in_flight: Default::default(),
+        }
     }
 
     /// Sends as much of `parts` as the window and the provider take, and returns how much that is.
@@ -162,9 +170,11 @@ impl Sender {
         io: &mut Io,
     ) -> bool {
         packet::encode(header, body, &mut self.packet);
-        let is_posted = io.port.send(to, &self.packet, Tag::Packet(None, to)).is_ok();
+        let has_room =
+            self.unlinked_in_flight.get(&to).is_none_or(|it| *it < MAX_UNLINKED_IN_FLIGHT);
+        let is_posted = has_room && io.port.send(to, &self.packet, Tag::Packet(None, to)).is_ok();
         if is_posted {
-            self.unlinked_in_flight += 1;
+            *self.unlinked_in_flight.entry(to).or_default() += 1;
             io.peers.retain(to);
             io.waiter.wake();
         }
@@ -180,7 +190,7 @@ impl Sender {
     }
 
     pub fn has_unlinked_in_flight(&self) -> bool {
-        self.unlinked_in_flight > 0
+        !self.unlinked_in_flight.is_empty()
     }
 
     pub fn on_sent(
@@ -192,7 +202,12 @@ impl Sender {
         io: &mut Io,
     ) {
         io.peers.release(peer);
-        let Some(link) = link else { return self.unlinked_in_flight -= 1 };
+        let Some(link) = link else {
+            return match self.unlinked_in_flight.get_mut(&peer) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(self.unlinked_in_flight.remove(&peer)),
+            };
+        };
         let Some(connection) = connections.get(link) else { return };
         connection.sends_in_flight -= 1;
         // A writer that was refused may find room now.

@@ -8,7 +8,7 @@ use crate::memory::{DeviceKey, PublicSlot, SlotCopy, SlotIndex};
 use crate::transport::{RemoteRead, Step};
 use crate::{Key, Time};
 
-const MAX_HOPS: usize = 16;
+pub(super) const MAX_HOPS: usize = 16;
 const MAX_ENTRIES: usize = 128;
 /// The key in an entry is then still open, even if its memory was freed straight after the look.
 const LIFETIME: Duration = GRACE.checked_div(2).expect("two is not zero");

@@ -52,7 +52,7 @@ pub fn ring(data: &[u8]) {
                 let (source, left) = (Place { key, offset: word }, u64::from(c) + 1);
                 let place = Place { key: landing.key(), offset: 0 };
                 let into = &mut domain.lock(place, left, Intent::Pull).unwrap();
-                let read = &mut RemoteRead { source, left, cursor: Cursor::Start };
+                let read = &mut RemoteRead::new(source, left, Cursor::Start);
                 assert!(remote.read(read, into, false).unwrap_or(0) as u64 <= left);
             }
         }

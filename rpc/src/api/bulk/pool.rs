@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use caloris_fabric::Time;
 
-use crate::shard::{self, RequestState, Shard};
-use crate::{Buffer, BufferPoolStatistics, Engine, Error, ErrorKind, Request, Result, Sleep};
+use crate::node::{Served, Serving, is_worker};
+use crate::shard::{self, RequestState, Shard, WaitNotice};
+use crate::wire::Resource;
+use crate::{Buffer, BufferPoolStatistics, Engine, Error, Request, Result, Sleep};
 
 /// A fixed set of buffers that are registered ahead, in one or more sizes. Clones share them.
 ///
@@ -27,8 +29,13 @@ pub struct GetBuffer {
     get: caloris_bulk::GetBuffer,
     deadline: Time,
     parent: Option<Arc<RequestState>>,
-    /// Started only if no buffer is free.
-    timer: Option<Sleep>,
+    /// Present only if no buffer was free.
+    wait: Option<Box<Wait>>,
+}
+
+struct Wait {
+    timer: Sleep,
+    notice: Option<WaitNotice>,
 }
 
 impl Engine {
@@ -50,7 +57,7 @@ impl Engine {
     pub fn buffer_pool(&self, classes: &[(usize, usize)]) -> Result<BufferPool> {
         Ok(BufferPool {
             shard: Arc::clone(&self.shard),
-            pool: self.node().bulk.buffer_pool(classes)?,
+            pool: self.node().shares.new_buffer_pool(&self.node().bulk, classes)?,
         })
     }
 }
@@ -58,25 +65,27 @@ impl Engine {
 impl BufferPool {
     /// Waits in line for a buffer of the smallest size that fits, cut to `len` bytes.
     ///
-    /// Fails at once as [`ErrorKind::TooLarge`] if no size fits.
+    /// In a handler, the buffer is charged to its caller, and callers take turns. Fails at once as
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) if no size fits.
     pub fn get(&self, len: usize) -> GetBuffer {
         GetBuffer {
             shard: self.shard.for_this_thread().into_owned(),
             get: self.pool.get(len),
             deadline: Time::NEVER,
             parent: None,
-            timer: None,
+            wait: None,
         }
     }
 
     /// The smallest free buffer that fits, cut to `len` bytes, or `None` if none is free.
     pub fn try_get(&self, len: usize) -> Result<Option<Buffer>> {
         self.shard.node.check_process()?;
-        Ok(self.pool.try_get(len)?)
+        Ok(self.pool.try_get_for(len, Serving::account().as_ref())?)
     }
 
-    pub(crate) fn spare(&self, len: usize) -> Option<Buffer> {
-        self.pool.spare(len)
+    pub(crate) fn spare(&self, len: usize, parent: Option<&Request>) -> Option<Buffer> {
+        let account = parent.map(|it| Arc::clone(&it.state.caller.account));
+        self.pool.spare(len, account.or_else(Serving::account).as_ref())
     }
 
     /// The length of the longest buffers.
@@ -91,7 +100,7 @@ impl BufferPool {
 }
 
 impl GetBuffer {
-    /// Makes the wait end with a request's deadline or cancellation.
+    /// Makes the wait end with a request's deadline or cancellation, and charges the buffer to its caller.
     pub fn within(mut self, request: &Request) -> Self {
         self.deadline = self.deadline.min(request.state.envelope.deadline);
         self.parent = Some(Arc::clone(&request.state));
@@ -104,7 +113,7 @@ impl GetBuffer {
         self
     }
 
-    /// Fails as [`ErrorKind::TimedOut`] if no buffer comes within `timeout` from now.
+    /// Fails as [`TimedOut`](crate::ErrorKind::TimedOut) if no buffer comes within `timeout` from now.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.deadline = RequestState::deadline_within(
             self.parent.as_deref(),
@@ -118,30 +127,46 @@ impl GetBuffer {
     pub fn wait(mut self) -> Result<Buffer> {
         shard::block_on(&Arc::clone(&self.shard), Pin::new(&mut self))?
     }
+
+    /// `current` is the request that this thread serves.
+    #[cold]
+    fn poll_failure(
+        &mut self,
+        current: Option<Arc<dyn Served>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Error> {
+        let Self { shard, deadline, parent, wait, .. } = self;
+        let wait = wait.get_or_insert_with(|| {
+            let request = parent.clone().map(|it| it as _).or(current);
+            let notice = request.map(|it| WaitNotice::new(shard, it, Resource::Buffer));
+            // Even without a deadline, the timer tells when the engine closes.
+            Box::new(Wait { timer: Sleep::until(shard, *deadline, parent.as_deref()), notice })
+        });
+        wait.notice.iter_mut().for_each(|notice| notice.poll(cx));
+        let failure = ready!(Pin::new(&mut wait.timer).poll(cx)).err();
+        Poll::Ready(failure.unwrap_or_else(|| Error::timed_out_waiting("a buffer from the pool")))
+    }
 }
 
 impl Future for GetBuffer {
     type Output = Result<Buffer>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Buffer>> {
-        let Self { shard, get, deadline, parent, timer } = self.get_mut();
-        shard.node.check_process()?;
-        if let Poll::Ready(buffer) = Pin::new(get).poll(cx) {
-            return Poll::Ready(Ok(buffer?));
+        let this = self.get_mut();
+        this.shard.node.check_process()?;
+        let current = if this.parent.is_none() { Serving::current() } else { None };
+        let account = match &this.parent {
+            Some(parent) => Some(parent.account()),
+            None => current.as_ref().map(|request| request.account()),
+        };
+        // A worker that waited behind the other callers would be lost to them meanwhile.
+        let Poll::Ready(buffer) = this.get.poll_for(account, is_worker(), cx) else {
+            return this.poll_failure(current, cx).map(Err);
+        };
+        if let Some(notice) = this.wait.take().and_then(|wait| wait.notice) {
+            notice.withdraw();
         }
-        // Even without a deadline, the timer tells when the engine closes.
-        ready!(
-            Pin::new(timer.get_or_insert_with(|| Sleep::until(
-                shard,
-                *deadline,
-                parent.as_deref()
-            )))
-            .poll(cx)
-        )?;
-        Poll::Ready(Err(Error::new(
-            ErrorKind::TimedOut,
-            "timed out waiting for a buffer from the pool",
-        )))
+        Poll::Ready(Ok(buffer?))
     }
 }
 

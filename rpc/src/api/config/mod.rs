@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use self::margo::MargoConversion;
 use crate::node::{self, Spawner, cpus_exist};
 use crate::sim::Network;
-use crate::wire::Limits;
+use crate::wire::{Features, Limits};
 use crate::{Error, Result, ThreadBody, ThreadPoolConfig, WaitStrategy};
 
 const MAX_SHARDS: usize = 1024;
@@ -238,6 +238,7 @@ impl Config {
         settings.libfabric = self.libfabric.clone();
         settings.subnet = self.subnet();
         settings.hello = self.limits().encode();
+        settings.features = Features::ALL.0;
         settings.network = self.network.clone();
         Ok(settings)
     }
@@ -249,6 +250,7 @@ impl Config {
             max_buffered_bytes: self.max_buffered_bytes,
             max_depth: self.max_depth,
             call_timeout: self.call_timeout,
+            stall_timeout: self.stall_timeout,
             silence_timeout: self.silence_timeout,
             wait_strategy: self.wait_strategy,
             statistics: self.statistics,

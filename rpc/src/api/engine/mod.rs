@@ -188,7 +188,8 @@ impl Engine {
         config: impl Into<ThreadPoolConfig>,
     ) -> Result<ThreadPool> {
         let Config { spawner, wait_strategy, .. } = &self.common().config;
-        self.node().pools.find_or_start(name, config.into(), spawner, *wait_strategy)
+        let Node { pools, shares, .. } = self.node();
+        pools.find_or_start(name, config.into(), spawner, *wait_strategy, &shares.monitor)
     }
 
     /// The transports that it was created with, and what they do to the process.

@@ -36,18 +36,18 @@ impl Request {
     pub fn caller(&self) -> Peer {
         Peer::new(
             self.engine.clone(),
-            Target::caller(&self.state.caller, self.state.envelope.link, &self.engine.shard),
+            Target::caller(&self.state.caller.peer, self.state.envelope.link, &self.engine.shard),
         )
     }
 
     /// Which life of which engine the caller is: a key for what a service keeps for it.
     pub fn caller_id(&self) -> PeerId {
-        self.state.caller.id
+        self.state.caller.peer.id
     }
 
     /// The caller's process and user, as the kernel says. Only on `sm`.
     pub fn credentials(&self) -> Option<Credentials> {
-        self.state.caller.credentials
+        self.state.caller.peer.credentials
     }
 
     /// The time until the caller's deadline, or `None` if it has none.
@@ -76,8 +76,9 @@ impl Request {
 
     /// Like [`Peer::call`]. With a peer of another engine, it inherits only the deadline.
     ///
-    /// It never waits for room, since that could deadlock: it draws on a
-    /// reserve, or fails as [`Overloaded`](crate::ErrorKind::Overloaded).
+    /// It waits for room only among calls that are nested as deeply, so it cannot deadlock on that.
+    /// From the fourth level on, and towards a peer of release 0.1.0, it draws on a reserve instead,
+    /// and fails as [`Overloaded`](crate::ErrorKind::Overloaded) if that is used up.
     pub fn call<'a, A: Value, R: Value>(
         &'a self,
         peer: &'a Peer,
@@ -118,7 +119,7 @@ impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut request = f.debug_struct("Request");
         request
-            .field("caller", &self.state.caller.label)
+            .field("caller", &self.state.caller.peer.label)
             .field("time_left", &self.time_left())
             .finish()
     }

@@ -1,5 +1,6 @@
 //! Seeing inside an engine: statistics, and what is in flight.
 
+mod peers;
 mod prometheus;
 mod snapshot;
 
@@ -7,7 +8,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CacheStatistics, Provider, Result, ThreadPoolStatistics, Traffic, TransportInfo};
+pub use self::peers::PeerStatistics;
+use crate::{
+    BufferPoolStatistics, CacheStatistics, Provider, Result, ThreadPoolStatistics, Traffic,
+    TransportInfo,
+};
 
 /// What an engine has served, and the state of its pools and its cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,6 +28,12 @@ pub struct Statistics {
     pub traffic: Traffic,
     /// What it holds now.
     pub usage: Usage,
+    /// Each pool of buffers, oldest first, with its sizes and their waiters.
+    #[serde(default)]
+    pub buffer_pools: Vec<Vec<BufferPoolStatistics>>,
+    /// The 16 peers that hold most, most first. One that holds nothing is listed only if it has stalled.
+    #[serde(default)]
+    pub peers: Vec<PeerStatistics>,
 }
 
 /// What an engine holds at one moment. When it is idle, all but `connections` are zero.

@@ -1,6 +1,6 @@
 //! Statistics in Prometheus's text format.
 
-use super::{Percentiles, RpcStatistics, Statistics, ThreadPoolStatistics};
+use super::{BufferPoolStatistics, Percentiles, RpcStatistics, Statistics, ThreadPoolStatistics};
 
 fn quoted(label: &str) -> String {
     format!("\"{}\"", label.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
@@ -62,6 +62,17 @@ impl Statistics {
         per_pool("thread_pool_queued_jobs", |pool| pool.queued as u64);
         per_pool("thread_pool_jobs_total", |pool| pool.done);
         per_pool("thread_pool_refused_jobs_total", |pool| pool.refused);
+        let mut per_size = |name, figure: fn(&BufferPoolStatistics) -> usize| {
+            let samples = self.buffer_pools.iter().enumerate().flat_map(|(pool, sizes)| {
+                sizes.iter().map(move |it| {
+                    (format!("pool=\"{pool}\",size=\"{}\"", it.size), figure(it) as f64)
+                })
+            });
+            text.family(name, samples);
+        };
+        per_size("buffer_pool_buffers", |class| class.count);
+        per_size("buffer_pool_free_buffers", |class| class.free);
+        per_size("buffer_pool_waiters", |class| class.waiting);
         for (name, figure) in [
             ("cache_hits_total", self.cache.hits),
             ("cache_misses_total", self.cache.misses),

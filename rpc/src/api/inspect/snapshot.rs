@@ -26,8 +26,8 @@ impl Engine {
         }
         let node = self.node();
         usage.exposures = node.domain.exposed_spans();
-        usage.queued_bytes = node.budget.queued_bytes();
-        usage.buffered_bytes = node.budget.buffered_bytes();
+        usage.queued_bytes = node.shares.queued_calls.used();
+        usage.buffered_bytes = node.shares.buffered_bytes();
 
         let mut rpcs = BTreeMap::new();
         for route in &routes {
@@ -40,6 +40,8 @@ impl Engine {
             thread_pools: node.pools.all().iter().map(ThreadPool::statistics).collect(),
             cache: self.cache_statistics(),
             traffic,
+            buffer_pools: node.shares.buffer_pools().iter().map(|it| it.statistics()).collect(),
+            peers: self.peer_statistics(),
             usage: if node.lifecycle.is_closing() { Usage::default() } else { usage },
         }
     }

@@ -9,6 +9,7 @@ use caloris_fabric::Time;
 
 use super::responder::checked;
 use super::{Arguments, Failure, Payload, Responder};
+use crate::node::Serving;
 use crate::shard::{Body, PendingReply, catching};
 use crate::wire::Input;
 use crate::{Request, Result, ThreadPool};
@@ -60,7 +61,11 @@ impl Handler {
                 Err(panic) => return reply.send(Err(panic)),
             };
             let (shard, mut responder) = (Arc::clone(&reply.shard), Some(Responder(reply)));
+            let mut is_first = true;
             shard.tasks.spawn_and_poll(poll_fn(move |cx| {
+                // The first poll comes while the request is being served anyway.
+                let resumed = responder.as_ref().filter(|_| !std::mem::take(&mut is_first));
+                let _serving = resumed.map(|it| Serving::begin(Arc::clone(it.0.request()) as _));
                 let result = match catching(|| future.as_mut().poll(cx)) {
                     Ok(poll) => ready!(poll),
                     Err(panic) => Err(Failure::after_running(panic)),

@@ -11,6 +11,7 @@ use std::time::Duration;
 use caloris_fabric::{Address, PeerId, Time};
 
 use super::{RemoteStream, TURN, Turn};
+use crate::node::is_worker_wanted;
 use crate::shard::Target;
 use crate::{BufferPool, Engine, Error, ErrorKind, Peer, PendingCall, RemoteBulk, Request, Sleep};
 
@@ -55,7 +56,8 @@ impl Lender {
 
 impl Watch {
     /// Ready when the wait has to fail. If the waiter has buffers `of_pool` in flight, that is
-    /// already when no byte has moved for `stall_timeout` while others wait for them.
+    /// already when no byte has moved for `stall_timeout` while others wait for them; and
+    /// likewise if it is a worker.
     pub fn poll(
         &mut self,
         lender: &Lender,
@@ -84,6 +86,8 @@ impl Watch {
                 && owner.target.has_stalled(owner.shard())
             {
                 format!("{stall_timeout:?}, while others wait for the buffers that it holds")
+            } else if waited >= stall_timeout && is_worker_wanted() {
+                format!("{stall_timeout:?}, while other callers wait for the thread that it holds")
             } else {
                 let span = (lender.timeout.min(stall_timeout) / 4).max(SHORTEST_TICK);
                 self.tick = Some(engine.sleep(span));

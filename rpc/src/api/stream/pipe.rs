@@ -9,8 +9,8 @@ use super::Remote;
 use super::lender::{Lender, Watch};
 use super::sealed::Kind;
 use crate::{
-    BufferPool, Engine, Error, GetBuffer, Memory, PendingTransfer, RemoteBulk, Request, Result,
-    Transfer,
+    Buffer, BufferPool, Engine, Error, GetBuffer, Memory, PendingTransfer, RemoteBulk, Request,
+    Result, Transfer,
 };
 
 const WINDOW: usize = 4;
@@ -181,6 +181,10 @@ impl Pipe {
         while self.wait(false, Self::poll_turn).await?.is_some() {}
         self.lender = None;
         Ok(())
+    }
+
+    pub(super) fn spare_buffer(&self, len: usize) -> Option<Buffer> {
+        self.pool.spare(len, self.parent.as_ref())
     }
 
     /// Call it only with nothing in flight: users of one pool must not wait while they hold buffers.

@@ -57,7 +57,7 @@ impl PullChunks {
     fn pull_ahead(&mut self) {
         while self.flights.len() < self.pipe.window
             && let Some(Ok(room @ 1..)) = right_now(|cx| self.pipe.poll_room(cx))
-            && let Some(buffer) = self.pipe.pool.spare(self.chunk_len(room))
+            && let Some(buffer) = self.pipe.spare_buffer(self.chunk_len(room))
         {
             self.launch(buffer);
         }

@@ -41,7 +41,7 @@ impl PushChunks {
         let room = if wanted == 0 { 0 } else { self.room().await? };
         let len = room.min(self.pipe.pool.max_len().max(1)).min(wanted as usize);
         while !self.flights.is_empty() {
-            match self.pipe.pool.spare(len) {
+            match self.pipe.spare_buffer(len) {
                 Some(buffer) => return Ok(buffer),
                 None => self.land().await?,
             }

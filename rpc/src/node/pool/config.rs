@@ -37,7 +37,8 @@ impl ThreadPoolConfig {
     }
 
     /// Refuses jobs as [`Overloaded`](crate::ErrorKind::Overloaded) while so many wait for a thread. Without it, the
-    /// callers' windows bound the queue, and callers are slowed down instead.
+    /// callers' windows bound the queue, and callers are slowed down instead. The job that is refused
+    /// is the newest of the peer that has most there.
     #[must_use]
     pub fn max_queued(mut self, jobs: usize) -> Self {
         self.max_queued = Some(jobs);

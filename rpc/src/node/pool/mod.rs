@@ -1,7 +1,6 @@
 //! A named pool of threads for work that blocks.
 
 mod config;
-mod fair_queue;
 mod pools;
 
 use std::cell::{Cell, RefCell};
@@ -9,6 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use caloris_bulk::__private::{Account, Claim, Holding, Monitor, Review, Share};
 use caloris_fabric::__private::{CatchDrop, catch_panic};
 use caloris_fabric::Time;
 use futures_channel::oneshot;
@@ -17,11 +17,9 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::config::MAX_THREADS;
 pub use self::config::ThreadPoolConfig;
-use self::fair_queue::FairQueue;
-pub(crate) use self::fair_queue::Lane;
 pub(crate) use self::pools::Pools;
 use super::thread::as_worker;
-use super::{Spawner, WaitStrategy};
+use super::{Serving, Spawner, WaitStrategy};
 use crate::{Error, ErrorKind, Result};
 
 /// It is told whether it may run, or why not.
@@ -52,8 +50,10 @@ struct Inner {
 }
 
 struct State {
-    /// `None` once closed.
-    queue: Option<FairQueue<Job>>,
+    /// A unit is a worker, and a waiter a job. `None` once closed.
+    queue: Option<Share<Job>>,
+    /// It grows whenever a job may have become free to run.
+    changes: u64,
     config: ThreadPoolConfig,
     threads: usize,
     busy: usize,
@@ -86,9 +86,16 @@ pub struct ThreadPoolStatistics {
 
 impl ThreadPool {
     /// One without threads so far.
-    fn new(name: &str, config: ThreadPoolConfig, spawner: Spawner, waiting: WaitStrategy) -> Self {
+    fn new(
+        name: &str,
+        config: ThreadPoolConfig,
+        spawner: Spawner,
+        waiting: WaitStrategy,
+        monitor: &Arc<Monitor>,
+    ) -> Self {
         let state = Mutex::new(State {
-            queue: Some(FairQueue::default()),
+            queue: Some(Share::new(0, 0, Some(monitor))),
+            changes: 0,
             config: ThreadPoolConfig { threads: 0, ..config },
             threads: 0,
             busy: 0,
@@ -127,9 +134,11 @@ impl ThreadPool {
             let outer = OWN_POOL.replace(Some(self.clone()));
             let mut state = self.0.state.lock();
             state.threads += 1;
+            let threads = state.threads;
+            state.queue.iter_mut().for_each(|queue| queue.set_capacity(threads));
             let mut last_gap = Duration::MAX;
             while let Some(queue) = &mut state.queue {
-                let Some(job) = queue.pop() else {
+                let Some((_, loan, job)) = queue.lend_next() else {
                     last_gap = self.wait_for_job(&mut state, last_gap);
                     continue;
                 };
@@ -138,6 +147,7 @@ impl ThreadPool {
                     let _ = catch_panic("a pool's job", || job.into_inner()(Ok(())));
                     end_waiting_for_call();
                 });
+                state.queue.iter_mut().for_each(|queue| _ = queue.give_back(loan));
                 (state.busy, state.done) = (state.busy - 1, state.done + 1);
             }
             state.threads -= 1;
@@ -147,7 +157,8 @@ impl ThreadPool {
 
     /// Returns how long that took. It may return without a job.
     fn wait_for_job(&self, state: &mut MutexGuard<'_, State>, last_gap: Duration) -> Duration {
-        let is_idle = |state: &State| state.queue.as_ref().is_some_and(|queue| queue.len() == 0);
+        let seen = state.changes;
+        let is_idle = |state: &State| state.queue.is_some() && state.changes == seen;
         let began = Time::recent();
         if self.0.may_poll && last_gap < POLL_FOR && !state.is_polled {
             state.is_polled = true;
@@ -165,6 +176,7 @@ impl ThreadPool {
 
     /// Runs `work` on the pool, and gives a future of its result. It is queued at once.
     ///
+    /// In a handler, the job counts as its caller's, and so takes turns with those of other callers.
     /// If the future is dropped before a thread is free, `work` does not run. Fails if `work`
     /// panics or the pool closes first, and as [`ErrorKind::Overloaded`] beyond `max_queued`.
     pub fn run<T, F>(&self, work: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
@@ -173,8 +185,13 @@ impl ThreadPool {
         F: FnOnce() -> T + Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
-        self.submit(Lane::Local, move |admitted| {
+        let request = Serving::current();
+        // The handler may hold a buffer until the job has run.
+        let claim =
+            Claim { is_exempt: true, ..Claim::new(request.as_ref().map(|it| it.account()), 1) };
+        self.submit(claim, move |admitted| {
             if !sender.is_canceled() {
+                let _serving = request.map(Serving::begin);
                 let run = || catch_panic("a pool's job", work).map_err(Error::panicked);
                 let _ = sender.send(admitted.and_then(|()| run()));
             }
@@ -182,34 +199,42 @@ impl ThreadPool {
         async { receiver.await.unwrap_or_else(|_| Err(Error::shut_down())) }
     }
 
-    pub(crate) fn submit(&self, lane: Lane, job: impl FnOnce(Result<()>) + Send + 'static) {
-        let mut state = self.0.state.lock();
+    /// In a full queue, the job takes the place of the newest of a peer that has more there.
+    pub(crate) fn submit(&self, claim: Claim, job: impl FnOnce(Result<()>) + Send + 'static) {
+        let (job, mut state): (Job, _) = (CatchDrop::new(Box::new(job)), self.0.state.lock());
         // A job that an idle thread is about to take does not count as waiting.
         let room = state
             .config
             .max_queued
             .map_or(usize::MAX, |max| max.saturating_add(state.threads - state.busy));
-        let (kind, why) = match &mut state.queue {
-            Some(queue) if queue.len() < room => {
-                queue.push(lane, CatchDrop::new(Box::new(job)));
-                let needs_worker = queue.len() > 1 || !state.is_polled;
-                self.warn_if_stuck(state);
-                if needs_worker {
-                    self.0.has_work.notify_one();
-                }
-                return;
-            }
-            Some(_) => (ErrorKind::Overloaded, "has a full queue"),
-            None => (ErrorKind::ShutDown, "has shut down"),
+        let Some(queue) = &mut state.queue else {
+            state.refused += 1;
+            drop(state);
+            return self.refuse(job, ErrorKind::ShutDown, "has shut down");
         };
-        state.refused += 1;
-        drop(state);
-        job(Err(Error::new(kind, format_args!("the pool `{}` {why}", self.name()))));
+        let refused = match (queue.waiting() >= room).then(|| queue.displace_for(&claim)) {
+            Some(None) => Some(job),
+            displaced => (queue.wait(claim, job), displaced.flatten()).1,
+        };
+        let needs_worker = queue.waiting() > 1 || !state.is_polled;
+        (state.changes, state.refused) =
+            (state.changes + 1, state.refused + u64::from(refused.is_some()));
+        self.warn_if_stuck(state);
+        if needs_worker {
+            self.0.has_work.notify_one();
+        }
+        if let Some(job) = refused {
+            self.refuse(job, ErrorKind::Overloaded, "has a full queue");
+        }
+    }
+
+    fn refuse(&self, job: Job, kind: ErrorKind, why: &str) {
+        job.into_inner()(Err(Error::new(kind, format_args!("the pool `{}` {why}", self.name()))));
     }
 
     /// It may only be slow, so this can do no more than tell.
     fn warn_if_stuck(&self, mut state: MutexGuard<'_, State>) {
-        let (threads, queued) = (state.threads, state.queue.as_ref().map_or(0, FairQueue::len));
+        let (threads, queued) = (state.threads, state.queue.as_ref().map_or(0, Share::waiting));
         if state.waiting < threads.max(1) || queued == 0 || Time::now() < state.next_warning {
             return;
         }
@@ -231,6 +256,28 @@ impl ThreadPool {
         self.0.has_work.notify_all();
     }
 
+    /// Returns whether it needs another tick.
+    pub(crate) fn review(&self, review: Review) -> bool {
+        let mut state = self.0.state.lock();
+        let needs_tick = state.queue.as_mut().is_some_and(|queue| queue.review(review));
+        if needs_tick {
+            state.changes += 1;
+            self.0.has_work.notify_all();
+        }
+        needs_tick
+    }
+
+    /// Tells whose each job is that runs or waits.
+    pub(crate) fn holdings(&self, mut visit: impl FnMut(&Arc<Account>, Holding)) {
+        self.0
+            .state
+            .lock()
+            .queue
+            .iter()
+            .flat_map(Share::holdings)
+            .for_each(|(of, it)| visit(of, it));
+    }
+
     /// Its name and settings, unless it has closed.
     pub(crate) fn config(&self) -> Option<(String, ThreadPoolConfig)> {
         let state = self.0.state.lock();
@@ -240,7 +287,7 @@ impl ThreadPool {
     pub(crate) fn statistics(&self) -> ThreadPoolStatistics {
         let state = self.0.state.lock();
         let State { ref queue, threads, busy, done, refused, .. } = *state;
-        let queued = queue.as_ref().map_or(0, FairQueue::len);
+        let queued = queue.as_ref().map_or(0, Share::waiting);
         ThreadPoolStatistics { name: self.0.name.clone(), threads, busy, queued, done, refused }
     }
 }
@@ -253,6 +300,17 @@ pub(crate) fn begin_waiting_for_call() {
         state.waiting += 1;
         pool.warn_if_stuck(state);
     }
+}
+
+/// Whether this thread is a worker that runs one peer's job, while others' jobs wait for a worker.
+pub(crate) fn is_worker_wanted() -> bool {
+    let (Some(pool), Some(account)) = (OWN_POOL.with_borrow(Clone::clone), Serving::account())
+    else {
+        return false;
+    };
+    let state = pool.0.state.lock();
+    state.busy == state.threads
+        && state.queue.as_ref().is_some_and(|it| it.has_waiter_besides(&account))
 }
 
 pub(crate) fn end_waiting_for_call() {

@@ -1,8 +1,10 @@
 //! An engine's pools, by name.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use caloris_bulk::__private::Monitor;
 use parking_lot::Mutex;
 
 use super::{ThreadPool, ThreadPoolConfig};
@@ -28,6 +30,7 @@ impl Pools {
         config: ThreadPoolConfig,
         spawner: &Spawner,
         waiting: WaitStrategy,
+        monitor: &Arc<Monitor>,
     ) -> Result<ThreadPool> {
         config.check(name)?;
         let mut locked = self.list.lock();
@@ -37,7 +40,9 @@ impl Pools {
             return Ok(pool.clone());
         }
         let threads = config.threads;
-        let pool = pools.push_mut(ThreadPool::new(name, config, spawner.clone(), waiting)).clone();
+        let pool = pools
+            .push_mut(ThreadPool::new(name, config, spawner.clone(), waiting, monitor))
+            .clone();
         drop(locked);
         self.exist.store(true, Relaxed);
         pool.add_threads(threads).inspect_err(|_| pool.close()).map(|()| pool)

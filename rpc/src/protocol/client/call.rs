@@ -16,7 +16,9 @@ pub(crate) trait ClientOutput: Output {
     /// With `is_lease`, the call is held until [`release`](super::Client::release).
     fn ended(&mut self, op: OpId, reply: Result<Received>, is_lease: bool);
     /// The reply has to be pulled. Follow that with [`on_reply_pulled`](super::Client::on_reply_pulled).
-    fn large_reply(&mut self, op: OpId, descriptor: &[u8]);
+    fn large_reply(&mut self, op: OpId, link: LinkId, descriptor: &[u8]);
+    /// The peer has answered a [`ping`](super::Client::ping).
+    fn pong(&mut self, link: LinkId);
 }
 
 pub(crate) struct NewCall {
@@ -86,6 +88,10 @@ impl NewCall {
 }
 
 impl QueuedCall {
+    pub(super) fn weight(&self) -> usize {
+        self.call.weight(&self.payload)
+    }
+
     pub(super) fn state(&self, link: LinkId) -> CallState<'_> {
         let NewCall { op, ref rpc, header, began, .. } = self.call;
         let is_one_way = header.is_one_way;

@@ -20,6 +20,7 @@ mod sent;
 mod table;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -29,15 +30,15 @@ use caloris_fabric::{LinkId, Time};
 
 use self::call::CallState;
 pub(crate) use self::call::{Admission, CallPlace, ClientOutput, NewCall, QueuedCall};
-use self::queue::{CallQueue, Order};
 use self::sent::{SentCalls, Settled};
-use super::{Budget, OpId, Output, Violation};
-use crate::wire::{CallId, Limits, Received, ReplyFlags, SmallBytes};
+use self::waiting::WaitingCalls;
+use super::{OpId, Output, QueueBudget, Violation};
+use crate::wire::{CallId, Features, Limits, Received, ReplyFlags, Resource, SmallBytes};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Client {
     links: ByLink<Link>,
-    budget: Arc<Budget>,
+    budget: Arc<QueueBudget>,
     /// The calls that are sent or held, on all links.
     unsettled: usize,
     /// The links whose queued calls may fit now.
@@ -50,7 +51,7 @@ struct Link {
     sent: Option<SentCalls>,
     /// The peer has been silent, and calls wait until it answers a probe.
     is_suspect: bool,
-    queue: CallQueue<QueuedCall>,
+    queue: WaitingCalls,
 }
 
 impl Link {
@@ -62,7 +63,7 @@ impl Link {
 }
 
 impl Client {
-    pub fn new(budget: Arc<Budget>) -> Self {
+    pub fn new(budget: Arc<QueueBudget>) -> Self {
         Self { links: ByLink::default(), budget, unsettled: 0, unblocked: Vec::new() }
     }
 
@@ -77,7 +78,7 @@ impl Client {
         out: &mut impl ClientOutput,
     ) -> Result<()> {
         let state = self.links.get_mut(link).expect("a link is added before its first call");
-        let is_next = state.queue.is_empty() || call.header.is_nested;
+        let is_next = !state.queue.has_any_at(call.header.nesting);
         let verdict = match state.connected().map(|sent| (sent.admits(&call, payload), sent)) {
             Some((Ok(true), sent)) if is_next => {
                 let now = call.began;
@@ -103,12 +104,11 @@ impl Client {
         out: &mut impl ClientOutput,
     ) -> Result<()> {
         const FULL: &str = "the calls that wait for room fill `max_queued_bytes`; use `wait` or `.await` to wait too";
-        let weight = call.weight(payload);
+        let queue = &mut self.links.get_mut(link).expect("the caller found it").queue;
         let why = match admission {
-            Ok(how) if self.budget.try_take_for_queue(weight, how == Admission::Wait) => {
+            Ok(how) if queue.try_reserve(call.weight(payload), how, &self.budget) => {
                 out.moved(call.op, CallPlace { link, id: None });
-                let (serial, payload) = (call.op.serial, SmallBytes::from_slice(payload));
-                self.link(link).queue.insert(serial, QueuedCall { call, payload });
+                queue.insert(QueuedCall { call, payload: SmallBytes::from_slice(payload) });
                 return Ok(());
             }
             Ok(_) => Error::new(ErrorKind::Overloaded, FULL),
@@ -126,29 +126,26 @@ impl Client {
     /// Sends the queued calls for which credit has come back.
     pub fn send_unblocked(&mut self, now: Time, out: &mut impl ClientOutput) {
         while let Some(link) = self.unblocked.pop() {
-            self.send_queued(link, Order::Strict, now, out);
+            self.send_queued(link, now, out);
         }
     }
 
-    fn send_queued(&mut self, link: LinkId, order: Order, now: Time, out: &mut impl ClientOutput) {
+    fn send_queued(&mut self, link: LinkId, now: Time, out: &mut impl ClientOutput) {
         let Some(Link { sent: Some(sent), is_suspect: false, queue }) = self.links.get_mut(link)
         else {
             return;
         };
-        let (before, mut freed) = (sent.len(), 0);
-        queue.remove_where(order, |QueuedCall { call, payload }| {
-            let weight = call.weight(payload);
+        let before = sent.len();
+        queue.remove_while(&self.budget, |QueuedCall { call, payload }| {
             match sent.admits(call, payload) {
                 Ok(false) => return false,
                 Ok(true) if call.deadline <= now => call.fail(Error::timed_out(), out),
                 Ok(true) => sent.send(call, payload, now, out),
                 Err(why) => call.fail(why, out),
             }
-            freed += weight;
             true
         });
         self.unsettled += sent.len() - before;
-        self.budget.give_back_queued(freed);
     }
 
     fn unblock(&mut self, link: LinkId) {
@@ -169,8 +166,7 @@ impl Client {
             return Err(Violation);
         };
         if let Some(id) = act(sent, out)? {
-            sent.remove(id, out);
-            self.unsettled -= 1;
+            self.unsettled -= usize::from(sent.remove(id, out));
             if queue.is_empty() { sent.shrink_if_empty() } else { self.unblock(link) }
         }
         Ok(())
@@ -225,8 +221,8 @@ impl Client {
     ) -> Result<bool, Violation> {
         let mut is_one_way = false;
         self.update(link, out, |sent, out| {
-            is_one_way = sent.on_failure(id, error, out)?;
-            Ok(Some(id))
+            is_one_way = sent.is_one_way(id);
+            sent.on_failure(id, error, out)
         })?;
         Ok(is_one_way)
     }
@@ -241,6 +237,37 @@ impl Client {
         self.update(link, out, |sent, out| sent.on_fetched(id, out).map(|()| None))
     }
 
+    pub fn on_waiting(
+        &mut self,
+        link: LinkId,
+        id: CallId,
+        resource: Option<Resource>,
+        out: &mut impl Output,
+    ) -> Result<(), Violation> {
+        self.update(link, out, |sent, _| sent.on_waiting(id, resource).map(|()| None))
+    }
+
+    /// What a call waits for, other than its handler, if that is known.
+    pub fn obstacle(&self, place: CallPlace) -> Option<&'static str> {
+        let Some(id) = place.id else {
+            let is_connected = self.is_connected(place.link);
+            return Some(if is_connected {
+                "room in the peer's `window_bytes`"
+            } else {
+                "a connection"
+            });
+        };
+        self.links.get(place.link)?.sent.as_ref()?.waits_for(id).map(|resource| match resource {
+            Resource::Budget => "room in the peer's `max_buffered_bytes`",
+            Resource::Buffer => "a buffer from the peer's pool",
+        })
+    }
+
+    /// Finds out whether the peer drives its engine, unless that is being done.
+    pub fn ping(&mut self, link: LinkId, out: &mut impl Output) {
+        self.links.get_mut(link).and_then(Link::connected).into_iter().for_each(|it| it.ping(out));
+    }
+
     /// Tells the server that it need keep nothing more for a held call.
     pub fn release(&mut self, op: OpId, place: CallPlace, out: &mut impl Output) {
         self.update_at(place, out, |sent, id, out| sent.release(op, id, out));
@@ -250,10 +277,11 @@ impl Client {
     pub fn withdraw(&mut self, op: OpId, place: CallPlace, out: &mut impl Output) -> bool {
         if place.id.is_some() {
             self.update_at(place, out, |sent, id, out| sent.withdraw(op, id, out));
-        } else if let Some(QueuedCall { mut call, payload }) =
-            self.links.get_mut(place.link).and_then(|state| state.queue.remove(op.serial))
+        } else if let Some(QueuedCall { mut call, .. }) = self
+            .links
+            .get_mut(place.link)
+            .and_then(|state| state.queue.remove(op.serial, &self.budget))
         {
-            self.budget.give_back_queued(call.weight(&payload));
             call.drop_exposure(out);
             // A smaller call behind it may fit.
             self.unblock(place.link);
@@ -276,13 +304,12 @@ impl Client {
     pub fn on_opened(
         &mut self,
         link: LinkId,
-        limits: Limits,
+        (limits, features): (Limits, Features),
         now: Time,
         out: &mut impl ClientOutput,
     ) {
-        self.link(link).sent = Some(SentCalls::new(link, limits));
-        // A nested call must not wait behind the others.
-        self.send_queued(link, Order::Any, now, out);
+        self.link(link).sent = Some(SentCalls::new(link, limits, features));
+        self.send_queued(link, now, out);
     }
 
     /// The peer has been silent, and may have restarted. Calls in flight would show that anyway.
@@ -293,14 +320,14 @@ impl Client {
 
     pub fn on_confirmed(&mut self, link: LinkId, now: Time, out: &mut impl ClientOutput) {
         if self.links.get_mut(link).is_some_and(|state| std::mem::take(&mut state.is_suspect)) {
-            self.send_queued(link, Order::Any, now, out);
+            self.send_queued(link, now, out);
         }
     }
 
     /// Takes out the calls that waited for a suspect peer's answer, to [requeue](Self::requeue) them.
     pub fn take_suspended(&mut self, link: LinkId) -> Vec<QueuedCall> {
         let state = self.links.get_mut(link).filter(|state| state.is_suspect);
-        state.into_iter().flat_map(|state| std::mem::take(&mut state.queue).into_calls()).collect()
+        state.map_or_else(Vec::new, |state| state.queue.take_all(&self.budget))
     }
 
     /// Puts such calls on a new link, or fails them if there is none.
@@ -310,25 +337,25 @@ impl Client {
         calls: impl IntoIterator<Item = QueuedCall>,
         out: &mut impl ClientOutput,
     ) {
+        link.iter().for_each(|link| self.add_link(*link));
         for mut queued in calls {
             match link {
                 Ok(link) => {
                     out.moved(queued.call.op, CallPlace { link, id: None });
-                    self.link(link).queue.insert(queued.call.op.serial, queued);
+                    let queue = &mut self.links.get_mut(link).expect("it was just added").queue;
+                    queue.try_reserve(queued.weight(), Admission::Wait, &self.budget);
+                    queue.insert(queued);
                     self.unblock(link);
                 }
-                Err(ref why) => {
-                    self.budget.give_back_queued(queued.call.weight(&queued.payload));
-                    queued.call.fail(why.clone(), out);
-                }
+                Err(ref why) => queued.call.fail(why.clone(), out),
             }
         }
     }
 
     /// Ends all calls on the link.
     pub fn on_closed(&mut self, link: LinkId, why: &Error, out: &mut impl ClientOutput) {
-        let Some(state) = self.links.remove(link) else { return };
-        self.requeue(Err(why.clone()), state.queue.into_calls(), out);
+        let Some(mut state) = self.links.remove(link) else { return };
+        self.requeue(Err(why.clone()), state.queue.take_all(&self.budget), out);
         if let Some(sent) = state.sent {
             self.unsettled -= sent.len();
             sent.fail_all(why, out);
@@ -357,6 +384,11 @@ impl Client {
         self.links
             .iter()
             .map(|(link, it)| (link, it.sent.as_ref().map_or(0, |it| it.credits.spent())))
+    }
+
+    /// What the calls that wait on a link take of `max_queued_bytes`.
+    pub fn queued_bytes(&self, link: LinkId) -> usize {
+        self.links.get(link).map_or(0, |state| state.queue.bytes())
     }
 
     pub fn calls(&self) -> impl Iterator<Item = CallState<'_>> {

@@ -1,4 +1,4 @@
-//! The calls that wait on one link, oldest first.
+//! Calls that wait, oldest first.
 
 use std::collections::VecDeque;
 
@@ -9,13 +9,6 @@ pub(super) struct CallQueue<T> {
     /// By rising serial. A removed call leaves a gap, but never at the front.
     entries: VecDeque<(Serial, Option<T>)>,
     len: usize,
-}
-
-/// Whether a call that stays holds up those behind it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Order {
-    Strict,
-    Any,
 }
 
 impl<T> Default for CallQueue<T> {
@@ -39,14 +32,14 @@ impl<T> CallQueue<T> {
         self.entries.insert(position, (serial, Some(call)));
     }
 
-    /// Offers the calls to `takes`, oldest first, and drops those that it takes where they lie.
+    /// Offers the calls to `takes`, oldest first, until it leaves one. They are dropped in place.
     #[inline]
-    pub fn remove_where(&mut self, order: Order, mut takes: impl FnMut(&mut T) -> bool) {
+    pub fn remove_while(&mut self, mut takes: impl FnMut(&mut T) -> bool) {
         for (_, entry) in &mut self.entries {
             match entry.as_mut().map(&mut takes) {
                 Some(true) => (*entry, self.len) = (None, self.len - 1),
-                Some(false) if order == Order::Strict => break,
-                _ => {}
+                Some(false) => break,
+                None => {}
             }
         }
         self.close_gaps();

@@ -6,13 +6,29 @@ use super::call::{CallPlace, CallState, ClientOutput, NewCall};
 use super::table::Table;
 use crate::protocol::credits::Credits;
 use crate::protocol::{LargeValue, OpId, Output, Violation};
-use crate::wire::{CallId, Limits, Message, Received, ReplyFlags, RequestHeader, Text, TimeLeft};
+use crate::wire::{
+    self, CallId, Features, Fingerprints, Limits, Message, Nesting, Received, ReplyFlags,
+    RequestHeader, Resource, RpcId, Text, TimeLeft,
+};
 use crate::{Error, Result};
+
+const PING: RequestHeader = RequestHeader {
+    call: CallId(u32::MAX),
+    rpc: RpcId::of(wire::PING),
+    fingerprints: Fingerprints::new(0, 0),
+    time_left: TimeLeft::UNLIMITED,
+    is_one_way: false,
+    nesting: Nesting::LAST,
+    is_large: false,
+};
+const PING_VALUE: [u8; 8] = [0; 8];
 
 pub(super) struct SentCalls {
     link: LinkId,
     pub credits: Credits,
     calls: Table<Call>,
+    /// A ping is on its way. It has an id that no call has, and no entry.
+    is_pinged: bool,
 }
 
 struct Call {
@@ -25,6 +41,8 @@ struct Call {
     is_awaited: bool,
     /// The answer, if the call is held.
     held: Option<ReplyFlags>,
+    /// What the server has said that it waits for.
+    waits_for: Option<Resource>,
 }
 
 /// The call that the server is done with, if an event has come to that. Hand it to `remove`.
@@ -46,8 +64,9 @@ impl Call {
 }
 
 impl SentCalls {
-    pub fn new(link: LinkId, limits: Limits) -> Self {
-        Self { link, credits: Credits::new(limits), calls: Table::default() }
+    pub fn new(link: LinkId, limits: Limits, features: Features) -> Self {
+        let credits = Credits::new(limits, features);
+        Self { link, credits, calls: Table::default(), is_pinged: false }
     }
 
     pub fn len(&self) -> usize {
@@ -57,7 +76,7 @@ impl SentCalls {
     /// Whether the call may be sent now. An error means that it never will be.
     #[inline]
     pub fn admits(&self, call: &NewCall, payload: &[u8]) -> Result<bool> {
-        self.credits.admits(call.header.cost(payload), call.size(payload), call.header.is_nested)
+        self.credits.admits(call.header.cost(payload), call.size(payload), call.header.nesting)
     }
 
     /// For a call that it [admits](Self::admits). It takes all that the call owns.
@@ -73,9 +92,13 @@ impl SentCalls {
         let (rpc, large) = (std::mem::take(&mut call.rpc), call.large.take());
         let (link, cost, is_one_way) = (self.link, header.cost(payload), header.is_one_way);
         let is_awaited = !is_one_way || header.is_large;
-        let call = Call { op, rpc, began, cost, large, is_one_way, is_awaited, held: None };
+        let (held, waits_for, nesting) = (None, None, self.credits.level_of(header.nesting));
+        let call = Call { op, rpc, began, cost, large, is_one_way, is_awaited, held, waits_for };
         let (id, time_left) = (self.calls.insert(call), TimeLeft::until(deadline, now));
-        out.send(link, Message::Request(RequestHeader { call: id, time_left, ..header }, payload));
+        out.send(
+            link,
+            Message::Request(RequestHeader { call: id, time_left, nesting, ..header }, payload),
+        );
         self.credits.spend(cost);
         match is_awaited {
             true => out.moved(op, CallPlace { link, id: Some(id) }),
@@ -83,14 +106,34 @@ impl SentCalls {
         }
     }
 
-    /// Frees a call's id and its credit.
-    #[inline(always)]
-    pub fn remove(&mut self, id: CallId, out: &mut impl Output) {
-        if let Some(call) = self.calls.get_mut(id) {
-            self.credits.refund(call.cost);
-            call.drop_exposure(out);
-            self.calls.remove(id);
+    /// Does nothing if the last ping has no answer yet, or there is no credit at all.
+    pub fn ping(&mut self, out: &mut impl Output) {
+        if !self.is_pinged && self.credits.has_room(PING.cost(&PING_VALUE), PING.nesting) {
+            self.is_pinged = true;
+            self.credits.spend(PING.cost(&PING_VALUE));
+            out.send(self.link, Message::Request(PING, &PING_VALUE));
         }
+    }
+
+    /// Takes an answer that fits no call.
+    #[cold]
+    fn on_pong(&mut self, id: CallId, out: &mut impl ClientOutput) -> Result<Settled, Violation> {
+        if id != PING.call || !std::mem::take(&mut self.is_pinged) {
+            return Err(Violation);
+        }
+        self.credits.refund(PING.cost(&PING_VALUE));
+        out.pong(self.link);
+        Ok(Some(id))
+    }
+
+    /// Frees a call's id and its credit. Returns false for the ping's.
+    #[inline(always)]
+    pub fn remove(&mut self, id: CallId, out: &mut impl Output) -> bool {
+        let Some(call) = self.calls.get_mut(id) else { return false };
+        self.credits.refund(call.cost);
+        call.drop_exposure(out);
+        self.calls.remove(id);
+        true
     }
 
     #[inline]
@@ -120,7 +163,7 @@ impl SentCalls {
         if flags.needs_release() {
             return self.on_held_reply(id, flags, payload, out);
         }
-        let call = self.unanswered(id)?;
+        let Ok(call) = self.unanswered(id) else { return self.on_pong(id, out) };
         if call.is_awaited {
             out.ended(call.op, Ok(Received::copy(payload)), false);
         }
@@ -139,7 +182,7 @@ impl SentCalls {
         call.held = Some(flags);
         match (call.op, call.is_awaited) {
             (op, false) => return Ok(self.release(op, id, out)),
-            (op, true) if flags.is_large => out.large_reply(op, payload),
+            (op, true) if flags.is_large => out.large_reply(op, self.link, payload),
             _ => call.end(|| Ok(Received::copy(payload)), out),
         }
         Ok(None)
@@ -164,16 +207,27 @@ impl SentCalls {
         None
     }
 
-    /// That settles the call. Returns whether it was one-way.
     pub fn on_failure(
         &mut self,
         id: CallId,
         error: &Error,
         out: &mut impl ClientOutput,
-    ) -> Result<bool, Violation> {
-        let call = self.unanswered(id)?;
+    ) -> Result<Settled, Violation> {
+        let Ok(call) = self.unanswered(id) else { return self.on_pong(id, out) };
         call.end(|| Err(error.clone()), out);
-        Ok(call.is_one_way)
+        Ok(Some(id))
+    }
+
+    pub fn on_waiting(&mut self, id: CallId, resource: Option<Resource>) -> Result<(), Violation> {
+        self.unanswered(id).map(|call| call.waits_for = resource)
+    }
+
+    pub fn waits_for(&self, id: CallId) -> Option<Resource> {
+        self.calls.get(id)?.waits_for
+    }
+
+    pub fn is_one_way(&self, id: CallId) -> bool {
+        self.calls.get(id).is_some_and(|call| call.is_one_way)
     }
 
     pub fn on_fetched(&mut self, id: CallId, out: &mut impl ClientOutput) -> Result<(), Violation> {

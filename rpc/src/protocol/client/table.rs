@@ -37,6 +37,10 @@ impl<T> Table<T> {
         CallId(self.values.len() as u32 - 1)
     }
 
+    pub fn get(&self, id: CallId) -> Option<&T> {
+        self.values.get(id.0 as usize)?.as_ref()
+    }
+
     #[inline]
     pub fn get_mut(&mut self, id: CallId) -> Option<&mut T> {
         self.values.get_mut(id.0 as usize)?.as_mut()

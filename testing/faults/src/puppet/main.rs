@@ -7,7 +7,7 @@ mod networks;
 mod shortage;
 
 use caloris::Engine;
-use caloris_faults::{Role, Script, service};
+use caloris_faults::{Role, Script, daemon, service};
 
 fn main() {
     // libfabric's sockets are not closed on `exec`, and other tests in the parent have some.
@@ -21,9 +21,12 @@ fn main() {
     // It comes second, since changing the user clears it. A handicap may forbid it.
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     match role {
-        Role::Serve => {
+        Role::Serve | Role::Daemon => {
             let engine = Engine::listen_with(address, config).unwrap();
             service::register(&engine).unwrap();
+            if matches!(role, Role::Daemon) {
+                daemon::register(&engine).unwrap();
+            }
             handicaps.iter().for_each(handicaps::after_starting);
             println!("{}", engine.address().unwrap());
             engine.serve().unwrap();

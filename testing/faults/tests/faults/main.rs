@@ -21,6 +21,7 @@ mod floods;
 mod latecomers;
 mod limits;
 mod puppet;
+mod shares;
 mod surroundings;
 
 use caloris_testing::backends;

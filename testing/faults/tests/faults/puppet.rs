@@ -61,7 +61,7 @@ impl Puppet {
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let output = BufReader::new(process.stdout.take().unwrap());
         let mut puppet = Self { process, output, address: script.address };
-        if matches!(script.role, Role::Serve) {
+        if matches!(script.role, Role::Serve | Role::Daemon) {
             puppet.address = puppet.line();
         }
         puppet

@@ -1,0 +1,91 @@
+//! Getting room from a budget for a request, and with it for a large value.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use caloris_bulk::__private::{Charge, Claim, Semaphore};
+use futures_util::future::{Either, select};
+
+use super::io::LargeReply;
+use super::{Operation, RequestState, Shard, WaitNotice, large};
+use crate::wire::{Nesting, Resource};
+use crate::{Bytes, Error, ErrorKind, RemoteBulk, Result};
+
+/// Waits for `bytes` of a budget, until the request's deadline or cancellation.
+pub(super) async fn take_room(
+    shard: &Arc<Shard>,
+    request: &Arc<RequestState>,
+    budget: &Arc<Semaphore>,
+    bytes: usize,
+) -> Result<Charge> {
+    let claim = Claim::new(Some(&request.caller.account), bytes);
+    if let Some(charge) = budget.try_acquire(claim.clone()) {
+        return Ok(charge);
+    }
+    if request.envelope.nesting == Nesting::LAST {
+        // Waiting could deadlock: what fills the budget may be waiting for this request.
+        return Err(Error::new(
+            ErrorKind::Overloaded,
+            "the peer's `max_buffered_bytes` is used up",
+        ));
+    }
+    let mut acquire = pin!(budget.acquire(claim));
+    let mut timer = Operation::timer(shard, request.envelope.deadline, Some(request));
+    let mut notice = WaitNotice::new(shard, Arc::clone(request) as _, Resource::Budget);
+    let charge = poll_fn(|cx| {
+        if let Poll::Ready(charge) = acquire.as_mut().poll(cx) {
+            return Poll::Ready(Ok(charge));
+        }
+        notice.poll(cx);
+        ready!(timer.poll_done(cx))?;
+        Poll::Ready(Err(Error::timed_out_waiting("room in the peer's `max_buffered_bytes`")))
+    });
+    charge.await.inspect(|_| notice.withdraw())
+}
+
+/// Pulls a request's large arguments, which stay charged to its caller until it is answered.
+///
+/// If that stalls, the caller may only be computing. The room goes to others, and the request waits
+/// again, which it does until the caller is heard from.
+pub(super) async fn fetch_arguments(
+    shard: &Arc<Shard>,
+    request: &Arc<RequestState>,
+    remote: &RemoteBulk,
+) -> Result<Bytes> {
+    let (shares, envelope) = (&shard.node.shares, &request.envelope);
+    loop {
+        let claim = Claim::new(Some(&request.caller.account), envelope.size);
+        let charge = match shares.arguments(Nesting::NONE).try_acquire(claim) {
+            Some(charge) => charge,
+            None => {
+                take_room(shard, request, shares.arguments(envelope.nesting), envelope.size).await?
+            }
+        };
+        match large::fetch(shard, remote, Some(request), charge).await {
+            Ok((bytes, charge)) => {
+                request.set_charge(Box::new(charge));
+                return Ok(bytes);
+            }
+            Err(why)
+                if why.kind() == ErrorKind::TimedOut
+                    && envelope.nesting != Nesting::LAST
+                    && shard.node.now() < envelope.deadline => {}
+            Err(why) => return Err(why.during("fetching the arguments")),
+        }
+    }
+}
+
+/// A server only claims these lengths, so they get no more than the engine's budget at once.
+pub(super) async fn fetch_reply(shard: &Arc<Shard>, reply: LargeReply) {
+    let LargeReply { op, link, remote, ended } = reply;
+    let account = shard.lock().incoming.account(link).cloned();
+    let claim = Claim { account, amount: remote.len() as usize, is_exempt: false };
+    let acquire = pin!(shard.node.shares.fetches.acquire(claim));
+    let Either::Right((charge, _)) = select(ended, acquire).await else { return };
+    shard.lock().outgoing.on_fetch_admitted(op);
+    let bytes = large::fetch(shard, &remote, None, charge).await.map(|(bytes, _)| bytes);
+    let state = &mut *shard.lock();
+    state.outgoing.end_with_pulled(op, bytes, &mut state.io);
+}
