@@ -10,8 +10,8 @@
 //!   then pinged. Those that answer go first, and only they can take the reserve.
 //! - A peer whose transfer has stalled gets no more until it answers.
 //! - A loan that a peer has kept stuck for half of `stall_timeout` can be *written off*: it stays
-//!   charged, but no longer takes room. Its peer then loses the reserve, and with a whole share's worth
-//!   written off, everything.
+//!   charged, but no longer takes room. It still counts when its peer asks for the reserve, and a peer
+//!   that has a whole share's worth written off gets no more.
 
 mod account;
 mod monitor;

@@ -106,6 +106,10 @@ impl<T> Turns<T> {
     pub fn remove(&mut self, ticket: Ticket) -> Option<T> {
         let (_, item) = self.lane_of(ticket)?.remove(&ticket.number)?;
         self.len -= 1;
+        if self.len == 0 {
+            self.lanes.clear();
+            self.lines.iter_mut().for_each(VecDeque::clear);
+        }
         Some(item)
     }
 
@@ -182,9 +186,10 @@ impl<T> Turns<T> {
         }
     }
 
-    /// Looks afresh at the lanes that have been set aside.
+    /// Looks afresh at the lanes that have been set aside, and drops the empty ones.
     pub fn rerank(&mut self, rank_of: impl Fn(&Claim) -> Rank) {
-        let [_, second, barred] = &mut self.lines;
+        let [first, second, barred] = &mut self.lines;
+        first.retain(|lane| !self.lanes[lane].is_empty() || self.lanes.remove(lane).is_none());
         for lane in [second, barred].map(std::mem::take).into_iter().flatten() {
             self.place(lane, &rank_of);
         }

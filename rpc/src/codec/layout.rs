@@ -188,7 +188,12 @@ impl Layout {
     /// The slot of a field or an element. A map has its keys at 0 and its values at 1.
     #[inline(always)]
     pub fn element(&self, position: usize) -> &Slot {
-        self.slots.get(position).or(self.slots.last()).unwrap_or(&UNCHECKED)
+        self.slots.get(position).unwrap_or_else(|| self.last_element())
+    }
+
+    #[cold]
+    fn last_element(&self) -> &Slot {
+        self.slots.last().unwrap_or(&UNCHECKED)
     }
 
     #[inline(always)]

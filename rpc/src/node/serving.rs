@@ -1,6 +1,7 @@
 //! The request whose handler this thread is running. What the handler takes is charged to its caller.
 
-use std::cell::RefCell;
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use caloris_bulk::__private::Account;
@@ -16,22 +17,28 @@ pub(crate) trait Served: Send + Sync {
     fn tell_waiting(&self, resource: Option<Resource>);
 }
 
-thread_local!(static CURRENT: RefCell<Option<Arc<dyn Served>>> = const { RefCell::new(None) });
+/// A [`Serving`] always takes it out again, so the thread need not drop it.
+type Current = Option<ManuallyDrop<Arc<dyn Served>>>;
+
+thread_local!(static CURRENT: Cell<Current> = const { Cell::new(None) });
 
 /// While it lives, this thread works for a request.
 pub(crate) struct Serving {
-    outer: Option<Arc<dyn Served>>,
+    outer: Current,
 }
 
 impl Serving {
-    #[inline]
+    #[inline(always)]
     pub fn begin(request: Arc<dyn Served>) -> Self {
-        Self { outer: CURRENT.try_with(|current| current.replace(Some(request))).ok().flatten() }
+        Self { outer: CURRENT.replace(Some(ManuallyDrop::new(request))) }
     }
 
     #[inline]
     pub fn current() -> Option<Arc<dyn Served>> {
-        CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
+        let current = CURRENT.take();
+        let request = current.as_deref().cloned();
+        CURRENT.set(current);
+        request
     }
 
     pub fn account() -> Option<Arc<Account>> {
@@ -40,8 +47,8 @@ impl Serving {
 }
 
 impl Drop for Serving {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let _ = CURRENT.try_with(|current| current.replace(self.outer.take()));
+        drop(CURRENT.replace(self.outer.take()).map(ManuallyDrop::into_inner));
     }
 }

@@ -8,6 +8,7 @@ mod client;
 mod credits;
 mod queue_budget;
 mod reply_budget;
+mod request_table;
 mod server;
 
 use caloris_bulk::__private::Outstanding;

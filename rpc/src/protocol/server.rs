@@ -12,7 +12,6 @@
 //! parked rather than run. Only what a peer itself has left unread can congest its link.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::{Entry, VacantEntry};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,6 +20,7 @@ use caloris_fabric::__private::ByLink;
 use caloris_fabric::{LinkId, Time};
 
 use super::credits::Credits;
+use super::request_table::RequestTable;
 use super::{LargeValue, Output, Owned, ReplyBudget, Violation};
 use crate::wire::{CallId, Features, Limits, Message, Nesting, ReplyFlags};
 use crate::{Error, ErrorKind};
@@ -80,7 +80,7 @@ pub(crate) enum Response<'a> {
 struct Link<C, T, P> {
     peer: C,
     credits: Credits,
-    requests: foldhash::HashMap<CallId, Request<T>>,
+    requests: RequestTable<Request<T>>,
     large_replies: usize,
     /// What its unsent messages take of the budget. It is zero unless the link is congested.
     backlog: usize,
@@ -104,19 +104,22 @@ struct Held {
 }
 
 impl<C, T, P> Link<C, T, P> {
-    /// The place for a request, unless it is beyond the caller's credit, or its id is in use.
+    /// Whether a request is within the caller's credit, and its id is free.
     #[inline]
-    fn admit(&mut self, envelope: &Envelope) -> Option<VacantEntry<'_, CallId, Request<T>>> {
-        let Entry::Vacant(entry) = self.requests.entry(envelope.call) else { return None };
-        self.credits
-            .has_room(envelope.cost, Nesting::LAST)
-            .then(|| self.credits.spend(envelope.cost))?;
-        Some(entry)
+    fn admits(&self, envelope: &Envelope) -> bool {
+        self.requests.get(envelope.call).is_none()
+            && self.credits.has_room(envelope.cost, Nesting::LAST)
+    }
+
+    #[inline]
+    fn insert(&mut self, envelope: &Envelope, state: Phase<T>) {
+        self.credits.spend(envelope.cost);
+        self.requests.insert(envelope.call, Request { cost: envelope.cost, state });
     }
 
     #[inline]
     fn remove(&mut self, call: CallId) -> Option<Phase<T>> {
-        let request = self.requests.remove(&call)?;
+        let request = self.requests.remove(call)?;
         self.credits.refund(request.cost);
         Some(request.state)
     }
@@ -149,10 +152,13 @@ impl<C, T, P> Server<C, T, P> {
     where
         T: Clone,
     {
-        let state = self.links.get_mut(envelope.link).ok_or(Violation)?;
+        let state = self
+            .links
+            .get_mut(envelope.link)
+            .filter(|state| state.admits(envelope))
+            .ok_or(Violation)?;
         let handle = new(&state.peer);
-        let request = Request { cost: envelope.cost, state: Phase::Open(handle.clone()) };
-        state.admit(envelope).ok_or(Violation)?.insert(request);
+        state.insert(envelope, Phase::Open(handle.clone()));
         self.open += 1;
         Ok(handle)
     }
@@ -210,22 +216,17 @@ impl<C, T, P> Server<C, T, P> {
             return held.discard(out);
         }
         match self.links.get_mut(link).filter(|_| flags.needs_release()) {
-            Some(state) => match state.admit(envelope) {
-                Some(place) => {
-                    place.insert(Request {
-                        cost: envelope.cost,
-                        state: Phase::Held(Box::new(held)),
-                    });
-                    state.large_replies += size;
-                    self.large_replies += size;
-                    self.budget.take_for_reply(size);
-                    self.review_congestion(link, out);
-                }
-                None => {
-                    out.violated(link, "its requests exceed the window, or share an id");
-                    held.discard(out);
-                }
-            },
+            Some(state) if state.admits(envelope) => {
+                state.insert(envelope, Phase::Held(Box::new(held)));
+                state.large_replies += size;
+                self.large_replies += size;
+                self.budget.take_for_reply(size);
+                self.review_congestion(link, out);
+            }
+            Some(_) => {
+                out.violated(link, "its requests exceed the window, or share an id");
+                held.discard(out);
+            }
             None => held.discard(out),
         }
         out.send(link, Message::Reply(envelope.call, flags, bytes));
@@ -248,7 +249,7 @@ impl<C, T, P> Server<C, T, P> {
 
     /// The handle of an open request.
     pub fn get(&self, link: LinkId, call: CallId) -> Option<&T> {
-        match &self.links.get(link)?.requests.get(&call)?.state {
+        match &self.links.get(link)?.requests.get(call)?.state {
             Phase::Open(handle) => Some(handle),
             Phase::Held(_) => None,
         }
@@ -262,7 +263,7 @@ impl<C, T, P> Server<C, T, P> {
         out: &mut impl ServerOutput<P>,
     ) -> bool {
         let Some(state) = self.links.get_mut(link) else { return false };
-        let Some(Request { state: Phase::Held(held), .. }) = state.requests.get_mut(&call) else {
+        let Some(Request { state: Phase::Held(held), .. }) = state.requests.get_mut(call) else {
             return false;
         };
         if let Some(reply) = held.reply.take() {
@@ -297,10 +298,7 @@ impl<C, T, P> Server<C, T, P> {
         self.budget.replace_backlog(state.backlog, 0);
         self.congested.fetch_sub(state.is_congested.into(), Relaxed);
         state.parked.into_iter().for_each(|request| out.resume(request));
-        // In a fixed order, so that a simulation replays.
-        let mut requests = Vec::from_iter(state.requests);
-        requests.sort_unstable_by_key(|(call, _)| *call);
-        requests.into_iter().filter_map(|(_, request)| request.state.into_open(out)).collect()
+        state.requests.into_values().filter_map(|request| request.state.into_open(out)).collect()
     }
 
     fn unsent(&self, link: LinkId, out: &impl ServerOutput<P>) -> usize {
@@ -345,7 +343,7 @@ impl<C, T, P> Server<C, T, P> {
     }
 
     pub fn is_busy(&self, link: LinkId) -> bool {
-        self.links.get(link).is_some_and(|state| !state.requests.is_empty())
+        self.links.get(link).is_some_and(|state| state.requests.len() > 0)
     }
 
     /// How many requests are open or held.

@@ -96,6 +96,10 @@ fn until_ended(shard: &Arc<Shard>, mut locked: Locked<'_>, op: OpId, now: Time) 
         let mut waiter = Waiter::new(shard, role(&shard.node));
         waiter.run(&mut locked, Goal::Operation(op), Time::NEVER, now);
         waiter.home.leave(&mut locked);
+        if waiter.rare.is_none() {
+            // It never slept, so it owns nothing, and saying so spares the code to drop it.
+            std::mem::forget(waiter);
+        }
         if shard.wake_queue.has_sleepers() {
             give_way_if_due(shard, &mut locked, now);
         }

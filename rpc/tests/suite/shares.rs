@@ -54,14 +54,15 @@ fn any_number_of_stopped_clients_delay_a_healthy_one_by_one_stall_timeout() {
             ([(); 4].map(|()| peer.call(WRITE, &data.remote()).start().unwrap()), data)
         });
         let data = sim.client.expose(vec![1u8; LEN]).unwrap();
-        let mut delays = (0..3).map(|_| {
+        let delays = [(); 3].map(|()| {
             let call = sim.peer.call(WRITE, &data.remote()).start().unwrap();
             let delay = sim.run_for(STALL * 2, || call.has_ended());
             sim.finish(call).map(|()| delay).unwrap()
         });
-        assert!(delays.next().unwrap() <= STALL);
-        // From then on the reserve is kept for it, if the pool is large enough to have one.
-        assert!(delays.all(|delay| delay <= if buffers < 8 { STALL } else { Duration::ZERO }));
+        // A pool that is large enough to have a reserve keeps that for it from then on.
+        let delay =
+            if buffers < 8 { delays.into_iter().max().unwrap() } else { delays.iter().sum() };
+        assert!(delay <= STALL, "{delays:?}");
     }
 }
 

@@ -267,20 +267,24 @@ fn pauses_that_add_up_to_more_than_the_timeout_do_not_end_a_stream() {
     assert!(written == bytes);
 }
 
+/// A reader that calls something, and then ends.
+struct Calling<'a>(Option<&'a dyn Fn()>);
+impl Read for Calling<'_> {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.take().inspect(|meanwhile| meanwhile());
+        Ok(0)
+    }
+}
+
 #[test]
 fn a_paused_stream_ends_at_its_timeout_or_when_others_need_its_buffers() {
-    let config = Config::default().stall_timeout(ms(100));
+    // There is no budget to replace a buffer.
+    let config =
+        Config::default().stall_timeout(ms(100)).max_value_bytes(9000).max_buffered_bytes(9000);
     let server = Server::with(&Backend::real("tcp://127.0.0.1").unwrap(), config);
     let (pool, (engine, peer)) = (serve_chunks(&server, 1), server.client());
     let free = || pool.statistics()[0].free;
     let upload = |timeout, meanwhile: &dyn Fn()| {
-        struct Calling<'a>(Option<&'a dyn Fn()>);
-        impl Read for Calling<'_> {
-            fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-                self.0.take().inspect(|meanwhile| meanwhile());
-                Ok(0)
-            }
-        }
         let reader = io::repeat(1).take(10_000).chain(Calling(Some(meanwhile)));
         let upload = engine.upload(reader).buffers(2, 10_000).timeout(timeout);
         upload.call(|stream| peer.call(UPLOAD, &stream))
@@ -292,4 +296,22 @@ fn a_paused_stream_ends_at_its_timeout_or_when_others_need_its_buffers() {
         pool.get(1).timeout(ms(60_000)).wait().unwrap();
     };
     fails(upload(None, &get_the_buffer), ErrorKind::Handler, &["others wait for the buffers"]);
+}
+
+#[test]
+fn a_paused_stream_gives_up_its_worker_when_another_client_needs_it() {
+    const DRAIN: Rpc<RemoteStream, ()> = Rpc::new("drain");
+    let config = Config::default().stall_timeout(ms(100));
+    let server = Server::with(&Backend::real("tcp://127.0.0.1").unwrap(), config);
+    let (pool, workers) =
+        (server.buffer_pool(&[(4, 100)]).unwrap(), server.thread_pool("pool", 1).unwrap());
+    let drain = move |request: Request, stream| {
+        request.engine().block_on(request.pull_chunks(&stream, &pool).next())?.map(drop)
+    };
+    server.handle_on(&workers, DRAIN, drain).unwrap();
+    server.handle_on(&workers, GATED, |_, value| Ok(value)).unwrap();
+    let ((engine, peer), (_other, other)) = (server.client(), server.client());
+    let meanwhile = || assert_eq!(other.call(GATED, &1).wait().unwrap(), 1);
+    let upload = engine.upload(Calling(Some(&meanwhile))).timeout(None);
+    fails(upload.call(|stream| peer.call(DRAIN, &stream)), ErrorKind::Handler, &["for the thread"]);
 }

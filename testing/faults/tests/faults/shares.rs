@@ -1,7 +1,9 @@
 //! One bad client hurts only itself. A client is stopped by not driving its engine.
 
 use caloris::builtin::INFO;
-use caloris::{Bytes, Config, Engine, ErrorKind, Info, Peer, PeerStatistics, Statistics};
+use caloris::{
+    Bytes, Config, Engine, ErrorKind, InFlightKind, Info, Peer, PeerStatistics, Statistics,
+};
 use caloris_faults::daemon::*;
 use caloris_faults::service::ECHO;
 use caloris_faults::{Role, eventually, ms, pattern};
@@ -49,6 +51,13 @@ fn worst_peer(server: &Peer, holds: impl Fn(&PeerStatistics) -> bool) -> PeerSta
     found.unwrap()
 }
 
+/// Drives a client until its calls have left, which on libfabric may take a probe first.
+fn send_calls(client: &Engine) {
+    while client.in_flight().iter().any(|it| it.kind == InFlightKind::QueuedCall) {
+        client.progress(ms(1)).unwrap();
+    }
+}
+
 fn write((engine, server): &(Engine, Peer)) {
     let data = engine.expose(pattern(1, BUFFER_LEN)).unwrap();
     server.call(WRITE, &data.remote()).wait().unwrap();
@@ -59,10 +68,11 @@ fn a_write_passes_those_of_a_stopped_client(backend: Backend) {
     let ((engine, stopped), healthy) = (server.connect(), server.connect());
     let data = engine.expose(pattern(1, BUFFER_LEN)).unwrap();
     let calls = [(); 64].map(|()| stopped.call(WRITE, &data.remote()).start().unwrap());
+    send_calls(&engine);
     // On `sm`, the server reads the bytes without the client.
     if backend.address != "sm" {
-        let worst = worst_peer(&healthy.1, |it| it.requests == 64);
-        assert_eq!((worst.buffers, worst.transfers, worst.waiting), (14, 14, 50));
+        let worst = worst_peer(&healthy.1, |it| it.buffers + it.waiting == 64);
+        assert_eq!((worst.requests, worst.buffers, worst.transfers), (64, 14, 14));
         assert_eq!(statistics(&healthy.1).buffer_pools[1][0].waiting, 50);
     }
     (0..20).for_each(|_| write(&healthy));
@@ -73,11 +83,11 @@ fn a_call_passes_the_large_arguments_of_a_stopped_client(backend: Backend) {
     let server = daemon(&backend, patient().max_value_bytes(8 * MIB).max_buffered_bytes(32 * MIB));
     let large = Bytes::from(vec![1; 8 * MIB - 8]);
     for count in [4, 31] {
-        let ((_engine, stopped), (_other, healthy)) = (server.connect(), server.connect());
-        let calls =
-            Vec::from_iter((0..count).map(|_| stopped.call(MEASURE, &large).start().unwrap()));
+        let ((engine, stopped), (_other, healthy)) = (server.connect(), server.connect());
+        let calls = Vec::from_iter((0..count).map(|_| stopped.call(MEASURE, &large).into_future()));
+        send_calls(&engine);
         if backend.address != "sm" {
-            assert_eq!(worst_peer(&healthy, |it| it.requests == count).buffered_bytes, 24 * MIB);
+            assert_eq!(worst_peer(&healthy, |it| it.waiting == count - 3).buffered_bytes, 24 * MIB);
         }
         assert_eq!(healthy.call(MEASURE, &[1; 100_000][..]).wait().unwrap(), 100_000);
         assert!(calls.into_iter().all(|call| call.wait().unwrap() == large.len()));
@@ -86,9 +96,10 @@ fn a_call_passes_the_large_arguments_of_a_stopped_client(backend: Backend) {
 
 fn buffers_in_replies_that_are_not_fetched_are_replaced_and_still_arrive(backend: Backend) {
     let server = daemon(&backend, patient().stall_timeout(ms(1000)));
-    let ((_engine, stopped), (_other, healthy)) = (server.connect(), server.connect());
+    let ((engine, stopped), (_other, healthy)) = (server.connect(), server.connect());
     let calls = Vec::from_iter((0..16).map(|seed| stopped.call(POOLED, &seed).start().unwrap()));
-    worst_peer(&healthy, |it| it.requests == 16);
+    send_calls(&engine);
+    worst_peer(&healthy, |it| it.buffers == 16);
     healthy.call(TAKE_ALL, &()).wait().unwrap();
     let worst = worst_peer(&healthy, |it| it.replaced_buffers == 16);
     assert_eq!((worst.buffers, worst.transfers), (16, 16));
@@ -110,6 +121,7 @@ fn buffers_in_pulls_that_do_not_end_come_back_or_are_replaced(backend: Backend) 
     let data = stopped.0.expose(pattern(1, BUFFER_LEN)).unwrap();
     stopped.1.call(WRITE, &data.remote()).wait().unwrap();
     let _calls = [(); 16].map(|()| stopped.1.call(WRITE, &data.remote()).start().unwrap());
+    send_calls(&stopped.0);
     if backend.address != "sm" {
         worst_peer(&healthy, |it| it.buffers >= 14);
     }
@@ -121,6 +133,7 @@ fn a_stalled_client_gets_no_worker_until_it_is_heard_from(backend: Backend) {
     let ((engine, stopped), healthy) = (server.connect(), server.connect());
     let into = engine.expose_mut(vec![0u8; 5000]).unwrap();
     let calls = [(); 10].map(|()| stopped.call(READ, &into.remote()).start().unwrap());
+    send_calls(&engine);
     worst_peer(&healthy.1, |it| it.has_stalled);
     (0..3).for_each(|_| write(&healthy));
     let worst = worst_peer(&healthy.1, |it| it.has_stalled);
@@ -131,13 +144,14 @@ fn a_stalled_client_gets_no_worker_until_it_is_heard_from(backend: Backend) {
 fn what_a_reconnecting_client_leaves_behind_levels_off(backend: Backend) {
     const BUDGET: usize = 8 * MIB;
     let server = daemon(&backend, patient().max_value_bytes(MIB).max_buffered_bytes(BUDGET));
-    let ((_engine, flooder), (_other, healthy)) = (server.connect(), server.connect());
+    let ((engine, flooder), (_other, healthy)) = (server.connect(), server.connect());
     for _ in 0..count(&backend, 100, 20) {
         (0..30).for_each(|_| flooder.notify(SLOW, &[0; 60_000][..]).wait().unwrap());
         flooder.call(ECHO, &0).wait().unwrap();
         flooder.disconnect();
         assert!(statistics(&healthy).usage.buffered_bytes <= BUDGET);
     }
+    drop((engine, flooder));
     eventually("no more than the budget is left", || {
         statistics(&healthy).usage.requests * 60_000 <= BUDGET
     });
