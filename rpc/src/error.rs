@@ -122,7 +122,7 @@ impl Error {
         Self::new(ErrorKind::TimedOut, "timed out")
     }
 
-    pub(crate) fn timed_out_waiting(what: &str) -> Self {
+    pub(crate) fn timed_out_waiting(what: impl fmt::Display) -> Self {
         Self::new(ErrorKind::TimedOut, format_args!("timed out waiting for {what}"))
     }
 

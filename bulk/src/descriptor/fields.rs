@@ -42,7 +42,7 @@ impl Deref for Blob {
 }
 
 impl Serialize for Blob {
-    #[inline]
+    #[inline(always)]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_bytes(self)
     }

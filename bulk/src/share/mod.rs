@@ -10,10 +10,11 @@
 //!   then pinged. Those that answer go first, and only they can take the reserve.
 //! - A peer whose transfer has stalled gets no more until it answers.
 //! - A loan that a peer has kept stuck for half of `stall_timeout` can be *written off*: it stays
-//!   charged, but no longer takes room. It still counts when its peer asks for the reserve, and a peer
-//!   that has a whole share's worth written off gets no more.
+//!   charged, but no longer takes room. Its peer gets more only while it answers pings, and none
+//!   once it has a whole share's worth written off. Towards the reserve, the loan still counts.
 
 mod account;
+mod loan;
 mod monitor;
 mod rules;
 mod semaphore;
@@ -27,6 +28,7 @@ use caloris_fabric::Time;
 use slab::Slab;
 
 pub use self::account::{Account, OpenLease, Outstanding};
+pub use self::loan::{Loan, Stuck};
 pub use self::monitor::{Monitor, Review};
 use self::rules::Rules;
 pub use self::semaphore::{Charge, Semaphore};
@@ -74,29 +76,6 @@ pub struct Share<T> {
     monitor: Option<Arc<Monitor>>,
 }
 
-#[derive(Debug)]
-pub struct Loan {
-    pub account: Option<Arc<Account>>,
-    amount: usize,
-    is_written_off: bool,
-    /// Where its memory starts, if the owner of the share has said so.
-    pub address: usize,
-    /// Its account's progress at the last tick, if that had a transfer outstanding or had stalled.
-    progress: Option<u64>,
-    /// There was none since the tick before.
-    pub is_silent: bool,
-    stuck_since: Time,
-}
-
-/// Whether a peer keeps a loan from coming back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stuck {
-    No,
-    /// It is written off if it stays so.
-    ForNow,
-    ForGood,
-}
-
 impl Claim {
     pub fn new(account: Option<&Arc<Account>>, amount: usize) -> Self {
         Self { account: account.cloned(), amount, is_exempt: false }
@@ -105,13 +84,6 @@ impl Claim {
     /// Its account, if the rules apply to it. Transfers with a peer that has gone fail at once.
     fn restricted_account(&self) -> Option<&Arc<Account>> {
         self.account.as_ref().filter(|account| !self.is_exempt && !account.is_gone())
-    }
-}
-
-impl Loan {
-    /// Whether the engine waits for its peer to end a transfer or a lease.
-    pub fn awaits_peer(&self) -> bool {
-        self.account.as_ref().is_some_and(|it| it.transfers() > 0 || it.has_leases())
     }
 }
 
@@ -197,15 +169,7 @@ impl<T> Share<T> {
         if self.rules.lent >= self.rules.open_part() && self.unit > 0 {
             self.watch();
         }
-        LoanId(self.loans.insert(Loan {
-            account,
-            amount,
-            is_written_off: false,
-            address: 0,
-            progress: None,
-            is_silent: false,
-            stuck_since: Time::NEVER,
-        }))
+        LoanId(self.loans.insert(Loan::new(account, amount)))
     }
 
     fn watch(&self) {
@@ -293,9 +257,10 @@ impl<T> Share<T> {
             self.look_at_holders(review.now);
         }
         if review.is_tick {
-            let accounts = self.turns.fronts().filter_map(Claim::restricted_account);
-            let is_held_up = self.rules.is_held_up();
-            accounts.filter(|it| is_held_up || it.has_stalled()).for_each(|it| it.ping(true));
+            let is_in_doubt =
+                |it: &&Claim| self.rules.is_held_up() || self.rules.rank(it) != Rank::First;
+            let claims = self.turns.fronts().filter(is_in_doubt);
+            claims.filter_map(Claim::restricted_account).for_each(|account| account.ping(true));
         }
         if review.is_tick || review.has_news {
             self.turns.rerank(|claim| self.rules.rank(claim));
@@ -306,9 +271,7 @@ impl<T> Share<T> {
     fn look_at_holders(&mut self, now: Time) {
         let Some(monitor) = &self.monitor else { return };
         for (_, loan) in self.loans.iter_mut().filter(|(_, loan)| !loan.is_written_off) {
-            let account = loan.account.as_ref().filter(|it| it.transfers() > 0 || it.has_stalled());
-            let before = std::mem::replace(&mut loan.progress, account.map(|it| it.progress()));
-            loan.is_silent = before.is_some() && before == loan.progress;
+            loan.note_progress();
             if loan.is_silent && self.turns.len() > 0 {
                 self.rules.held_up_until = now + monitor.tick * HELD_UP_TICKS;
             }

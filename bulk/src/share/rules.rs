@@ -50,12 +50,13 @@ impl Rules {
     /// A peer that would rank higher if it answered is pinged.
     pub fn rank(&self, claim: &Claim) -> Rank {
         let Some(account) = claim.restricted_account() else { return Rank::First };
-        let is_in_debt = self.debt(account) >= self.capacity.max(1);
-        let is_silent = self.is_held_up() && !account.has_answered(self.now);
-        if account.has_stalled() || is_silent {
+        let (debt, has_answered) = (self.debt(account), account.has_answered(self.now));
+        let is_suspect = account.has_stalled() || debt > 0 && !has_answered;
+        let is_silent = self.is_held_up() && !has_answered;
+        if is_suspect || is_silent {
             account.ping(false);
         }
-        match account.has_stalled() || is_in_debt {
+        match is_suspect || debt >= self.capacity.max(1) {
             true if !self.serves_stalled => Rank::Barred,
             is_bad if is_bad || is_silent => Rank::Second,
             _ => Rank::First,

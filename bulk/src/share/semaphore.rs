@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
 use super::{Account, Claim, LoanId, Share, Ticket};
 
@@ -47,7 +48,7 @@ impl<S> Semaphore<S> {
 
     #[cold]
     fn serve(mut state: MutexGuard<'_, State<S>>) {
-        let mut wakers = Vec::new();
+        let mut wakers = SmallVec::<[_; 2]>::new();
         while let Some((ticket, loan, waker)) = state.share.lend_next() {
             state.granted.insert(ticket.number(), loan);
             wakers.push(waker);

@@ -125,7 +125,7 @@ pub fn info(info: &Info) -> String {
     for (number, sizes) in statistics.buffer_pools.iter().enumerate() {
         facts.extend(sizes.iter().map(|it| {
             let load = format!(
-                "{} of {} bytes, {} free, {} waiters",
+                "{} of {} bytes, {} free, {} waiting",
                 it.count, it.size, it.free, it.waiting
             );
             row![format!("buffer pool {number}"), load]

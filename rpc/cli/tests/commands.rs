@@ -214,3 +214,31 @@ fn wrong_usage_exits_with_2_and_a_bad_address_with_1() {
     assert!(run(2, &["ping", "sm://x", "--timeout", "soon"]).contains("--timeout"));
     assert!(run(1, &["serve", "nonsense"]).contains("not a transport"));
 }
+
+#[test]
+fn info_shows_who_holds_the_buffers() {
+    const HOLD: Rpc<(), ()> = Rpc::new("hold");
+    let engine = Engine::listen("sm").unwrap();
+    let pool = engine.buffer_pool(&[(2, 4096)]).unwrap();
+    let hold = async move |request: caloris::Request, ()| {
+        let _buffer = pool.get(1).within(&request).await?;
+        request.cancelled().await;
+        Ok(())
+    };
+    engine.handle_async(HOLD, hold).unwrap();
+    engine.start_progress_thread().unwrap();
+    let (client, address) = (Engine::listen("sm").unwrap(), engine.address().unwrap());
+    let peer = client.peer(address).unwrap();
+    let _calls = [(); 3].map(|()| peer.call(HOLD, &()).start().unwrap());
+    peer.call(caloris::builtin::PING, &0).wait().unwrap();
+
+    let table = run(0, &["info", address, "--timeout", "1m"]);
+    assert!(table.contains("2 of 4096 bytes, 0 free, 1 waiting"), "{table}");
+    let row = table.lines().find(|line| line.starts_with(client.address().unwrap())).unwrap();
+    assert_eq!(
+        row.split_whitespace().skip(1).collect::<Vec<_>>().join(" "),
+        "connected 3 0 0 0 2 0 0 0 1"
+    );
+    let metrics = engine.statistics().to_prometheus();
+    assert!(metrics.contains("caloris_buffer_pool_waiters{pool=\"0\",size=\"4096\"} 1\n"));
+}

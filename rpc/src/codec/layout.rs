@@ -192,6 +192,7 @@ impl Layout {
     }
 
     #[cold]
+    #[inline]
     fn last_element(&self) -> &Slot {
         self.slots.last().unwrap_or(&UNCHECKED)
     }

@@ -3,13 +3,13 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::Poll;
 
 use caloris_bulk::__private::{Charge, Claim, Semaphore};
 use futures_util::future::{Either, select};
 
 use super::io::LargeReply;
-use super::{Operation, RequestState, Shard, WaitNotice, large};
+use super::{RequestState, Shard, WaitTimer, large};
 use crate::wire::{Nesting, Resource};
 use crate::{Bytes, Error, ErrorKind, RemoteBulk, Result};
 
@@ -32,17 +32,13 @@ pub(super) async fn take_room(
         ));
     }
     let mut acquire = pin!(budget.acquire(claim));
-    let mut timer = Operation::timer(shard, request.envelope.deadline, Some(request));
-    let mut notice = WaitNotice::new(shard, Arc::clone(request) as _, Resource::Budget);
-    let charge = poll_fn(|cx| {
-        if let Poll::Ready(charge) = acquire.as_mut().poll(cx) {
-            return Poll::Ready(Ok(charge));
-        }
-        notice.poll(cx);
-        ready!(timer.poll_done(cx))?;
-        Poll::Ready(Err(Error::timed_out_waiting("room in the peer's `max_buffered_bytes`")))
+    let (deadline, served) = (request.envelope.deadline, Some(Arc::clone(request) as _));
+    let mut timer = WaitTimer::new(shard, deadline, Some(request), served, Resource::Budget);
+    let charge = poll_fn(|cx| match acquire.as_mut().poll(cx) {
+        Poll::Ready(charge) => Poll::Ready(Ok(charge)),
+        Poll::Pending => timer.poll(Some(request), cx).map(Err),
     });
-    charge.await.inspect(|_| notice.withdraw())
+    charge.await.inspect(|_| timer.finish())
 }
 
 /// Pulls a request's large arguments, which stay charged to its caller until it is answered.

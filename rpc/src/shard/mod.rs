@@ -6,6 +6,7 @@
 
 mod admission;
 mod batch;
+mod client_events;
 mod deferred;
 mod dispatch;
 mod driver;
@@ -16,7 +17,6 @@ mod io;
 mod large;
 mod mailbox;
 mod meter;
-mod notice;
 mod operation;
 mod operations;
 mod outgoing;
@@ -30,6 +30,7 @@ mod state;
 mod target;
 mod tasks;
 mod wait;
+mod wait_timer;
 mod wake_queue;
 
 /// What `signal` is built on, in one place so that loom can stand in for it.
@@ -56,7 +57,6 @@ pub(crate) use self::dispatch::catching;
 pub(crate) use self::election::Role;
 use self::mailbox::Mailbox;
 pub(crate) use self::meter::{Counts, Meter};
-pub(crate) use self::notice::WaitNotice;
 pub(crate) use self::operation::{Lease, Operation, TransferOptions};
 pub(crate) use self::operations::Outcome;
 pub(crate) use self::outgoing::CallRequest;
@@ -67,6 +67,7 @@ pub(crate) use self::state::{Activity, State};
 pub(crate) use self::target::Target;
 use self::tasks::Tasks;
 pub(crate) use self::wait::{block_on, call_and_wait, progress, serve};
+pub(crate) use self::wait_timer::WaitTimer;
 use self::wake_queue::WakeQueue;
 use crate::node::{Node, thread_number};
 

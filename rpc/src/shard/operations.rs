@@ -89,7 +89,7 @@ impl Operations {
         self.slots.len() - 1
     }
 
-    /// Undoes [`Operations::begin`].
+    /// Forgets a pending operation that nobody waits for.
     pub fn abandon(&mut self, op: OpId) {
         self.slots[op.index].kind = None;
         self.deadlines.set(op.index, Time::NEVER);

@@ -10,19 +10,19 @@ use caloris_bulk::Memory;
 use caloris_fabric::{self as fabric, Address, LinkId, Time, TransferId};
 use futures_channel::oneshot;
 
+use super::client_events::{ClientEvents, News};
 use super::io::{Io, LargeReply, Work};
 use super::operations::{Handle, Kind, Operations, Outcome};
 use super::request::Child;
-use super::{RequestState, Target, large};
+use super::{RequestState, Target};
 use crate::node::Node;
 use crate::protocol::{
-    Admission, CallPlace, Client, ClientOutput, LargeValue, NewCall, OpId, Output, Owned,
-    QueuedCall, Serial,
+    Admission, CallPlace, Client, LargeValue, NewCall, OpId, Output, QueuedCall, Serial,
 };
 use crate::wire::{
-    CallId, Fingerprints, Message, Name, Nesting, Payload, Received, RequestHeader, TimeLeft,
+    CallId, Fingerprints, Name, Nesting, Payload, Received, RequestHeader, TimeLeft,
 };
-use crate::{Bytes, Error, RemoteBulk, Result};
+use crate::{Bytes, Error, Result};
 
 pub(crate) struct Outgoing {
     node: Arc<Node>,
@@ -30,7 +30,6 @@ pub(crate) struct Outgoing {
     pub(super) client: Client,
     pub(super) operations: Operations,
     pub(super) transfers: BTreeMap<TransferId, RunningTransfer>,
-    /// What the client has told in this poll, and is acted on at its end.
     news: Vec<News>,
     /// The calls whose large replies wait for the budget. Dropping one's sender ends that wait.
     unfetched: BTreeMap<Serial, oneshot::Sender<()>>,
@@ -45,11 +44,6 @@ pub(super) struct RunningTransfer {
     outstanding: Option<Outstanding>,
 }
 
-enum News {
-    LargeReply(OpId, LinkId, Result<RemoteBulk>),
-    Pong(LinkId),
-}
-
 /// A call as its user asks for it.
 pub(crate) struct CallRequest<'a> {
     pub name: &'a Name,
@@ -60,46 +54,6 @@ pub(crate) struct CallRequest<'a> {
     pub parent: Option<&'a RequestState>,
     pub is_one_way: bool,
     pub admission: Admission,
-}
-
-/// Takes the client's events to the operations that wait for them.
-pub(super) struct Events<'a> {
-    io: &'a mut Io,
-    operations: &'a mut Operations,
-    news: &'a mut Vec<News>,
-    node: &'a Node,
-}
-
-impl Output for Events<'_> {
-    #[inline(always)]
-    fn send(&mut self, link: LinkId, message: Message<'_>) {
-        self.io.send(link, message);
-    }
-
-    fn discard(&mut self, thing: Owned) {
-        self.io.discard(thing);
-    }
-}
-
-impl ClientOutput for Events<'_> {
-    #[inline]
-    fn moved(&mut self, op: OpId, place: CallPlace) {
-        self.operations.set_kind(op, Kind::Call(place));
-    }
-
-    #[inline(always)]
-    fn ended(&mut self, op: OpId, reply: Result<Received>, is_lease: bool) {
-        self.operations.end(op, reply, is_lease, &mut self.io.deferred);
-    }
-
-    fn large_reply(&mut self, op: OpId, link: LinkId, descriptor: &[u8]) {
-        let limit = self.node.settings.limits.max_value;
-        self.news.push(News::LargeReply(op, link, large::parse(descriptor, limit)));
-    }
-
-    fn pong(&mut self, link: LinkId) {
-        self.news.push(News::Pong(link));
-    }
 }
 
 impl Outgoing {
@@ -119,9 +73,9 @@ impl Outgoing {
 
     /// The client, and where its events go.
     #[inline(always)]
-    pub(super) fn client<'a>(&'a mut self, io: &'a mut Io) -> (&'a mut Client, Events<'a>) {
+    pub(super) fn client<'a>(&'a mut self, io: &'a mut Io) -> (&'a mut Client, ClientEvents<'a>) {
         let Self { client, operations, news, node, .. } = self;
-        (client, Events { io, operations, news, node })
+        (client, ClientEvents { io, operations, news, node })
     }
 
     /// Fails if no operation may begin.
@@ -265,22 +219,30 @@ impl Outgoing {
     }
 
     /// Ends an operation early if it is pending, and stops the work that is done for it.
-    pub(super) fn abort(&mut self, op: OpId, mut why: Error, io: &mut Io) {
-        match self.operations.kind(op) {
-            Some(Kind::Call(place)) => {
-                why = why.ran(self.client.withdraw(op, place, io));
+    pub(super) fn abort(&mut self, op: OpId, why: Error, io: &mut Io) {
+        if let Some(kind) = self.operations.kind(op) {
+            let why = why.ran(self.stop(op, kind, io));
+            self.operations.end(op, Err(why), false, &mut io.deferred);
+        }
+    }
+
+    /// Stops the work for a pending operation, and returns whether a handler may have run.
+    fn stop(&mut self, op: OpId, kind: Kind, io: &mut Io) -> bool {
+        match kind {
+            Kind::Call(place) => {
+                let may_have_run = self.client.withdraw(op, place, io);
                 self.unfetched.remove(&op.serial);
                 self.wake_if_unblocked(io);
+                return may_have_run;
             }
-            Some(Kind::Transfer(transfer)) => {
+            Kind::Transfer(transfer) => {
                 let running = self.transfers.remove(&transfer);
                 running.and_then(|it| it.outstanding).into_iter().for_each(|it| it.fail(false));
                 io.endpoint.cancel(transfer);
             }
-            Some(Kind::Timer) => {}
-            None => return,
+            Kind::Timer => {}
         }
-        self.operations.end(op, Err(why), false, &mut io.deferred);
+        false
     }
 
     /// The handle has gone. Returns what has to be dropped outside the lock.
@@ -295,8 +257,11 @@ impl Outgoing {
             return (None, Some(outcome));
         }
         let waker = self.operations.waker(op).take();
-        if self.operations.drop_handle(op) == Handle::Cancels {
-            self.abort(op, Error::cancelled(), io);
+        if self.operations.drop_handle(op) == Handle::Cancels
+            && let Some(kind) = self.operations.kind(op)
+        {
+            self.stop(op, kind, io);
+            self.operations.abandon(op);
         }
         (waker, None)
     }
@@ -333,7 +298,8 @@ impl Outgoing {
             }
             Some(Kind::Call(place)) => {
                 let own = self.unfetched.contains_key(&op.serial);
-                let own = own.then_some("room for the reply in this side's `max_buffered_bytes`");
+                let own =
+                    own.then(|| "room for the reply in this side's `max_buffered_bytes`".into());
                 let obstacle = own.or_else(|| self.client.obstacle(place));
                 self.abort(op, obstacle.map_or_else(Error::timed_out, Error::timed_out_waiting), io)
             }

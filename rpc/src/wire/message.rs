@@ -1,5 +1,7 @@
 //! The messages that engines exchange. All numbers are little-endian.
 
+use std::fmt;
+
 use bytes::BufMut;
 use caloris_fabric::Time;
 
@@ -142,6 +144,16 @@ impl Nesting {
             (_, 0) => Self::LAST,
             (_, level) => Self(level),
         }
+    }
+}
+
+/// As seen from either side.
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Budget => "room in the server's `max_buffered_bytes`",
+            Self::Buffer => "a buffer from the pool",
+        })
     }
 }
 

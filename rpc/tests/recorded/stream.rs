@@ -162,3 +162,28 @@ fn a_challenge_and_a_refusal() {
     it.send(&format!("{PREAMBLE} 0c 200000 {0} 0d 200000 {0}", "01".repeat(32)));
     it.expect_frame("02", &hex(b"the two sides have different keys"));
 }
+
+#[test]
+fn features_a_notice_and_a_nested_call() {
+    let mut it = Stranger::connect(Config::default());
+    let pool = it.engine.buffer_pool(&[(1, 1)]).unwrap();
+    let held = pool.try_get(1).unwrap();
+    let wait = async move |request: caloris::Request, ()| {
+        pool.get(1).await?;
+        request.call(&request.caller(), Rpc::<(), ()>::new("wait"), &()).await
+    };
+    it.engine.handle_async(Rpc::new("wait"), wait).unwrap();
+    let limits = "1000 0000200000000000 0000001000000000";
+    it.send(&format!("{PREAMBLE} 01 250000 00 0700000000000000 0000 {limits} ffffffffffffffff"));
+    it.expect(PREAMBLE);
+    assert!(
+        it.expect_frame("01", "01").ends_with(&hex(&bytes(&format!("{limits} 0300000000000000"))))
+    );
+
+    // It is nested at the first level, and has about four seconds.
+    it.send("03 200000  01 0c 0000 06000000 a0ea272cf6a4815e 0000000000000000 0000000001000000");
+    it.expect("03 080000  07 00 0200 06000000");
+    drop(held);
+    it.expect("03 080000  07 00 0000 06000000");
+    it.expect_frame("03", "01 14 0000 00000000 a0ea272cf6a4815e");
+}

@@ -144,15 +144,15 @@ fn a_call_that_times_out_says_what_it_waited_for() {
     };
 
     let (_buffer, data) = (pool.try_get(1).unwrap(), sim.client.expose(vec![1u8; LEN]).unwrap());
-    times_out(sim.peer.call(WRITE, &data.remote()), "waiting for a buffer from the peer's pool");
+    times_out(sim.peer.call(WRITE, &data.remote()), "waiting for a buffer from the pool");
     times_out(sim.peer.call(HOLD, &noise(LEN)[..]), "timed out (the handler may have run)");
     let _held = sim.peer.call(HOLD, &noise(LEN)[..]).start().unwrap();
     times_out(
         sim.peer.call(HOLD, &noise(LEN)[..]),
-        "waiting for room in the peer's `max_buffered_bytes`",
+        "waiting for room in the server's `max_buffered_bytes`",
     );
     let _flood = [(); 1100].map(|()| sim.peer.call(GATED, &0).start().unwrap());
-    times_out(sim.peer.call(HOLD, &[][..]), "waiting for room in the peer's `window_bytes`");
+    times_out(sim.peer.call(HOLD, &[][..]), "waiting for room in the server's `window_bytes`");
 }
 
 #[test]

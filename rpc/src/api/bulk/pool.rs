@@ -3,15 +3,15 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use caloris_fabric::Time;
 
 use crate::node::{Served, Serving, is_worker};
-use crate::shard::{self, RequestState, Shard, WaitNotice};
+use crate::shard::{self, RequestState, Shard, WaitTimer};
 use crate::wire::Resource;
-use crate::{Buffer, BufferPoolStatistics, Engine, Error, Request, Result, Sleep};
+use crate::{Buffer, BufferPoolStatistics, Engine, Error, Request, Result};
 
 /// A fixed set of buffers that are registered ahead, in one or more sizes. Clones share them.
 ///
@@ -30,12 +30,7 @@ pub struct GetBuffer {
     deadline: Time,
     parent: Option<Arc<RequestState>>,
     /// Present only if no buffer was free.
-    wait: Option<Box<Wait>>,
-}
-
-struct Wait {
-    timer: Sleep,
-    notice: Option<WaitNotice>,
+    timer: Option<Box<WaitTimer>>,
 }
 
 impl Engine {
@@ -73,7 +68,7 @@ impl BufferPool {
             get: self.pool.get(len),
             deadline: Time::NEVER,
             parent: None,
-            wait: None,
+            timer: None,
         }
     }
 
@@ -135,16 +130,12 @@ impl GetBuffer {
         current: Option<Arc<dyn Served>>,
         cx: &mut Context<'_>,
     ) -> Poll<Error> {
-        let Self { shard, deadline, parent, wait, .. } = self;
-        let wait = wait.get_or_insert_with(|| {
+        let Self { shard, deadline, parent, timer, .. } = self;
+        let new = || {
             let request = parent.clone().map(|it| it as _).or(current);
-            let notice = request.map(|it| WaitNotice::new(shard, it, Resource::Buffer));
-            // Even without a deadline, the timer tells when the engine closes.
-            Box::new(Wait { timer: Sleep::until(shard, *deadline, parent.as_deref()), notice })
-        });
-        wait.notice.iter_mut().for_each(|notice| notice.poll(cx));
-        let failure = ready!(Pin::new(&mut wait.timer).poll(cx)).err();
-        Poll::Ready(failure.unwrap_or_else(|| Error::timed_out_waiting("a buffer from the pool")))
+            Box::new(WaitTimer::new(shard, *deadline, parent.as_deref(), request, Resource::Buffer))
+        };
+        timer.get_or_insert_with(new).poll(parent.as_deref(), cx)
     }
 }
 
@@ -163,8 +154,8 @@ impl Future for GetBuffer {
         let Poll::Ready(buffer) = this.get.poll_for(account, is_worker(), cx) else {
             return this.poll_failure(current, cx).map(Err);
         };
-        if let Some(notice) = this.wait.take().and_then(|wait| wait.notice) {
-            notice.withdraw();
+        if let Some(timer) = this.timer.take() {
+            timer.finish();
         }
         Poll::Ready(Ok(buffer?))
     }

@@ -8,10 +8,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use caloris_bulk::__private::Outstanding;
 use caloris_fabric::{Address, PeerId, Time};
 
 use super::{RemoteStream, TURN, Turn};
-use crate::node::is_worker_wanted;
+use crate::node::{Serving, is_worker, is_worker_wanted};
 use crate::shard::Target;
 use crate::{BufferPool, Engine, Error, ErrorKind, Peer, PendingCall, RemoteBulk, Request, Sleep};
 
@@ -30,6 +31,8 @@ pub(super) struct Watch {
     tick: Option<Sleep>,
     /// How many turns had been answered at the last tick, and since when.
     answered: Option<(usize, Time)>,
+    /// A worker that waits counts as held up by its caller, as it would in a transfer.
+    outstanding: Option<Outstanding>,
 }
 
 impl Lender {
@@ -68,6 +71,9 @@ impl Watch {
         const SHORTEST_TICK: Duration = Duration::from_millis(1);
         let engine = lender.peer.engine();
         let stall_timeout = engine.common().config.stall_timeout;
+        if self.tick.is_none() && is_worker() {
+            self.outstanding = Serving::account().map(|account| account.begin_transfer());
+        }
         loop {
             if let Some(tick) = &mut self.tick
                 && let Err(closed) = ready!(Pin::new(tick).poll(cx))
@@ -93,6 +99,7 @@ impl Watch {
                 self.tick = Some(engine.sleep(span));
                 continue;
             };
+            self.outstanding.take().into_iter().for_each(|it| it.fail(true));
             let message = format_args!("the stream made no progress for {why}");
             return Poll::Ready(Error::new(ErrorKind::TimedOut, message));
         }

@@ -248,19 +248,16 @@ impl Client {
     }
 
     /// What a call waits for, other than its handler, if that is known.
-    pub fn obstacle(&self, place: CallPlace) -> Option<&'static str> {
-        let Some(id) = place.id else {
-            let is_connected = self.is_connected(place.link);
-            return Some(if is_connected {
-                "room in the peer's `window_bytes`"
-            } else {
-                "a connection"
-            });
-        };
-        self.links.get(place.link)?.sent.as_ref()?.waits_for(id).map(|resource| match resource {
-            Resource::Budget => "room in the peer's `max_buffered_bytes`",
-            Resource::Buffer => "a buffer from the peer's pool",
-        })
+    pub fn obstacle(&self, place: CallPlace) -> Option<String> {
+        match place.id {
+            Some(id) => {
+                self.links.get(place.link)?.sent.as_ref()?.waits_for(id).map(|it| it.to_string())
+            }
+            None if self.is_connected(place.link) => {
+                Some("room in the server's `window_bytes`".into())
+            }
+            None => Some("a connection".into()),
+        }
     }
 
     /// Finds out whether the peer drives its engine, unless that is being done.
