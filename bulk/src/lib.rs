@@ -43,8 +43,8 @@ pub mod __private {
     pub use crate::memory::numbers::{NumberSlice, NumberVecBuilder};
     pub use crate::pool::{ExposedMemory, WeakBufferPool};
     pub use crate::share::{
-        Account, Charge, Claim, Holding, Loan, LoanId, Monitor, OpenLease, Outstanding, Review,
-        Semaphore, Share, Stuck, Ticket,
+        Account, Charge, Claim, Holding, Loan, LoanId, Monitor, Outstanding, Review, Semaphore,
+        Share, Stuck, Ticket,
     };
 }
 

@@ -13,10 +13,10 @@ use super::Monitor;
 pub struct Account {
     pub peer: Arc<PeerInfo>,
     pub(super) monitor: Arc<Monitor>,
-    transfers: AtomicUsize,
+    /// Those that can stall, and the patient ones.
+    transfers: [AtomicUsize; 2],
     /// How many transfers have succeeded.
     progress: AtomicU64,
-    leases: AtomicUsize,
     /// Until then its last answer counts.
     answered_until: AtomicU64,
     is_pinged: AtomicBool,
@@ -31,23 +31,19 @@ pub struct Account {
 #[derive(Debug)]
 pub struct Outstanding {
     account: Arc<Account>,
+    is_patient: bool,
     has_failed: bool,
 }
 
-/// A reply that lends the peer memory.
-#[derive(Debug)]
-pub struct OpenLease(Arc<Account>);
-
 impl Account {
     pub fn new(peer: &Arc<PeerInfo>, monitor: &Arc<Monitor>) -> Arc<Self> {
-        let (transfers, progress, leases, answered_until) = Default::default();
+        let (transfers, progress, answered_until) = Default::default();
         let (is_pinged, has_stalled, is_gone, is_held_back) = Default::default();
         Arc::new(Self {
             peer: Arc::clone(peer),
             monitor: Arc::clone(monitor),
             transfers,
             progress,
-            leases,
             answered_until,
             is_pinged,
             has_stalled,
@@ -56,14 +52,10 @@ impl Account {
         })
     }
 
-    pub fn begin_transfer(self: &Arc<Self>) -> Outstanding {
-        self.transfers.fetch_add(1, SeqCst);
-        Outstanding { account: Arc::clone(self), has_failed: false }
-    }
-
-    pub fn begin_lease(self: &Arc<Self>) -> OpenLease {
-        self.leases.fetch_add(1, Relaxed);
-        OpenLease(Arc::clone(self))
+    /// A patient one may take any time without stalling, as a lease or a stream does.
+    pub fn begin_transfer(self: &Arc<Self>, is_patient: bool) -> Outstanding {
+        self.transfers[usize::from(is_patient)].fetch_add(1, SeqCst);
+        Outstanding { account: Arc::clone(self), is_patient, has_failed: false }
     }
 
     /// The peer has answered a ping. That counts until the next has had over a tick's time.
@@ -94,11 +86,7 @@ impl Account {
     }
 
     pub fn transfers(&self) -> usize {
-        self.transfers.load(SeqCst)
-    }
-
-    pub(super) fn has_leases(&self) -> bool {
-        self.leases.load(Relaxed) > 0
+        self.transfers.iter().map(|count| count.load(SeqCst)).sum()
     }
 
     pub(super) fn progress(&self) -> u64 {
@@ -109,11 +97,15 @@ impl Account {
         now.as_nanos() < self.answered_until.load(Relaxed)
     }
 
-    /// Whether it has a transfer outstanding. If so, the end of the last brings a review.
-    pub(super) fn hold_back(&self) -> bool {
-        self.transfers() > 0 && {
-            self.is_held_back.store(true, SeqCst);
-            self.transfers() > 0
+    /// Whether its transfers close the reserve to it. If so, their end or its answer brings a review.
+    pub(super) fn hold_back(&self, now: Time) -> bool {
+        if self.transfers() == 0 {
+            return false;
+        }
+        self.is_held_back.store(true, SeqCst);
+        match self.transfers.each_ref().map(|count| count.load(SeqCst)) {
+            [0, patient] if patient > 0 && !self.has_answered(now) => (self.ping(false), true).1,
+            [stalling, _] => stalling > 0,
         }
     }
 
@@ -139,14 +131,9 @@ impl Drop for Outstanding {
     fn drop(&mut self) {
         let account = &self.account;
         account.progress.fetch_add((!self.has_failed).into(), Relaxed);
-        if account.transfers.fetch_sub(1, SeqCst) == 1 && account.is_held_back.swap(false, SeqCst) {
+        let before = account.transfers[usize::from(self.is_patient)].fetch_sub(1, SeqCst);
+        if before == 1 && account.is_held_back.swap(false, SeqCst) {
             account.monitor.ask_for_review();
         }
-    }
-}
-
-impl Drop for OpenLease {
-    fn drop(&mut self) {
-        self.0.leases.fetch_sub(1, Relaxed);
     }
 }

@@ -47,7 +47,7 @@ impl Loan {
 
     /// Whether the engine waits for its peer to end a transfer or a lease.
     pub fn awaits_peer(&self) -> bool {
-        self.account.as_ref().is_some_and(|it| it.transfers() > 0 || it.has_leases())
+        self.account.as_ref().is_some_and(|it| it.transfers() > 0)
     }
 
     /// Call it at each tick.

@@ -5,7 +5,8 @@
 //!
 //! - Peers that wait take turns. Those that have gone share one turn.
 //! - The last eighth is a reserve, closed to a peer while it has a transfer outstanding. A transfer ends
-//!   or stalls whatever the handlers do, so the reserve causes no deadlock.
+//!   or stalls whatever the handlers do, so the reserve causes no deadlock. A *patient* one, such as a
+//!   lease or a stream, has no such end, so it closes the reserve only while its peer answers no ping.
 //! - A share is *held up* while a holder's transfers do not end from one tick to the next. Waiters are
 //!   then pinged. Those that answer go first, and only they can take the reserve.
 //! - A peer whose transfer has stalled gets no more until it answers.
@@ -27,7 +28,7 @@ use std::sync::Arc;
 use caloris_fabric::Time;
 use slab::Slab;
 
-pub use self::account::{Account, OpenLease, Outstanding};
+pub use self::account::{Account, Outstanding};
 pub use self::loan::{Loan, Stuck};
 pub use self::monitor::{Monitor, Review};
 use self::rules::Rules;
@@ -155,11 +156,18 @@ impl<T> Share<T> {
     #[cold]
     fn grants_newcomer(&mut self, claim: &Claim) -> bool {
         let rank = self.rules.rank(claim);
-        let may_pass = rank == Rank::First && self.passed < self.rules.capacity;
-        let is_next = self.waiting() == 0 || may_pass && self.turns.len_of(claim) == 0;
-        let is_granted = is_next && self.rules.judge(claim, rank) == Verdict::Granted;
-        self.passed += if is_granted && self.waiting() > 0 { claim.amount } else { 0 };
-        is_granted
+        let may_pass = rank == Rank::First && self.turns.len_of(claim) == 0;
+        if self.waiting() > 0 && !may_pass || self.rules.judge(claim, rank) != Verdict::Granted {
+            return false;
+        }
+        // A waiter that is held back loses nothing by being passed.
+        if self.turns.next_in_line().any(|it| self.rules.lacks_only_room(it)) {
+            if self.passed >= self.rules.capacity {
+                return false;
+            }
+            self.passed += claim.amount;
+        }
+        true
     }
 
     /// Lends whether or not there is room.

@@ -63,11 +63,15 @@ impl Rules {
         }
     }
 
+    pub fn lacks_only_room(&self, claim: &Claim) -> bool {
+        self.rank(claim) == Rank::First && self.judge(claim, Rank::First) == Verdict::NoRoom
+    }
+
     pub fn judge(&self, claim: &Claim, rank: Rank) -> Verdict {
         let total = self.lent + self.background.min(self.open_part()) + claim.amount;
         let is_in_debt = |account| total + self.debt(account) > self.capacity;
         let is_held_back =
-            |account| rank != Rank::First || is_in_debt(account) || account.hold_back();
+            |account| rank != Rank::First || is_in_debt(account) || account.hold_back(self.now);
         match claim.restricted_account() {
             _ if rank == Rank::Barred => Verdict::HeldBack,
             _ if total <= self.open_part() => Verdict::Granted,

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use caloris_fabric::__private::catch_panic;
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
@@ -54,7 +55,7 @@ impl<S> Semaphore<S> {
             wakers.push(waker);
         }
         drop(state);
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(|waker| _ = catch_panic("a waker", || waker.wake()));
     }
 
     /// Takes a loan and hands it to `take`, or waits in line with `ticket`. A waiter that gives up has

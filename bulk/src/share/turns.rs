@@ -195,6 +195,12 @@ impl<T> Turns<T> {
         }
     }
 
+    /// The next claims of the first few lanes of the first rank.
+    pub fn next_in_line(&self) -> impl Iterator<Item = &Claim> {
+        let lanes = self.lines[Rank::First as usize].iter().take(LOOK_AHEAD);
+        lanes.filter_map(|lane| self.lanes[lane].values().next()).map(|(claim, _)| claim)
+    }
+
     /// The next claim of each lane.
     pub fn fronts(&self) -> impl Iterator<Item = &Claim> {
         let lanes = self.lines.iter().flatten();

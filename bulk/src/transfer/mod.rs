@@ -214,6 +214,11 @@ impl<M: Memory> Transfer<M> {
         self.plan.iter_mut().for_each(|plan| plan.rest.is_patient = true);
     }
 
+    #[doc(hidden)]
+    pub fn is_patient(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| plan.rest.is_patient)
+    }
+
     /// Whether it needed no peer and can be finished at once.
     pub fn is_done(&self) -> bool {
         self.unfinished().is_none()

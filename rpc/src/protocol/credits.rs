@@ -3,8 +3,8 @@
 //! A request spends its cost when it is sent, and gets it back when the server is done with it. Both
 //! sides count, so a server that counts too much knows that the client is at fault.
 //!
-//! A call at level `n` of nesting may raise the total to `n + 1` windows. So there is always one window
-//! that no shallower call can take, and a call waits only for those at its own level or deeper.
+//! Each level of nesting has a window that no other can take, so a call waits only for those at its own
+//! level. Nested calls may also fill two windows between them, as they can towards release 0.1.0.
 
 use crate::wire::{Features, Limits, Nesting};
 use crate::{Error, ErrorKind, Result};
@@ -15,11 +15,14 @@ pub(super) struct Credits {
     /// Without that feature, all nested calls share one further window.
     has_levels: bool,
     spent: usize,
+    /// The parts of that for levels 1 and up.
+    nested: [usize; Nesting::LAST.level()],
 }
 
 impl Credits {
     pub fn new(limits: Limits, features: Features) -> Self {
-        Self { limits, has_levels: features.has(Features::NESTING), spent: 0 }
+        let has_levels = features.has(Features::NESTING);
+        Self { limits, has_levels, spent: 0, nested: Default::default() }
     }
 
     pub fn spent(&self) -> usize {
@@ -34,9 +37,27 @@ impl Credits {
 
     #[inline]
     pub fn has_room(&self, cost: usize, nesting: Nesting) -> bool {
-        let further = || if self.has_levels { nesting.level() } else { nesting.level().min(1) };
-        let total = self.spent + cost;
-        total <= self.limits.window || total <= self.limits.window.saturating_mul(1 + further())
+        self.spent + cost <= self.limits.window || self.has_room_at_level(cost, nesting)
+    }
+
+    #[inline(never)]
+    fn has_room_at_level(&self, cost: usize, nesting: Nesting) -> bool {
+        let (window, nested) = (self.limits.window, self.nested.iter().sum::<usize>());
+        match nesting.level() {
+            0 => self.has_levels && self.spent - nested + cost <= window,
+            _ if !self.has_levels => self.allows(cost),
+            level => {
+                self.nested[level - 1] + cost <= window || nested + cost <= window.saturating_mul(2)
+            }
+        }
+    }
+
+    /// The server's check, which does not tell the levels apart.
+    #[inline]
+    pub fn allows(&self, cost: usize) -> bool {
+        let (total, window) = (self.spent + cost, self.limits.window);
+        let windows = || if self.has_levels { Nesting::LAST.level() + 2 } else { 2 };
+        total <= window || total <= window.saturating_mul(windows())
     }
 
     /// Whether a request with `size` bytes of arguments may be sent now. An error means never.
@@ -55,12 +76,21 @@ impl Credits {
         }
     }
 
-    pub fn spend(&mut self, cost: usize) {
+    #[inline]
+    pub fn spend(&mut self, cost: usize, nesting: Nesting) {
         self.spent += cost;
+        self.part(nesting).into_iter().for_each(|part| *part += cost);
     }
 
-    pub fn refund(&mut self, cost: usize) {
+    #[inline]
+    pub fn refund(&mut self, cost: usize, nesting: Nesting) {
         self.spent -= cost;
+        self.part(nesting).into_iter().for_each(|part| *part -= cost);
+    }
+
+    #[inline]
+    fn part(&mut self, nesting: Nesting) -> Option<&mut usize> {
+        self.nested.get_mut(nesting.level().wrapping_sub(1))
     }
 }
 

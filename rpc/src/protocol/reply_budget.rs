@@ -14,11 +14,13 @@ pub(crate) struct ReplyBudget {
     values: Arc<Semaphore>,
     /// Messages that wait on congested links.
     backlogs: AtomicUsize,
+    /// How many links are congested, on all shards.
+    pub(super) congested: AtomicUsize,
 }
 
 impl ReplyBudget {
     pub fn new(limit: usize, values: Arc<Semaphore>) -> Self {
-        Self { limit, values, backlogs: AtomicUsize::new(0) }
+        Self { limit, values, backlogs: AtomicUsize::new(0), congested: AtomicUsize::new(0) }
     }
 
     fn values(&self) -> usize {
@@ -34,8 +36,12 @@ impl ReplyBudget {
         self.values() > self.limit
     }
 
-    pub(super) fn admits_reply(&self, size: usize) -> bool {
-        self.values() + self.backlogs.load(Relaxed) + size <= self.limit
+    /// For a link on which `unsent` bytes wait. When others have filled the budget, it still gets an
+    /// equal part, out of as much again.
+    pub(super) fn admits_reply(&self, unsent: usize, size: usize) -> bool {
+        let total = self.values() + self.backlogs.load(Relaxed) + size;
+        let part = self.limit / self.congested.load(Relaxed).max(1);
+        total <= self.limit || unsent + size <= part && total <= self.limit.saturating_mul(2)
     }
 
     pub(super) fn take_for_reply(&self, size: usize) {

@@ -107,20 +107,19 @@ impl<C, T, P> Link<C, T, P> {
     /// Whether a request is within the caller's credit, and its id is free.
     #[inline]
     fn admits(&self, envelope: &Envelope) -> bool {
-        self.requests.get(envelope.call).is_none()
-            && self.credits.has_room(envelope.cost, Nesting::LAST)
+        self.requests.get(envelope.call).is_none() && self.credits.allows(envelope.cost)
     }
 
     #[inline]
     fn insert(&mut self, envelope: &Envelope, state: Phase<T>) {
-        self.credits.spend(envelope.cost);
+        self.credits.spend(envelope.cost, Nesting::NONE);
         self.requests.insert(envelope.call, Request { cost: envelope.cost, state });
     }
 
     #[inline]
     fn remove(&mut self, call: CallId) -> Option<Phase<T>> {
         let request = self.requests.remove(call)?;
-        self.credits.refund(request.cost);
+        self.credits.refund(request.cost, Nesting::NONE);
         Some(request.state)
     }
 }
@@ -210,7 +209,8 @@ impl<C, T, P> Server<C, T, P> {
         let flags = ReplyFlags { is_large: reply.is_some(), lends };
         let (size, held) = (reply.as_ref().map_or(0, |reply| reply.size), Held { lent, reply });
         // Parking requests cannot stop the handlers that were running already.
-        if self.unsent(link, out) > ALLOWANCE && !self.budget.admits_reply(bytes.len() + size) {
+        let unsent = self.unsent(link, out);
+        if unsent > ALLOWANCE && !self.budget.admits_reply(unsent, bytes.len() + size) {
             let why = "the replies that wait for this caller fill the peer's `max_buffered_bytes`";
             send_failure(envelope, &Error::new(ErrorKind::Overloaded, why).ran(true), out);
             return held.discard(out);
@@ -296,7 +296,9 @@ impl<C, T, P> Server<C, T, P> {
         self.large_replies -= state.large_replies;
         self.budget.give_back_replies(state.large_replies);
         self.budget.replace_backlog(state.backlog, 0);
-        self.congested.fetch_sub(state.is_congested.into(), Relaxed);
+        for count in [&*self.congested, &self.budget.congested] {
+            count.fetch_sub(state.is_congested.into(), Relaxed);
+        }
         state.parked.into_iter().for_each(|request| out.resume(request));
         state.requests.into_values().filter_map(|request| request.state.into_open(out)).collect()
     }
@@ -315,10 +317,11 @@ impl<C, T, P> Server<C, T, P> {
         if backlog > 0 {
             out.watch_drain(link);
         }
+        let counts = [&*self.congested, &self.budget.congested];
         match (std::mem::replace(&mut state.is_congested, is_congested), is_congested) {
-            (false, true) => drop(self.congested.fetch_add(1, Relaxed)),
+            (false, true) => counts.iter().for_each(|count| _ = count.fetch_add(1, Relaxed)),
             (true, false) => {
-                self.congested.fetch_sub(1, Relaxed);
+                counts.iter().for_each(|count| _ = count.fetch_sub(1, Relaxed));
                 state.parked.drain(..).for_each(|request| out.resume(request));
             }
             _ => {}

@@ -14,7 +14,7 @@ use super::review::review_shares;
 use super::{Body, PendingReply, Shard, admission};
 use crate::node::Serving;
 use crate::protocol::Output;
-use crate::wire::{Input, Message, Payload, Received};
+use crate::wire::{Input, Message, Nesting, Payload, Received};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a request is being served.
@@ -195,7 +195,12 @@ fn hold(shard: &Arc<Shard>, arrival: &mut Arrival) {
     let mut waiting = Waiting::new(shard, arrival.take());
     shard.tasks.spawn_and_poll(Box::pin(async move {
         let (shard, cost) = (&waiting.shard, request.envelope.cost);
-        match admission::take_room(shard, &request, &shard.node.shares.orphans.budget, cost).await {
+        let budget = match request.envelope.nesting {
+            Nesting::NONE => &shard.node.shares.orphans.budget,
+            // What fills that budget may be waiting for this request.
+            nesting => shard.node.shares.arguments(nesting),
+        };
+        match admission::take_room(shard, &request, budget, cost).await {
             Ok(charge) => {
                 request.set_charge(Box::new(charge));
                 request.is_held.store(false, Relaxed);

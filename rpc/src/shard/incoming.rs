@@ -15,7 +15,7 @@ use super::{Body, Handler, RequestState, Route, Shard, large};
 use crate::node::Node;
 use crate::protocol::{Envelope, Output, Owned, Response, Server, Violation};
 use crate::wire::{
-    CallId, Features, MAX_INLINE, Message, Received, RequestHeader, Resource, RpcId,
+    CallId, Features, MAX_INLINE, Message, Nesting, Received, RequestHeader, Resource, RpcId,
 };
 use crate::{Error, ErrorKind};
 
@@ -330,9 +330,9 @@ impl Incoming {
         match response {
             // A caller of release 0.1.0 does not tell when it has fetched a reply that also lends.
             Response::Large(_, reply) if lent.is_empty() => {
-                reply.outstanding = Some(account.begin_transfer())
+                reply.outstanding = Some(account.begin_transfer(false))
             }
-            _ => lent.push(Box::new(account.begin_lease())),
+            _ => lent.push(Box::new(account.begin_transfer(true))),
         }
         // It may keep a pool's buffer.
         self.node.shares.watch_buffer_pools();
@@ -346,8 +346,10 @@ impl Incoming {
             if !envelope.is_one_way || is_held {
                 request.cancel(&mut io.deferred);
             }
-            // Large arguments are charged already.
-            if !is_held && envelope.size <= MAX_INLINE {
+            // Large arguments keep their charge, and so does a nested request that has waited for room.
+            let is_charged = envelope.size > MAX_INLINE
+                || envelope.nesting != Nesting::NONE && request.is_charged();
+            if !is_held && !is_charged {
                 let (orphans, account) = (&self.node.shares.orphans, &request.caller.account);
                 request.set_charge(Box::new(orphans.add(request.meter.id, account, envelope.cost)));
             }

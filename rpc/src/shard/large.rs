@@ -74,7 +74,7 @@ pub(super) async fn fetch(
     };
     let error = failed.error().clone().during("pull");
     if let Err(busy) = failed.into_memory() {
-        let outstanding = charge.account().map(|account| account.begin_transfer());
+        let outstanding = charge.account().map(|account| account.begin_transfer(false));
         shard.tasks.spawn(async move {
             drop((busy.released().await, charge));
             outstanding.into_iter().for_each(|it| it.fail(false));

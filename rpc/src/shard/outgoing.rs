@@ -194,9 +194,11 @@ impl Outgoing {
         io: &mut Io,
     ) -> Result<Option<OpId>> {
         self.check(parent, deadline, now)?;
+        let is_patient = transfer.is_patient();
         let Some(transfer) = transfer.start(&mut io.endpoint, now)? else { return Ok(None) };
         let op = self.operations.begin(Kind::Transfer(transfer), Handle::Cancels, deadline);
-        let outstanding = account(transfer.link()).map(|account| account.begin_transfer());
+        let outstanding =
+            account(transfer.link()).map(|account| account.begin_transfer(is_patient));
         self.transfers.insert(transfer, RunningTransfer { op, began: now, outstanding });
         io.wake_by(deadline);
         parent.inspect(|parent| self.adopt(parent, op, io));

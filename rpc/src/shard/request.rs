@@ -128,6 +128,10 @@ impl RequestState {
         self.is_charged.store(true, Relaxed);
     }
 
+    pub(super) fn is_charged(&self) -> bool {
+        self.is_charged.load(Relaxed)
+    }
+
     /// Gives that back. It wakes only the engine's own tasks, so a shard's lock may be held.
     #[inline]
     pub(super) fn drop_charge(&self) {

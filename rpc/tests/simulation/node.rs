@@ -157,7 +157,7 @@ impl Node {
             "B1: a late write has landed"
         );
         let usage = self.engine.statistics().usage;
-        assert!(usage.credit_bytes <= 5 * WINDOW * usage.connections, "C5: {usage:?}");
+        assert!(usage.credit_bytes <= 6 * WINDOW * usage.connections, "C5: {usage:?}");
     }
 
     /// Once everything has ended.

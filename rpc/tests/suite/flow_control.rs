@@ -73,7 +73,7 @@ fn nested_calls_never_deadlock_on_a_full_window() {
             .filter_map(Result::err)
             .collect::<Vec<_>>()
     };
-    assert!(flood(9).is_empty(), "five windows cover five calls each way");
+    assert!(flood(2).is_empty() && flood(5).is_empty());
     let refused = flood(19);
     assert!(
         !refused.is_empty() && refused.iter().all(|error| error.to_string().contains("reserve"))

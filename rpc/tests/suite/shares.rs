@@ -217,3 +217,95 @@ fn a_flood_before_the_handlers_are_registered_fills_only_its_own_place() {
     });
     assert_eq!(answered, [19, 5]);
 }
+
+#[test]
+fn a_stopped_clients_waiters_keep_nobody_from_trying_for_a_free_buffer() {
+    let sim = Sim::new();
+    let (pool, (engine, peer)) = (sim.serve_writes(16), sim.another_client());
+    let data = engine.expose(vec![1u8; LEN]).unwrap();
+    let _writes = [(); 30].map(|()| peer.call(WRITE, &data.remote()).start().unwrap());
+    sim.settle();
+    assert_eq!(pool.statistics()[0].free, 2);
+    assert!((0..100).all(|_| pool.try_get(LEN).unwrap().is_some()));
+}
+
+#[test]
+fn leases_close_the_reserve_to_a_stopped_client_and_not_to_one_that_answers() {
+    const LEND: Rpc<(), RemoteBulk> = Rpc::new("lend");
+    let sim = Sim::new();
+    let pool = sim.server.buffer_pool(&[(16, LEN)]).unwrap();
+    let own = pool.clone();
+    let lend = async move |request: Request, ()| {
+        let exposed = request.engine().expose(own.get(LEN).await?)?;
+        Ok((exposed.remote(), request.keep(exposed)).0)
+    };
+    sim.server.handle_async(LEND, lend).unwrap();
+    let (engine, peer) = sim.another_client();
+    let calls = [(); 16].map(|()| peer.call(LEND, &()).start().unwrap());
+    sim.settle();
+    assert_eq!(pool.statistics()[0].free, 2);
+    sim.finish(sim.peer.call(LEND, &())).unwrap();
+    sim.settle();
+    settle(&[&engine, &sim.server]);
+    assert!(calls.iter().all(|call| call.has_ended()) && pool.statistics()[0].free == 0);
+}
+
+#[test]
+fn nested_calls_that_fill_their_windows_hold_up_no_plain_call() {
+    const FAN_OUT: Rpc<(), ()> = Rpc::new("fan out");
+    let sim = Sim::with(Config::default().window_bytes(128 << 10));
+    let (gate, peer) = (Gate::on(&sim.server), sim.peer.clone());
+    let fan_out = async move |request: Request, ()| {
+        try_join_all((0..1000).map(|_| request.call(&peer, GATED, &0).into_future())).await?;
+        Ok(())
+    };
+    sim.server
+        .handle_async(FAN_OUT, async |it, ()| it.call(&it.caller(), FAN_OUT, &()).await)
+        .unwrap();
+    sim.client.handle_async(FAN_OUT, fan_out).unwrap();
+    let _call = sim.peer.call(FAN_OUT, &()).start().unwrap();
+    sim.settle();
+    assert_eq!(gate.len(), (256 << 10) / 520);
+    assert_eq!(sim.finish(sim.peer.call(ECHO, &1)).unwrap(), 1);
+}
+
+#[test]
+fn replies_that_a_stopped_client_leaves_unread_leave_another_its_part() {
+    const LATE: Rpc<(), Bytes> = Rpc::new("late");
+    const MIB: usize = 1 << 20;
+    let sim = Sim::with(Config::default().max_value_bytes(2 * MIB).max_buffered_bytes(32 * MIB));
+    let late =
+        async |request: Request, ()| request.sleep(ms(1)).await.map(|()| vec![0; MIB].into());
+    sim.server.handle_async(LATE, late).unwrap();
+    let (_engine, stopped) = sim.another_client();
+    let _unread = [(); 40].map(|()| stopped.call(LATE, &()).start().unwrap());
+    sim.run_for(ms(100), || false);
+    let calls = [(); 15].map(|()| sim.peer.call(LATE, &()).start().unwrap());
+    sim.run_for(ms(100), || false);
+    sim.finish(try_join_all(calls)).unwrap();
+}
+
+#[test]
+fn requests_that_outlive_their_callers_do_not_keep_out_the_calls_that_they_wait_for() {
+    const RELAY: Rpc<(bool, Bytes), ()> = Rpc::new("relay");
+    let sim = Sim::with(Config::default().max_value_bytes(LEN).max_buffered_bytes(8 * LEN));
+    let (own, relayed) = (sim.server.peer("sim://server").unwrap(), Counter::default());
+    let count = relayed.clone();
+    let relay = async move |request: Request, (is_first, bytes)| {
+        if is_first {
+            request.sleep(ms(50)).await?;
+            request.call(&own, RELAY, &(false, bytes)).await?;
+            count.bump();
+        }
+        Ok(())
+    };
+    sim.server.handle_async(RELAY, relay).unwrap();
+    let (engine, peer) = sim.another_client();
+    for _ in 0..20 {
+        peer.notify(RELAY, &(true, vec![0; 50_000].into())).wait().unwrap();
+    }
+    settle(&[&engine, &sim.server]);
+    drop((peer, engine));
+    sim.run_for(ms(500), || false);
+    assert_eq!(relayed.get(), 20);
+}

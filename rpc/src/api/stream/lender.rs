@@ -72,7 +72,7 @@ impl Watch {
         let engine = lender.peer.engine();
         let stall_timeout = engine.common().config.stall_timeout;
         if self.tick.is_none() && is_worker() {
-            self.outstanding = Serving::account().map(|account| account.begin_transfer());
+            self.outstanding = Serving::account().map(|account| account.begin_transfer(true));
         }
         loop {
             if let Some(tick) = &mut self.tick

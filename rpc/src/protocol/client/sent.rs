@@ -36,6 +36,7 @@ struct Call {
     rpc: Text,
     began: Time,
     cost: usize,
+    nesting: Nesting,
     large: Option<Box<LargeValue>>,
     is_one_way: bool,
     is_awaited: bool,
@@ -93,13 +94,14 @@ impl SentCalls {
         let (link, cost, is_one_way) = (self.link, header.cost(payload), header.is_one_way);
         let is_awaited = !is_one_way || header.is_large;
         let (held, waits_for, nesting) = (None, None, self.credits.level_of(header.nesting));
-        let call = Call { op, rpc, began, cost, large, is_one_way, is_awaited, held, waits_for };
+        let call =
+            Call { op, rpc, began, cost, nesting, large, is_one_way, is_awaited, held, waits_for };
         let (id, time_left) = (self.calls.insert(call), TimeLeft::until(deadline, now));
         out.send(
             link,
             Message::Request(RequestHeader { call: id, time_left, nesting, ..header }, payload),
         );
-        self.credits.spend(cost);
+        self.credits.spend(cost, nesting);
         match is_awaited {
             true => out.moved(op, CallPlace { link, id: Some(id) }),
             false => out.ended(op, Ok(Received::empty()), false),
@@ -110,7 +112,7 @@ impl SentCalls {
     pub fn ping(&mut self, out: &mut impl Output) {
         if !self.is_pinged && self.credits.has_room(PING.cost(&PING_VALUE), PING.nesting) {
             self.is_pinged = true;
-            self.credits.spend(PING.cost(&PING_VALUE));
+            self.credits.spend(PING.cost(&PING_VALUE), PING.nesting);
             out.send(self.link, Message::Request(PING, &PING_VALUE));
         }
     }
@@ -121,7 +123,7 @@ impl SentCalls {
         if id != PING.call || !std::mem::take(&mut self.is_pinged) {
             return Err(Violation);
         }
-        self.credits.refund(PING.cost(&PING_VALUE));
+        self.credits.refund(PING.cost(&PING_VALUE), PING.nesting);
         out.pong(self.link);
         Ok(Some(id))
     }
@@ -130,7 +132,7 @@ impl SentCalls {
     #[inline(always)]
     pub fn remove(&mut self, id: CallId, out: &mut impl Output) -> bool {
         let Some(call) = self.calls.get_mut(id) else { return false };
-        self.credits.refund(call.cost);
+        self.credits.refund(call.cost, call.nesting);
         call.drop_exposure(out);
         self.calls.remove(id);
         true

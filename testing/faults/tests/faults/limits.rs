@@ -86,7 +86,7 @@ fn claimed_lengths_take_no_more_than_the_budget(backend: Backend) {
     }
     liar.flush();
     eventually("the claims arrive", || state(&peer).usage.requests == 31);
-    assert_eq!(state(&peer).usage.buffered_bytes, 64 * MIB);
+    assert_eq!(state(&peer).usage.buffered_bytes, 48 * MIB, "a fourth would take the reserve");
     drop(liar);
     eventually("everything is back", || state(&peer).is_empty());
 }
