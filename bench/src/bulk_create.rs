@@ -51,17 +51,21 @@ enum Mode {
     Cached,
     Recycled,
     Pool,
+    Borrowed,
+    BorrowedInScope,
     StallBlocking,
     StallAsync,
 }
 
-const MODES: [(Mode, &str); 8] = [
+const MODES: [(Mode, &str); 10] = [
     (Mode::ColdUntouched, "cold_untouched"),
     (Mode::Cold, "cold"),
     (Mode::ColdHuge, "cold_huge"),
     (Mode::Cached, "cached"),
     (Mode::Recycled, "recycled"),
     (Mode::Pool, "pool"),
+    (Mode::Borrowed, "borrowed"),
+    (Mode::BorrowedInScope, "borrowed_scope"),
     (Mode::StallBlocking, "stall_blocking"),
     (Mode::StallAsync, "stall_async"),
 ];
@@ -156,6 +160,8 @@ fn measure(options: &Options, server: &Helper, mode: Mode, size: usize) -> Resul
         anyhow::Ok(engine.expose(buffer).map_err(caloris::Error::from)?.take_back())
     };
     let cold = |buffer| Ok(timed(|| cycle(buffer))?.0);
+    let borrowing =
+        |memory: &[u8]| Samples::of(options.time, || Ok(engine.with_exposed(memory, |_| Ok(()))?));
     let sample = || match (mode, &pool) {
         (_, Some(pool)) => Samples::of(options.time, || {
             cycle(pool.try_get(size)?.context("the pool is empty")?).map(drop)
@@ -163,6 +169,11 @@ fn measure(options: &Options, server: &Helper, mode: Mode, size: usize) -> Resul
         (Mode::ColdUntouched, _) => Samples::gather(options.time, || cold(fresh_memory(size)?)),
         (Mode::Cold, _) => Samples::gather(options.time, || cold(touched(fresh_memory(size)?))),
         (Mode::ColdHuge, _) => Samples::gather(options.time, || cold(engine.huge_buffer(size)?)),
+        (Mode::Borrowed, _) => borrowing(&touched(fresh_memory(size)?)),
+        (Mode::BorrowedInScope, _) => {
+            let memory = touched(fresh_memory(size)?);
+            engine.with_registered(&memory, || Ok(borrowing(&memory)))?
+        }
         (Mode::Recycled, _) => Samples::of(options.time, || cycle(engine.buffer(size)?).map(drop)),
         _ => {
             let mut buffer = Some(cycle(engine.buffer(size)?)?);

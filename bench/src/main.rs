@@ -2,6 +2,7 @@
 
 mod bulk_create;
 mod chart;
+mod daemon;
 mod growth;
 mod measure;
 mod process;
@@ -11,6 +12,7 @@ mod rival;
 mod run;
 mod scale;
 mod service;
+mod slot;
 
 use std::process::ExitCode;
 
@@ -28,6 +30,8 @@ struct Arguments {
 enum Command {
     /// Measure latency, call rate and bulk bandwidth against a server in a second process
     Run(run::Options),
+    /// Measure a storage daemon's calls, with the application's own memory and fresh bytes
+    Daemon(daemon::Options),
     /// Measure what registering memory costs, and what the cache and pools save
     BulkCreate(bulk_create::Options),
     /// Measure how costs grow with peers, calls in flight, sizes, threads and shards
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
     let command = Arguments::parse().command;
     let outcome = process::settle_in().and_then(|()| match command {
         Command::Run(options) => run::run(&options),
+        Command::Daemon(options) => daemon::run(&options),
         Command::BulkCreate(options) => bulk_create::run(&options),
         Command::Scale(options) => scale::run(&options),
         #[cfg(feature = "rivals")]

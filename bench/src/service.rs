@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 use std::ops::DerefMut;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use caloris::{Buffer, Bytes, Config, Engine, Error, MemoryMut, RemoteBulk, Rpc, WaitStrategy};
+use caloris::{Buffer, Bytes, Config, Engine, MemoryMut, RemoteBulk, Rpc, WaitStrategy};
 use serde::{Deserialize, Serialize};
+
+use crate::slot::Slot;
 
 pub const ECHO: Rpc<u64, u64> = Rpc::new("echo");
 /// The server starts a pool of one thread for it only on `START_POOL`.
@@ -110,22 +112,9 @@ impl Kind for Vec<u8> {
     }
 }
 
-struct Slot<M>(Mutex<Option<M>>);
-
-impl<M> Slot<M> {
-    fn put(&self, memory: M) {
-        *self.0.lock().expect("nothing panics under this lock") = Some(memory);
-    }
-
-    fn take(&self) -> caloris::Result<M> {
-        let memory = self.0.lock().expect("nothing panics under this lock").take();
-        memory.ok_or_else(|| Error::handler("the server measures for one client at a time"))
-    }
-}
-
 fn serve_bulk<M: Kind>(engine: &Engine) -> caloris::Result<()> {
     const LARGEST: usize = 1 << 30;
-    let slot = Arc::new(Slot::<M>(Mutex::new(None)));
+    let slot = Arc::new(Slot::<M>::new());
     let (to_fill, to_move) = (Arc::clone(&slot), Arc::clone(&slot));
     engine.handle_async(M::FILL, async move |request, pattern| {
         to_fill.put(Pattern { len: pattern.len.min(LARGEST), ..pattern }.make(request.engine())?);
@@ -147,7 +136,7 @@ pub fn fresh_memory(len: usize) -> caloris::Result<Buffer> {
 }
 
 fn serve_cold(engine: &Engine) -> caloris::Result<()> {
-    let slot = Arc::new(Slot(Mutex::new(None)));
+    let slot = Arc::new(Slot::new());
     let to_expose = Arc::clone(&slot);
     engine.handle_async(EXPOSE_COLD, async move |request, (len, how)| {
         to_expose.put(match how {
@@ -190,6 +179,7 @@ pub fn serve(options: &Options) -> Result<()> {
         engine.remove_handler(ECHO_ON_POOL);
         engine.handle_on(&engine.thread_pool("echo", 1)?, ECHO_ON_POOL, |_, value| Ok(value))
     })?;
+    crate::daemon::serve(&engine)?;
     serve_cold(&engine)?;
     serve_bulk::<Buffer>(&engine)?;
     serve_bulk::<Vec<u8>>(&engine)?;

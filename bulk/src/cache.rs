@@ -3,6 +3,8 @@
 //! It is keyed by a region's identity, not by its address, and a region removes its entries before
 //! its memory is freed. So it cannot go stale, and needs no hooks on `malloc` or `munmap`.
 
+use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,7 +15,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::Budgets;
-use crate::memory::{Piece, RegionCache, RegionId};
+use crate::memory::{Piece, Region, RegionCache, RegionId};
 
 /// Pinning holds the process's memory map, so other threads get a turn after this much.
 const BLOCKING_STEP: usize = 2 << 20;
@@ -46,6 +48,8 @@ pub(crate) struct Cache {
     domain: Domain,
     budgets: Budgets,
     entries: Mutex<Entries>,
+    /// The addresses of memory that a scope borrows and has registered. It stays where it is meanwhile.
+    scopes: Mutex<Vec<(Range<usize>, Arc<Registration>)>>,
     hits: AtomicU64,
     misses: AtomicU64,
 }
@@ -86,6 +90,7 @@ impl Cache {
             domain: domain.clone(),
             budgets,
             entries,
+            scopes: Mutex::default(),
             hits: AtomicU64::new(0),
             misses: AtomicU64::new(0),
         }
@@ -104,22 +109,33 @@ impl Cache {
         }
     }
 
+    /// For this side of a transfer. That needs a driver anyway, which can stage memory for a device.
+    #[inline]
+    pub fn register_unless_staged(
+        self: &Arc<Self>,
+        piece: Piece<'_>,
+    ) -> Result<Option<Arc<Registration>>, Error> {
+        match piece.region.is_none() && self.domain.device_reads(piece.bytes.len()) {
+            true => Ok(None),
+            false => self.register(piece),
+        }
+    }
+
     #[inline]
     pub fn look_up(&self, piece: Piece<'_>) -> Lookup {
-        if piece.bytes.is_empty() || piece.region.is_none() && !self.domain.registers() {
+        if piece.bytes.is_empty() || piece.region.is_none() && !self.domain.pins(piece.bytes.len())
+        {
             return Lookup::NotNeeded;
         }
-        let found = piece.region.and_then(|region| match &region.pool_registration {
-            Some((domain, registration)) if *domain == self.domain.id() => {
-                Some(Arc::clone(registration))
+        let found = match piece.region {
+            Some(Region { pool_registration: Some((domain, it)), .. })
+                if *domain == self.domain.id() =>
+            {
+                Some(Arc::clone(it))
             }
-            _ => self
-                .entries
-                .lock()
-                .by_region
-                .get(&region.id())
-                .map(|entry| Arc::clone(&entry.registration)),
-        });
+            Some(region) => self.of_region(region),
+            None => self.in_scope(piece),
+        };
         if let Some(registration) = found {
             self.hits.fetch_add(1, Relaxed);
             return Lookup::Hit(registration);
@@ -130,6 +146,52 @@ impl Cache {
         // SAFETY: a region drops its cached registrations before its memory, and whoever holds
         // another holds the memory too, in a field that is dropped later.
         Lookup::Miss(unsafe { self.domain.register(bytes, arena) })
+    }
+
+    fn of_region(&self, region: &Region) -> Option<Arc<Registration>> {
+        match &region.raw_registrations {
+            Some(all) => {
+                all.lock().iter().find(|it| it.0 == self.domain.id()).map(|it| it.1.clone())
+            }
+            None => {
+                self.entries.lock().by_region.get(&region.id()).map(|it| it.registration.clone())
+            }
+        }
+    }
+
+    /// The registration of a scope that covers a borrowed piece.
+    pub fn in_scope(&self, piece: Piece<'_>) -> Option<Arc<Registration>> {
+        let (start, scopes) =
+            (piece.bytes.addr().get(), piece.is_borrowed.then(|| self.scopes.lock())?);
+        let covers =
+            |range: &Range<usize>| range.start <= start && start + piece.bytes.len() <= range.end;
+        scopes.iter().find(|(range, _)| covers(range)).map(|(_, it)| Arc::clone(it))
+    }
+
+    /// Has `bytes` registered while `scope` runs, if that would pin them.
+    ///
+    /// # Safety
+    /// They must be borrowed meanwhile.
+    pub unsafe fn with_scope<T>(
+        &self,
+        bytes: NonNull<[u8]>,
+        scope: impl FnOnce() -> T,
+    ) -> Result<T, Error> {
+        struct Leave<'a>(&'a Cache, Arc<Registration>);
+        impl Drop for Leave<'_> {
+            fn drop(&mut self) {
+                self.0.scopes.lock().retain(|(_, it)| !Arc::ptr_eq(it, &self.1));
+            }
+        }
+        if !self.domain.pins(bytes.len()) {
+            return Ok(scope());
+        }
+        self.misses.fetch_add(1, Relaxed);
+        // SAFETY: it is shared only with exposures that borrow the same allocation.
+        let registration = self.complete(unsafe { self.domain.register(bytes, None) })?;
+        let (leave, start) = (Leave(self, Arc::new(registration)), bytes.addr().get());
+        self.scopes.lock().push((start..start + bytes.len(), Arc::clone(&leave.1)));
+        Ok(scope())
     }
 
     pub fn complete(&self, mut registration: Registration) -> Result<Registration, Error> {
@@ -154,6 +216,10 @@ impl Cache {
         registration: Registration,
     ) -> Arc<Registration> {
         let registration = Arc::new(registration);
+        if let Some(all) = piece.region.and_then(|region| region.raw_registrations.as_ref()) {
+            all.lock().push((self.domain.id(), Arc::clone(&registration)));
+            return registration;
+        }
         let Budgets { cache_bytes, cache_entries, .. } = self.budgets;
         let fits = |len| len <= cache_bytes && cache_entries > 0;
         let Some(region) = piece.region.filter(|region| fits(region.bytes.len())) else {

@@ -13,7 +13,9 @@ mod descriptor;
 mod exposure;
 mod memory;
 mod pool;
+mod ranges;
 mod registering;
+mod selected;
 #[allow(missing_docs, reason = "only the layer above can name it")]
 mod share;
 mod transfer;
@@ -26,13 +28,16 @@ pub use caloris_fabric::{Error, ErrorKind};
 pub use self::cache::CacheStatistics;
 pub use self::descriptor::RemoteBulk;
 pub use self::exposure::{Exposed, ExposedMut, MemoryError};
-pub use self::memory::{Buffer, Bytes, Memory, MemoryMut, Number, SharedBuffer};
+pub use self::memory::{Buffer, Bytes, Memory, MemoryMut, Number, RawMemory, SharedBuffer};
 pub use self::pool::{BufferPool, BufferPoolStatistics, GetBuffer};
+pub use self::ranges::Ranges;
 pub use self::registering::Registering;
+pub use self::selected::Selected;
 pub use self::transfer::{Extent, Transfer};
 
 use self::cache::Cache;
 use self::descriptor::Blob;
+use self::exposure::CopiedBytes;
 use self::memory::Allocator;
 
 /// For the layer above, whose version is tied to this one. It is not part of the API.
@@ -59,6 +64,7 @@ struct Inner {
     address: Blob,
     cache: Arc<Cache>,
     allocator: Allocator,
+    copied_bytes: CopiedBytes,
 }
 
 /// How much a [`Bulk`] keeps for later. Start from `default()` and change fields.
@@ -88,6 +94,7 @@ impl Bulk {
             address: address.as_bytes().into(),
             cache: Arc::new(Cache::new(&domain, budgets)),
             allocator: Allocator::new(budgets.recycled_bytes),
+            copied_bytes: CopiedBytes::default(),
             domain,
         }))
     }

@@ -1,15 +1,20 @@
 //! What can go wrong below the RPC layer.
 
+use std::ops::Range;
 use std::{fmt, io};
 
 /// A failure, with a message that names its cause.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
     kind: ErrorKind,
-    message: Box<str>,
+    message: String,
     /// The system's refusal passes by itself, as soon as other processes have had a turn.
     is_transient: bool,
+    damaged: Vec<Range<u64>>,
 }
 
 /// The causes that a program may want to tell apart.
@@ -58,16 +63,35 @@ impl Error {
     /// Makes an error whose text is `message`, made [`Printable`].
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: Printable(message).to_string().into(), is_transient: false }
+        let message = Printable(message).to_string();
+        Self(Box::new(Details { kind, message, is_transient: false, damaged: Vec::new() }))
+    }
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn damaged(ranges: Vec<Range<u64>>) -> Self {
+        let (shown, more) = ranges.split_at(ranges.len().min(4));
+        let more = if more.is_empty() { "" } else { " and more" };
+        let message = format_args!(
+            "a push ended half-way, so the memory holds a mix of old and new bytes in {shown:?}{more}"
+        );
+        let mut error = Self::new(ErrorKind::Damaged, message);
+        error.0.damaged = ranges;
+        error
+    }
+
+    /// For [`ErrorKind::Damaged`]: the ranges of the exposure whose bytes are in doubt, in order.
+    pub fn damaged_ranges(&self) -> &[Range<u64>] {
+        &self.0.damaged
     }
 
     /// The cause, for matching.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     pub(crate) fn is_transient(&self) -> bool {
-        self.is_transient
+        self.0.is_transient
     }
 
     /// Describes a failed system call, naming the limit if one was reached.
@@ -96,7 +120,9 @@ impl Error {
         // one process's limit on open files.
         let is_transient = cause.kind() == io::ErrorKind::WouldBlock
             || matches!(cause.raw_os_error(), Some(libc::ETOOMANYREFS | libc::ENOBUFS));
-        Self { is_transient, ..Self::new(kind, format_args!("{doing}: {cause}{hint}")) }
+        let mut error = Self::new(kind, format_args!("{doing}: {cause}{hint}"));
+        error.0.is_transient = is_transient;
+        error
     }
 
     #[cold]
@@ -112,6 +138,13 @@ impl Error {
     #[cold]
     pub(crate) fn recast(self, kind: ErrorKind, context: impl fmt::Display) -> Self {
         Self::new(kind, format_args!("{context}: {self}"))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { kind, message, .. } = &*self.0;
+        f.debug_struct("Error").field("kind", kind).field("message", message).finish()
     }
 }
 

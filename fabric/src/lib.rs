@@ -68,7 +68,8 @@ pub mod __private {
     pub use crate::deadlines::Deadlines;
     pub use crate::endpoint::{Lookout, ReadCursor, Reader};
     pub use crate::ids::ByLink;
-    pub use crate::sys::{backed_len, is_stack_low, page_size};
+    pub use crate::link::RangeIter;
+    pub use crate::sys::{are_backed, backed_len, is_stack_low, page_size};
     pub use crate::unwind::{CatchDrop, catch_panic};
 }
 use __private::{ByLink, CatchDrop, Deadlines};

@@ -35,6 +35,10 @@ pub struct Settings {
     pub subnet: Option<Subnet>,
     /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
     pub libfabric: PathBuf,
+    /// The libfabric domain to use where the address names none. None: one near the process's CPUs.
+    pub adapter: Option<String>,
+    /// On Slingshot, the service and the network to join, as `SERVICE:VNI[:INDEX]`. None: the job's.
+    pub auth_key: Option<String>,
     /// The network that `sim://` addresses belong to. None.
     pub network: Option<Network>,
 }
@@ -54,6 +58,8 @@ impl Default for Settings {
             features: 0,
             subnet: None,
             libfabric: "libfabric.so.1".into(),
+            adapter: None,
+            auth_key: None,
             network: None,
         }
     }

@@ -1,5 +1,6 @@
 //! The one error type.
 
+use std::ops::Range;
 use std::{fmt, io};
 
 use caloris_fabric::{self as fabric, Printable};
@@ -17,6 +18,7 @@ struct Details {
     kind: ErrorKind,
     message: String,
     may_have_run: bool,
+    damaged: Vec<Range<u64>>,
 }
 
 /// The causes that a program may want to tell apart.
@@ -97,12 +99,18 @@ impl Error {
         self.0.may_have_run
     }
 
+    /// For [`ErrorKind::Damaged`] on this side: the ranges of the exposure whose bytes are in doubt.
+    pub fn damaged_ranges(&self) -> &[Range<u64>] {
+        &self.0.damaged
+    }
+
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Box::new(Details {
             kind,
             message: Printable(message).to_string(),
             may_have_run: false,
+            damaged: Vec::new(),
         }))
     }
 
@@ -182,7 +190,9 @@ impl From<fabric::Error> for Error {
             Below::Forked => ErrorKind::Forked,
             _ => ErrorKind::Other,
         };
-        Self::new(kind, error)
+        let mut converted = Self::new(kind, &error);
+        converted.0.damaged = error.damaged_ranges().to_vec();
+        converted
     }
 }
 

@@ -22,7 +22,7 @@ mod wire;
 
 pub use caloris_bulk::{
     Buffer, BufferPoolStatistics, Bytes, CacheStatistics, Exposed, Memory, MemoryMut, Number,
-    RemoteBulk, SharedBuffer,
+    Ranges, RawMemory, RemoteBulk, Selected, SharedBuffer,
 };
 pub use caloris_fabric::{Credentials, PeerId, Printable, Traffic, TransportInfo, sim};
 pub use caloris_macros::service;

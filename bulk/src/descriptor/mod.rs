@@ -48,13 +48,14 @@ struct Wire {
     address: Blob,
     /// The bytes themselves, if it is as long as `len`.
     snapshot: Blob,
-    /// For later versions. It is passed on as it came.
+    /// The owner's hint for a device, or something of a later version. It is passed on as it came.
     extra: Blob,
 }
 
 /// What a transfer keeps of a descriptor, apart from the range: the way to the owner, and the lease.
 pub(crate) struct Contact {
     address: Blob,
+    pub hint: Blob,
     _lease: Option<Lease>,
 }
 
@@ -76,6 +77,14 @@ impl RemoteBulk {
 
     pub(crate) fn with_snapshot(mut self, bytes: Blob) -> Self {
         self.wire.snapshot = bytes;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn with_hint(mut self, exposure: Option<&Exposure>) -> Self {
+        if let Some(hint) = exposure.and_then(Exposure::hint) {
+            self.wire.extra = hint[..].into();
+        }
         self
     }
 
@@ -132,7 +141,11 @@ impl RemoteBulk {
     }
 
     pub(crate) fn contact(&self) -> Contact {
-        Contact { address: self.wire.address.clone(), _lease: self.lease.clone() }
+        Contact {
+            address: self.wire.address.clone(),
+            hint: self.wire.extra.clone(),
+            _lease: self.lease.clone(),
+        }
     }
 }
 

@@ -9,7 +9,8 @@ use caloris_fabric::__private::backed_len;
 use caloris_fabric::{Access, Error, Exposure, Registration, Span};
 use smallvec::SmallVec;
 
-use crate::memory::{Piece, write_range};
+use super::copy::StagedCopy;
+use crate::memory::{Piece, is_backed, scatter, sealed, write_range};
 use crate::{Bulk, Memory, MemoryError, MemoryMut};
 
 /// Forgetting it leaks the memory, which leaves the exposure valid.
@@ -17,41 +18,53 @@ pub(crate) struct MemoryGuard<M: Memory> {
     exposure: Option<Exposure>,
     /// Absent only once taken back.
     memory: Option<M>,
-    wipe: Option<Wipe<M>>,
+    last_step: Option<LastStep<M>>,
 }
 
-/// Undoes a failed pull.
-struct Wipe<M> {
-    zero: fn(&mut M, Range<u64>),
-    /// What was written before there was an exposure to tell.
-    copied: Range<u64>,
+/// What taking the memory back involves.
+enum LastStep<M> {
+    /// Undoing a failed pull, which wrote to `copied` before there was an exposure to tell.
+    Wipe { zero: fn(&mut M, Range<u64>), copied: Range<u64> },
+    /// The exposure is that of a copy. If that is writable, the function [scatters](scatter) bytes.
+    CopyBack(Box<StagedCopy>, Option<Scatter<M>>),
 }
+
+type Scatter<M> = fn(&mut M, u64, &[u8]);
 
 /// The registrations of the first pieces, if they were made ahead.
 #[derive(Default)]
-pub(crate) struct Registered(std::vec::IntoIter<Option<Arc<Registration>>>);
+pub(crate) struct Registered {
+    ahead: std::vec::IntoIter<Option<Arc<Registration>>>,
+    /// Pieces without an identity are left unregistered, for the link to stage them.
+    is_for_push: bool,
+}
 
 impl From<Vec<Option<Arc<Registration>>>> for Registered {
     fn from(registrations: Vec<Option<Arc<Registration>>>) -> Self {
-        Self(registrations.into_iter())
+        Self { ahead: registrations.into_iter(), is_for_push: false }
     }
 }
 
 /// Gathers the spans of some memory, registering each.
-pub(super) struct Spans<'a> {
+struct Spans<'a> {
     bulk: &'a Bulk,
     registered: Registered,
-    pub spans: Result<SmallVec<[Span; 1]>, Error>,
+    spans: Result<SmallVec<[Span; 1]>, Error>,
 }
 
 impl<'a> Spans<'a> {
-    pub fn new(bulk: &'a Bulk, registered: Registered) -> Self {
+    fn new(bulk: &'a Bulk, registered: Registered) -> Self {
         Self { bulk, registered, spans: Ok(SmallVec::new()) }
     }
 
-    pub fn add(&mut self, piece: Piece<'_>) {
+    fn add(&mut self, piece: Piece<'_>) {
         let Ok(spans) = &mut self.spans else { return };
-        match self.registered.0.next().map_or_else(|| self.bulk.0.cache.register(piece), Ok) {
+        let cache = &self.bulk.0.cache;
+        let register = || match self.registered.is_for_push {
+            true => cache.register_unless_staged(piece),
+            false => cache.register(piece),
+        };
+        match self.registered.ahead.next().map_or_else(register, Ok) {
             Ok(registration) => {
                 let arena = self.bulk.0.allocator.arena_of(piece);
                 spans.push(
@@ -65,7 +78,7 @@ impl<'a> Spans<'a> {
 
 impl<M: Memory> MemoryGuard<M> {
     pub fn unexposed(memory: M) -> Self {
-        Self { exposure: None, memory: Some(memory), wipe: None }
+        Self { exposure: None, memory: Some(memory), last_step: None }
     }
 
     pub fn readable(
@@ -93,6 +106,41 @@ impl<M: Memory> MemoryGuard<M> {
         unsafe { Self::expose(spans, memory, Access::ReadWrite) }
     }
 
+    pub fn readable_or_copy(bulk: &Bulk, memory: M) -> Result<Self, MemoryError<M>> {
+        Self::copied(bulk, memory, None)
+            .or_else(|it| Self::readable(bulk, it, Registered::default()))
+    }
+
+    pub fn writable_or_copy(bulk: &Bulk, memory: M) -> Result<Self, MemoryError<M>>
+    where
+        M: MemoryMut,
+    {
+        Self::copied(bulk, memory, Some(scatter))
+            .or_else(|memory| Self::writable(bulk, memory, Registered::default()))
+    }
+
+    /// The source of a push. A copy pays only if the push `is_whole` or nearly so.
+    pub fn pushed_from(bulk: &Bulk, memory: M, is_whole: bool) -> Result<Self, MemoryError<M>> {
+        let registered = Registered { is_for_push: true, ..Registered::default() };
+        let copied = if is_whole { Self::copied(bulk, memory, None) } else { Err(memory) };
+        copied.or_else(|memory| Self::readable(bulk, memory, registered))
+    }
+
+    /// Exposes a copy, for writing too if it can be copied `back`; or else returns the memory.
+    fn copied(bulk: &Bulk, memory: M, back: Option<Scatter<M>>) -> Result<Self, M> {
+        let access = if back.is_some() { Access::ReadWrite } else { Access::Read };
+        let Some(mut copy) = StagedCopy::of(bulk, &memory, access) else { return Err(memory) };
+        let mut spans = Spans::new(bulk, Registered::default());
+        sealed::Write::pieces_mut(&mut copy.buffer, &mut |piece| spans.add(piece));
+        // SAFETY: `Self` lets go of the copy as it does of memory, and reads it only once revoked.
+        let Ok(exposure) = spans.spans.and_then(|it| unsafe { bulk.0.domain.expose(it, access) })
+        else {
+            return Err(memory);
+        };
+        let last_step = Some(LastStep::CopyBack(copy, back));
+        Ok(Self { exposure: Some(exposure), memory: Some(memory), last_step })
+    }
+
     /// # Safety
     /// `spans` must be the pieces of `memory`, from `pieces_mut` unless `access` is `Read`.
     unsafe fn expose(spans: Spans<'_>, memory: M, access: Access) -> Result<Self, MemoryError<M>> {
@@ -101,8 +149,16 @@ impl<M: Memory> MemoryGuard<M> {
         // SAFETY: the pieces stay put when `memory` moves. `Self` lets go of it only after a
         // successful `revoke` or through `keep_until_released`, and before that lends it out only
         // by shared reference, to an exposure for reading.
-        match spans.and_then(|spans| unsafe { bulk.0.domain.expose(spans, access) }) {
-            Ok(exposure) => Ok(Self { exposure: Some(exposure), memory: Some(memory), wipe: None }),
+        let expose = |spans| unsafe {
+            match M::IS_BORROWED {
+                true => bulk.0.domain.expose_all_borrowed(spans, access),
+                false => bulk.0.domain.expose(spans, access),
+            }
+        };
+        match spans.and_then(expose) {
+            Ok(exposure) => {
+                Ok(Self { exposure: Some(exposure), memory: Some(memory), last_step: None })
+            }
             Err(error) => Err(MemoryError::new(error, memory)),
         }
     }
@@ -112,26 +168,46 @@ impl<M: Memory> MemoryGuard<M> {
     }
 
     /// # Safety
-    /// It must have come from [`MemoryGuard::readable`].
+    /// It must have come from a constructor for reading.
     pub unsafe fn memory(&self) -> &M {
         self.memory.as_ref().expect("it is taken only by value")
     }
 
-    /// Revokes, and returns the memory and whether it is damaged, unless a device holds it.
+    /// Revokes, and returns the memory and its damage, unless a device holds it.
     #[inline]
-    pub fn take_back(mut self) -> Result<(M, bool), Self> {
-        let writes = match self.exposure.as_ref().map(Exposure::revoke) {
-            Some(None) => return Err(self),
-            writes => writes.flatten(),
-        };
-        self.exposure = None;
-        let mut memory = self.memory.take().expect("it is taken only by value");
-        let damaged = writes.as_ref().is_some_and(|writes| writes.damaged);
-        if let Some(Wipe { zero, copied }) = self.wipe.take() {
-            let written = [copied].into_iter().chain(writes.map(|writes| writes.extent));
-            written.filter(|range| !range.is_empty()).for_each(|range| zero(&mut memory, range));
+    pub fn take_back(mut self) -> Result<(M, Option<Error>), Self> {
+        if self.exposure.is_none() && self.last_step.is_none() {
+            return Ok((self.memory.take().expect("it is taken only by value"), None));
         }
-        Ok((memory, damaged))
+        self.revoke()
+    }
+
+    fn revoke(mut self) -> Result<(M, Option<Error>), Self> {
+        let is_copy = matches!(self.last_step, Some(LastStep::CopyBack(..)));
+        let revoke = |it: &Exposure| if is_copy { Some(it.revoke_now()) } else { it.revoke() };
+        let (written, mut damaged) = match self.exposure.as_ref().map(revoke) {
+            Some(None) => return Err(self),
+            Some(Some(writes)) => (writes.extent, writes.damaged_ranges),
+            None => (0..0, Vec::new()),
+        };
+        self.exposure.take_if(|_| !is_copy);
+        let mut memory = self.memory.take().expect("it is taken only by value");
+        match &self.last_step {
+            Some(LastStep::Wipe { zero, copied }) => {
+                let ranges = [copied.clone(), written].into_iter().filter(|it| !it.is_empty());
+                ranges.for_each(|range| zero(&mut memory, range));
+            }
+            Some(LastStep::CopyBack(copy, Some(scatter))) if !written.is_empty() => {
+                match is_backed(&memory) {
+                    true => {
+                        copy.undamaged(written, &damaged, |at, it| scatter(&mut memory, at, it))
+                    }
+                    false => damaged = Vec::from_iter([written]),
+                }
+            }
+            _ => {}
+        }
+        Ok((memory, (!damaged.is_empty()).then(|| Error::damaged(damaged))))
     }
 
     /// Memory that a pull writes to, and has written to `copied` of. Taking it back zeroes all that
@@ -147,12 +223,18 @@ impl<M: Memory> MemoryGuard<M> {
                 part[..len].fill(0);
             })
         };
-        Self { exposure: None, memory: Some(memory), wipe: Some(Wipe { zero, copied }) }
+        Self {
+            exposure: None,
+            memory: Some(memory),
+            last_step: Some(LastStep::Wipe { zero, copied }),
+        }
     }
 
     /// Extends what a pull has written without an exposure.
     pub fn note_copied_to(&mut self, end: u64) {
-        self.wipe.iter_mut().for_each(|wipe| wipe.copied.end = end);
+        if let Some(LastStep::Wipe { copied, .. }) = &mut self.last_step {
+            copied.end = end;
+        }
     }
 
     /// Keeps the memory, which was not exposed so far, until `exposure` has let go of it.
@@ -161,7 +243,7 @@ impl<M: Memory> MemoryGuard<M> {
     }
 
     pub fn keep_writes(&mut self) {
-        self.wipe = None;
+        self.last_step.take_if(|step| matches!(step, LastStep::Wipe { .. }));
     }
 
     /// Revokes, and is ready once no device holds the memory.
@@ -188,7 +270,8 @@ impl<M: Memory> Drop for MemoryGuard<M> {
         if let Some(exposure) = self.exposure.take().filter(|exposure| exposure.revoke().is_none())
         {
             // The memory is dropped only once the exposure has let go of its registrations.
-            let memory = Arc::new(parking_lot::Mutex::new(self.memory.take()));
+            let memory =
+                Arc::new(parking_lot::Mutex::new((self.memory.take(), self.last_step.take())));
             exposure.keep_until_released(Box::new(Arc::clone(&memory)));
             drop(exposure);
         }

@@ -1,5 +1,7 @@
 //! The owner's side: exposing memory and taking it back.
 
+mod borrowed;
+mod copy;
 mod error;
 mod guard;
 
@@ -8,13 +10,13 @@ use std::ops::Deref;
 
 use caloris_fabric::{Access, Error, ErrorKind, Exposure};
 
+pub(crate) use self::copy::CopiedBytes;
 pub use self::error::MemoryError;
 pub(crate) use self::guard::{MemoryGuard, Registered};
 
-use self::guard::Spans;
 use crate::descriptor::SNAPSHOT_LIMIT;
-use crate::memory::{Piece, copy_of};
-use crate::{Bulk, Memory, MemoryMut, Number, RemoteBulk};
+use crate::memory::{copy_of, is_raw};
+use crate::{Bulk, Memory, MemoryMut, RemoteBulk};
 
 /// Memory that peers may pull from. Dropping it revokes that.
 ///
@@ -35,12 +37,14 @@ pub struct ExposedMut<M: MemoryMut> {
 impl Bulk {
     /// Lets peers pull from `memory`. Blocks only if it has to be registered.
     pub fn expose<M: Memory>(&self, memory: M) -> Result<Exposed<M>, MemoryError<M>> {
-        self.expose_registered(memory, Registered::default())
+        let guard = MemoryGuard::readable_or_copy(self, memory)?;
+        Ok(Exposed { remote: self.describe(guard.exposure(), Access::Read), guard })
     }
 
     /// Lets peers pull from `memory` and push to it. Blocks only if it has to be registered.
     pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
-        self.expose_registered_mut(memory, Registered::default())
+        let guard = MemoryGuard::writable_or_copy(self, memory)?;
+        Ok(ExposedMut { remote: self.describe(guard.exposure(), Access::ReadWrite), guard })
     }
 
     pub(crate) fn expose_registered<M: Memory>(
@@ -61,62 +65,10 @@ impl Bulk {
         Ok(ExposedMut { remote: self.describe(guard.exposure(), Access::ReadWrite), guard })
     }
 
-    /// Lets peers pull from a borrowed slice while `scope` runs. Its registration is not cached.
-    pub fn with_exposed<N: Number, T>(
-        &self,
-        slice: &[N],
-        scope: impl FnOnce(RemoteBulk) -> T,
-    ) -> Result<T, Error> {
-        let bytes: &[u8] = bytemuck::cast_slice(slice);
-        // SAFETY: `slice` stays borrowed until `exposure` is dropped, by return or by panic.
-        let exposure = unsafe { self.expose_borrowed(Piece::anonymous(bytes), Access::Read)? };
-        let mut remote = self.describe(Some(&exposure), Access::Read);
-        if bytes.len() as u64 <= SNAPSHOT_LIMIT {
-            remote = remote.with_snapshot(bytes.into());
-        }
-        Ok(scope(remote))
-    }
-
-    /// Lets peers pull from a borrowed slice and push to it while `scope` runs.
-    ///
-    /// Fails as [`ErrorKind::Damaged`] if a push ended half-way.
-    pub fn with_exposed_mut<N: Number, T>(
-        &self,
-        slice: &mut [N],
-        scope: impl FnOnce(RemoteBulk) -> T,
-    ) -> Result<T, Error> {
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(slice);
-        // SAFETY: `slice` stays borrowed exclusively until `exposure` is dropped, by return or by
-        // panic, and any bytes make valid numbers.
-        let exposure = unsafe { self.expose_borrowed(Piece::anonymous(bytes), Access::ReadWrite)? };
-        let result = scope(self.describe(Some(&exposure), Access::ReadWrite));
-        if exposure.revoke().is_some_and(|writes| writes.damaged) {
-            Err(damaged())
-        } else {
-            Ok(result)
-        }
-    }
-
-    /// # Safety
-    /// As for [`caloris_fabric::Domain::expose_borrowed`].
-    unsafe fn expose_borrowed(&self, piece: Piece<'_>, access: Access) -> Result<Exposure, Error> {
-        let mut spans = Spans::new(self, Registered::default());
-        spans.add(piece);
-        // SAFETY: passed on to the caller.
-        unsafe { self.0.domain.expose_borrowed(spans.spans?.remove(0), access) }
-    }
-
     fn describe(&self, exposure: Option<&Exposure>, access: Access) -> RemoteBulk {
         let exposure = exposure.expect("the memory was just exposed");
         RemoteBulk::new(self.0.domain.id(), self.0.address.clone(), exposure, access)
     }
-}
-
-fn damaged() -> Error {
-    Error::new(
-        ErrorKind::Damaged,
-        "a push ended half-way, so the memory holds a mix of old and new bytes",
-    )
 }
 
 impl<M: Memory> Exposed<M> {
@@ -126,8 +78,10 @@ impl<M: Memory> Exposed<M> {
     /// delivers that copy even after the memory has been taken back.
     pub fn remote(&self) -> RemoteBulk {
         match self.remote.len() {
-            ..=SNAPSHOT_LIMIT => self.remote.clone().with_snapshot(copy_of(&**self).into()),
-            _ => self.remote.clone(),
+            ..=SNAPSHOT_LIMIT if !is_raw(&**self) => {
+                self.remote.clone().with_snapshot(copy_of(&**self).into())
+            }
+            _ => self.remote.clone().with_hint(self.guard.exposure()),
         }
     }
 
@@ -141,7 +95,7 @@ impl<M: Memory> Deref for Exposed<M> {
     type Target = M;
 
     fn deref(&self) -> &M {
-        // SAFETY: an `Exposed` is made only from `MemoryGuard::readable`.
+        // SAFETY: an `Exposed` is made only of a guard for reading.
         unsafe { self.guard.memory() }
     }
 }
@@ -149,7 +103,7 @@ impl<M: Memory> Deref for Exposed<M> {
 impl<M: MemoryMut> ExposedMut<M> {
     /// The descriptor to send to peers.
     pub fn remote(&self) -> RemoteBulk {
-        self.remote.clone()
+        self.remote.clone().with_hint(self.guard.exposure())
     }
 
     /// Revokes the exposure and returns the memory, still registered. Never waits for a peer.
@@ -158,8 +112,8 @@ impl<M: MemoryMut> ExposedMut<M> {
     /// network card is still writing one. The error holds the memory.
     pub fn take_back(self) -> Result<M, MemoryError<M>> {
         match self.guard.take_back() {
-            Ok((memory, false)) => Ok(memory),
-            Ok((memory, true)) => Err(MemoryError::new(damaged(), memory)),
+            Ok((memory, None)) => Ok(memory),
+            Ok((memory, Some(damage))) => Err(MemoryError::new(damage, memory)),
             Err(guard) => {
                 let message = "a device is still writing an unfinished push to the memory; \
                                try `into_memory` again, or await `released`";

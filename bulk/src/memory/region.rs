@@ -19,11 +19,16 @@ use crate::share::LoanId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct RegionId(u64);
 
+/// A registration, and the domain that it is with.
+type Registered = (PeerId, Arc<Registration>);
+
 /// The fields are dropped in order, so registrations go before the memory does.
 pub(crate) struct Region {
     identity: Identity,
     /// A pool's registration, which needs no cache.
-    pub pool_registration: Option<(PeerId, Arc<Registration>)>,
+    pub pool_registration: Option<Registered>,
+    /// Those of raw memory, one for each domain, which need none either.
+    pub raw_registrations: Option<Box<Mutex<Vec<Registered>>>>,
     /// A pool's record of who has it.
     pub loan: LoanId,
     pub bytes: NonNull<[u8]>,
@@ -90,6 +95,7 @@ impl Region {
         Box::new(Self {
             identity,
             pool_registration: None,
+            raw_registrations: None,
             loan: LoanId::default(),
             bytes,
             may_be_file,

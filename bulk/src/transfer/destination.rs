@@ -41,7 +41,7 @@ impl Destination {
         memory.pieces_mut(&mut |piece| {
             let Piece { bytes, may_be_file, .. } = piece;
             if failure.is_none() && !bytes.is_empty() {
-                match bulk.0.cache.register(piece) {
+                match bulk.0.cache.register_unless_staged(piece) {
                     Ok(registration) => {
                         segments.push(Segment { start, bytes, may_be_file, registration })
                     }
@@ -60,6 +60,11 @@ impl Destination {
         let segment = &self.segments[self.segments.partition_point(|it| it.start <= offset) - 1];
         let range = (offset - segment.start) as usize..segment.bytes.len();
         (part_of(segment.bytes, range), segment.may_be_file)
+    }
+
+    /// Whether it has so many pieces that they are better filled several at a time.
+    pub fn is_scattered(&self) -> bool {
+        self.segments.len() >= 8
     }
 
     /// Lets the endpoint's pulls write to the memory.

@@ -1,34 +1,22 @@
 //! The holder's side: pulling from a descriptor and pushing to it.
 
 mod destination;
+mod extent;
 
 use std::fmt;
 
-use caloris_fabric::__private::{ReadCursor, Reader};
+use caloris_fabric::__private::{RangeIter, ReadCursor, Reader};
 use caloris_fabric::{
     self as fabric, Direction, Endpoint, Error, ErrorKind, Key, PeerId, Place, Time, TransferId,
 };
 use parking_lot::Mutex;
 
 use self::destination::Destination;
+pub use self::extent::Extent;
 use crate::descriptor::Contact;
-use crate::exposure::{MemoryGuard, Registered};
-use crate::memory::{len_of, write_range};
-use crate::{Bulk, Memory, MemoryError, MemoryMut, RemoteBulk};
-
-/// Which bytes a transfer moves. The default is all of the source, to the start of the destination.
-///
-/// Start from `default()` and change fields.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Extent {
-    /// Where they start in this side's memory.
-    pub local_offset: u64,
-    /// Where they start in the descriptor's range.
-    pub remote_offset: u64,
-    /// How many there are. `None` is the rest of the source.
-    pub len: Option<u64>,
-}
+use crate::exposure::MemoryGuard;
+use crate::memory::{len_of, scatter};
+use crate::{Bulk, Memory, MemoryError, MemoryMut, Ranges, RemoteBulk};
 
 /// A transfer, which owns this side's memory until it is finished.
 ///
@@ -52,6 +40,8 @@ struct Plan {
     rest: fabric::Transfer,
     cursor: ReadCursor,
     contact: Contact,
+    /// If the remote side is these, from the place in `rest`.
+    ranges: Option<Box<Ranges>>,
     /// A push has none.
     destination: Option<Destination>,
 }
@@ -68,39 +58,8 @@ impl Plan {
         let local = Place { key: Key::default(), offset: extent.local_offset };
         let there = remote.place(extent.remote_offset);
         let rest = fabric::Transfer::new(direction, local, there, remote.owner(), len);
-        Self { rest, cursor: ReadCursor::default(), contact: remote.contact(), destination }
-    }
-}
-
-impl Extent {
-    /// The number of bytes, if they lie within both sides.
-    #[inline]
-    fn check(
-        self,
-        direction: Direction,
-        local_len: u64,
-        remote: &RemoteBulk,
-    ) -> Result<u64, Error> {
-        let rest_of_source = match direction {
-            Direction::Pull => remote.len().saturating_sub(self.remote_offset),
-            _ => local_len.saturating_sub(self.local_offset),
-        };
-        let len = self.len.unwrap_or(rest_of_source);
-        let check = |side, offset: u64, size| match offset.checked_add(len) {
-            Some(end) if end <= size => Ok(len),
-            _ => Err(self.past_the_end(len, side, offset, size)),
-        };
-        check("remote", self.remote_offset, remote.len())?;
-        check("local", self.local_offset, local_len)
-    }
-
-    #[cold]
-    fn past_the_end(self, len: u64, side: &str, offset: u64, size: u64) -> Error {
-        let hint = if self.len.is_none() { "; set `len` to move less than all" } else { "" };
-        let message = format!(
-            "{len} bytes at offset {offset} reach past the end of the {side} memory, which has {size}{hint}"
-        );
-        Error::new(ErrorKind::OutOfRange, message)
+        let (cursor, contact) = (ReadCursor::default(), remote.contact());
+        Self { rest, cursor, contact, ranges: None, destination }
     }
 }
 
@@ -120,15 +79,45 @@ impl Bulk {
             Err(error) => return Err(MemoryError::new(error, memory)),
         };
         if let Some(snapshot) = remote.snapshot() {
-            let mut source = &snapshot[extent.remote_offset as usize..];
             let range = extent.local_offset..extent.local_offset + len;
-            write_range(&mut memory, range.clone(), |part| {
-                let (now, later) = source.split_at(part.len());
-                part.copy_from_slice(now);
-                source = later;
-            });
+            let source = &snapshot[extent.remote_offset as usize..][..len as usize];
+            scatter(&mut memory, range.start, source);
             return Ok(Transfer::new(MemoryGuard::pulled_into(memory, range), None));
         }
+        self.plan_pull(remote, memory, extent, len)
+    }
+
+    /// Like [`Bulk::pull`], from `ranges` of the descriptor, which count from `remote_offset`.
+    pub fn pull_ranges<M: MemoryMut>(
+        &self,
+        remote: &RemoteBulk,
+        ranges: Ranges,
+        mut memory: M,
+        extent: Extent,
+    ) -> Result<Transfer<M>, MemoryError<M>> {
+        let len = match extent.check_ranges(len_of(&memory), remote, &ranges) {
+            Ok(0) => return Ok(Transfer::done(memory)),
+            Ok(len) => len,
+            Err(error) => return Err(MemoryError::new(error, memory)),
+        };
+        let Some(snapshot) = remote.snapshot().map(|it| &it[extent.remote_offset as usize..])
+        else {
+            return Ok(self.plan_pull(remote, memory, extent, len)?.with_ranges(ranges));
+        };
+        let bytes = ranges.iter().flat_map(|it| &snapshot[it.start as usize..it.end as usize]);
+        scatter(&mut memory, extent.local_offset, &Vec::from_iter(bytes.copied()));
+        let range = extent.local_offset..extent.local_offset + len;
+        Ok(Transfer::new(MemoryGuard::pulled_into(memory, range), None))
+    }
+
+    #[inline(always)]
+    fn plan_pull<M: MemoryMut>(
+        &self,
+        remote: &RemoteBulk,
+        mut memory: M,
+        extent: Extent,
+        len: u64,
+    ) -> Result<Transfer<M>, MemoryError<M>> {
         let plan = match Destination::register(self, &mut memory) {
             Ok(destination) => Plan::new(remote, extent, len, Some(destination)),
             Err(error) => return Err(MemoryError::new(error, memory)),
@@ -146,10 +135,36 @@ impl Bulk {
         memory: M,
         extent: Extent,
     ) -> Result<Transfer<M>, MemoryError<M>> {
-        match extent.check(Direction::Push, len_of(&memory), remote) {
+        let len = extent.check(Direction::Push, len_of(&memory), remote);
+        self.plan_push(remote, memory, extent, len)
+    }
+
+    /// Like [`Bulk::push`], to `ranges` of the descriptor, which count from `remote_offset`.
+    ///
+    /// To the owner each is a push of its own: if it fails, only those that were half written are damaged.
+    pub fn push_ranges<M: Memory>(
+        &self,
+        remote: &RemoteBulk,
+        ranges: Ranges,
+        memory: M,
+        extent: Extent,
+    ) -> Result<Transfer<M>, MemoryError<M>> {
+        let len = extent.check_ranges(len_of(&memory), remote, &ranges);
+        Ok(self.plan_push(remote, memory, extent, len)?.with_ranges(ranges))
+    }
+
+    fn plan_push<M: Memory>(
+        &self,
+        remote: &RemoteBulk,
+        memory: M,
+        extent: Extent,
+        len: Result<u64, Error>,
+    ) -> Result<Transfer<M>, MemoryError<M>> {
+        match len {
             Ok(0) => Ok(Transfer::done(memory)),
             Ok(len) if remote.is_writable() => {
-                let guard = MemoryGuard::readable(self, memory, Registered::default())?;
+                let is_whole = len > len_of(&memory) / 2;
+                let guard = MemoryGuard::pushed_from(self, memory, is_whole)?;
                 Ok(Transfer::new(guard, Some(Plan::new(remote, extent, len, None))))
             }
             Ok(_) => {
@@ -168,6 +183,11 @@ impl<M: Memory> Transfer<M> {
 
     fn done(memory: M) -> Self {
         Self::new(MemoryGuard::unexposed(memory), None)
+    }
+
+    fn with_ranges(mut self, ranges: Ranges) -> Self {
+        self.plan.iter_mut().for_each(|plan| plan.ranges = Some(Box::new(ranges.clone())));
+        self
     }
 
     fn unfinished(&self) -> Option<&Plan> {
@@ -194,10 +214,12 @@ impl<M: Memory> Transfer<M> {
     #[doc(hidden)]
     pub fn read_step(&mut self, reader: &Reader) -> Result<bool, Error> {
         let guard = self.guard.get_mut();
-        let Some(Plan { rest, cursor, destination: Some(destination), .. }) = &mut self.plan else {
+        let Some(Plan { rest, cursor, ranges: None, destination: Some(destination), .. }) =
+            &mut self.plan
+        else {
             return Ok(false);
         };
-        if rest.len == 0 || guard.exposure().is_some() {
+        if rest.len == 0 || guard.exposure().is_some() || destination.is_scattered() {
             return Ok(false);
         }
         let (mut into, may_be_file) = destination.piece_at(rest.local.offset);
@@ -212,6 +234,14 @@ impl<M: Memory> Transfer<M> {
     #[doc(hidden)]
     pub fn set_patient(&mut self) {
         self.plan.iter_mut().for_each(|plan| plan.rest.is_patient = true);
+    }
+
+    /// Ignores the descriptor's hint unless `sender` is its owner, since a wrong one breaks the owner's link.
+    #[doc(hidden)]
+    pub fn came_from(&mut self, sender: PeerId) {
+        if let Some(plan) = self.plan.as_mut().filter(|plan| plan.rest.owner != sender) {
+            plan.contact.hint = Default::default();
+        }
     }
 
     #[doc(hidden)]
@@ -235,7 +265,14 @@ impl<M: Memory> Transfer<M> {
             guard.set_exposure(unsafe { destination.expose() }?);
         }
         rest.local.key = guard.exposure().expect("the memory is exposed by now").key();
-        endpoint.transfer(link, rest).map(Some)
+        // The link leads elsewhere if the owner has restarted.
+        if !plan.contact.hint.is_empty()
+            && endpoint.peer(link).is_some_and(|it| it.id == rest.owner)
+        {
+            endpoint.take_hint(link, rest.remote.key, &plan.contact.hint);
+        }
+        let ranges = plan.ranges.as_ref().map(|ranges| Box::new(ranges.iter()) as RangeIter);
+        endpoint.transfer_ranges(link, rest, ranges).map(Some)
     }
 
     /// Takes the memory back, with the transfer's result or the reason for giving it up.

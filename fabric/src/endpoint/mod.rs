@@ -22,11 +22,11 @@ use self::scan::ScanTimer;
 use self::schedule::Schedule;
 use self::table::{Entry, LinkTable};
 use crate::address::Route;
-use crate::link::{Greeting, Link, Local, MAX_HELLO, message_header};
-use crate::memory::DomainOptions;
+use crate::link::{Greeting, Link, Local, MAX_HELLO, RangeIter, message_header};
+use crate::memory::{DomainOptions, Hint};
 use crate::transport::{Kind, Provider, Purpose, Ready, TransportInfo, Transports};
 use crate::{
-    Address, Bell, Domain, Error, ErrorKind, Events, LinkId, MAX_MESSAGE, PeerId, PeerInfo,
+    Address, Bell, Domain, Error, ErrorKind, Events, Key, LinkId, MAX_MESSAGE, PeerId, PeerInfo,
     Settings, Time, Traffic, Transfer, TransferId, sys,
 };
 
@@ -289,8 +289,28 @@ impl Endpoint {
     /// Both sides' memory is checked at each step, so either may be revoked at any time. After a
     /// failed pull, [`Writes::extent`](crate::Writes::extent) tells what may have been written.
     pub fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Result<TransferId, Error> {
-        let serial = self.with_link(link, |link| link.submit(transfer)).ok_or_else(not_open)?;
-        Ok(TransferId { link, serial })
+        self.transfer_ranges(link, transfer, None)
+    }
+
+    /// With `ranges`, which count from the remote place and add up to its length, the transfer's
+    /// remote side is those in turn. Each is moved as a transfer of its own would be.
+    #[doc(hidden)]
+    pub fn transfer_ranges(
+        &mut self,
+        link: LinkId,
+        transfer: Transfer,
+        ranges: Option<RangeIter>,
+    ) -> Result<TransferId, Error> {
+        let serial = self.with_link(link, |link| link.submit(transfer, ranges));
+        Ok(TransferId { link, serial: serial.ok_or_else(not_open)? })
+    }
+
+    /// Passes on what [`Exposure::hint`](crate::Exposure::hint) gave the peer for `key`.
+    #[doc(hidden)]
+    pub fn take_hint(&mut self, link: LinkId, key: Key, hint: &[u8]) {
+        if let Some((kind, hint)) = self.link(link).map(|it| it.kind).zip(Hint::decode(hint)) {
+            self.transports.get(kind).on_hint(link, key, hint);
+        }
     }
 
     /// Whether the transfers on `link` have stalled, and only patient ones are left.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use crate::error::Fault;
 use crate::sys::backed_len;
 use crate::transport::sm::PeerMemory;
-use crate::transport::{Cursor, RemoteRead, SegmentCursor, Step};
+use crate::transport::{RemoteRead, SegmentCursor, Step};
 use crate::{Direction, Domain, Error, PeerId, Transfer};
 
 /// Copies from the exposures of one peer on `sm`. Any number of threads may use it at once.
@@ -72,16 +72,13 @@ impl Reader {
         if may_be_file && backed_len(NonNull::from(&*into)) < len {
             return Err(Fault::Truncated.into());
         }
-        let start = cursor.0.map_or(Cursor::Start, Cursor::Segment);
-        let mut read = RemoteRead::new(pull.remote, pull.len, start);
+        let mut read = RemoteRead::new(pull.remote, pull.len, cursor.0);
         let copied = match memory.read_mapped(&mut read, into) {
             Step::Copied(bytes) => bytes as u64,
             Step::Pending | Step::Unavailable => return Ok(false),
             Step::Failed(fault) => return Err(fault.into()),
         };
-        if let Cursor::Segment(reached) = read.cursor {
-            cursor.0 = Some(reached);
-        }
+        cursor.0 = read.cursor;
         pull.local.advance(copied);
         pull.remote.advance(copied);
         pull.len -= copied;

@@ -3,12 +3,16 @@
 use bytes::{Buf, BufMut};
 
 use crate::error::Fault;
+use crate::memory::{DeviceKey, Hint};
 use crate::{Error, Key, Place};
 
 /// The length of the longest message.
 pub const MAX_MESSAGE: usize = (64 << 10) + 256;
 /// A frame starts with its kind in one byte and the length of its body in three.
 pub(super) const HEADER: usize = 4;
+
+/// A flag in the byte that may follow a pull or a resume.
+const MAY_STAGE: u8 = 1;
 
 /// A transfer on a link. Each side numbers those that it starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,12 +34,12 @@ pub(super) enum Frame<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Control {
-    /// Asks the owner for bytes.
-    Pull { serial: u64, source: Place, len: u64 },
+    /// Asks the owner for bytes. If it `may_stage` them, they may come as `Staged` too.
+    Pull { serial: u64, source: Place, len: u64, may_stage: bool },
     /// Asks the owner to read from `source`; without one, the bytes follow as data.
-    Push { serial: u64, target: Place, len: u64, source: Option<Place> },
+    Push { serial: u64, target: Place, len: u64, source: Option<Place>, hint: Option<Hint> },
     /// The owner cannot read the source, and asks for its last `left` bytes as data.
-    Resume { serial: u64, left: u64 },
+    Resume { serial: u64, left: u64, may_stage: bool },
     /// `len` bytes follow the frame. They count only if the sender's `End` has no fault.
     Data { flow: FlowId, len: u32 },
     /// This side is done with the flow. The owner's `End` is a flow's last frame.
@@ -44,6 +48,12 @@ pub(super) enum Control {
     Stop { flow: FlowId },
     /// The owner is still reading a push.
     Progress,
+    /// The flow's next `len` bytes can be read there, until they are `Taken`.
+    Staged { flow: FlowId, at: DeviceKey, len: u32 },
+    /// The oldest chunk that was staged has been read.
+    Taken { flow: FlowId },
+    /// The chunks cannot be read after all. Asks for the last `left` bytes as data.
+    Unstage { flow: FlowId, left: u64 },
 }
 
 mod kind {
@@ -60,6 +70,9 @@ mod kind {
     pub const PROGRESS: u8 = 11;
     pub const CHALLENGE: u8 = 12;
     pub const PROOF: u8 = 13;
+    pub const STAGED: u8 = 14;
+    pub const TAKEN: u8 = 15;
+    pub const UNSTAGE: u8 = 16;
 }
 
 #[inline]
@@ -121,21 +134,26 @@ impl<'a> Frame<'a> {
 impl Control {
     fn encode(self, out: &mut Vec<u8>) -> u8 {
         match self {
-            Self::Pull { serial, source, len } => {
+            Self::Pull { serial, source, len, may_stage } => {
                 out.put_u64_le(serial);
                 put_place(out, source);
                 out.put_u64_le(len);
+                out.extend(may_stage.then_some(MAY_STAGE));
                 kind::PULL
             }
-            Self::Push { serial, target, len, source } => {
+            Self::Push { serial, target, len, source, hint } => {
                 out.put_u64_le(serial);
                 put_place(out, target);
                 out.put_u64_le(len);
-                source.inspect(|source| put_place(out, *source)).map_or(kind::PUSH, |_| kind::OFFER)
+                let Some(source) = source else { return kind::PUSH };
+                put_place(out, source);
+                hint.inspect(|hint| hint.encode(out));
+                kind::OFFER
             }
-            Self::Resume { serial, left } => {
+            Self::Resume { serial, left, may_stage } => {
                 out.put_u64_le(serial);
                 out.put_u64_le(left);
+                out.extend(may_stage.then_some(MAY_STAGE));
                 kind::RESUME
             }
             Self::Data { flow, len } => {
@@ -154,6 +172,22 @@ impl Control {
                 kind::STOP
             }
             Self::Progress => kind::PROGRESS,
+            Self::Staged { flow, at, len } => {
+                put_flow(out, flow);
+                out.put_u64_le(at.key);
+                out.put_u64_le(at.address);
+                out.put_u32_le(len);
+                kind::STAGED
+            }
+            Self::Taken { flow } => {
+                put_flow(out, flow);
+                kind::TAKEN
+            }
+            Self::Unstage { flow, left } => {
+                put_flow(out, flow);
+                out.put_u64_le(left);
+                kind::UNSTAGE
+            }
         }
     }
 
@@ -161,16 +195,22 @@ impl Control {
     fn decode(kind: u8, mut body: &[u8]) -> Option<Self> {
         let body = &mut body;
         Some(match kind {
-            kind::PULL => {
-                Self::Pull { serial: word(body)?, source: place(body)?, len: word(body)? }
-            }
+            kind::PULL => Self::Pull {
+                serial: word(body)?,
+                source: place(body)?,
+                len: word(body)?,
+                may_stage: may_stage(body),
+            },
             kind::PUSH | kind::OFFER => Self::Push {
                 serial: word(body)?,
                 target: place(body)?,
                 len: word(body)?,
                 source: if kind == kind::OFFER { Some(place(body)?) } else { None },
+                hint: Hint::decode(body),
             },
-            kind::RESUME => Self::Resume { serial: word(body)?, left: word(body)? },
+            kind::RESUME => {
+                Self::Resume { serial: word(body)?, left: word(body)?, may_stage: may_stage(body) }
+            }
             kind::DATA => Self::Data { flow: flow(body)?, len: body.try_get_u32_le().ok()? },
             kind::END => Self::End {
                 flow: flow(body)?,
@@ -181,9 +221,20 @@ impl Control {
             },
             kind::STOP => Self::Stop { flow: flow(body)? },
             kind::PROGRESS => Self::Progress,
+            kind::STAGED => Self::Staged {
+                flow: flow(body)?,
+                at: DeviceKey { key: word(body)?, address: word(body)? },
+                len: body.try_get_u32_le().ok()?,
+            },
+            kind::TAKEN => Self::Taken { flow: flow(body)? },
+            kind::UNSTAGE => Self::Unstage { flow: flow(body)?, left: word(body)? },
             _ => return None,
         })
     }
+}
+
+fn may_stage(flags: &[u8]) -> bool {
+    flags.first().is_some_and(|flags| flags & MAY_STAGE != 0)
 }
 
 fn word(body: &mut &[u8]) -> Option<u64> {

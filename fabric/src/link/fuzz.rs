@@ -129,12 +129,20 @@ mod tests {
         let (theirs, ours) = (FlowId::Theirs, FlowId::Ours);
         let mut sample = Vec::new();
         for control in [
-            Control::Pull { serial: 1, source: readable, len: 200 },
-            Control::Push { serial: 2, target: writable, len: 8, source: None },
+            Control::Pull { serial: 1, source: readable, len: 200, may_stage: true },
+            Control::Push { serial: 2, target: writable, len: 8, source: None, hint: None },
             Control::Data { flow: ours(2), len: 8 },
             Control::End { flow: ours(2), fault: None },
-            Control::Push { serial: 3, target: writable, len: 200, source: Some(readable) },
-            Control::Resume { serial: 2, left: 100 },
+            Control::Push {
+                serial: 3,
+                target: writable,
+                len: 200,
+                source: Some(readable),
+                hint: None,
+            },
+            Control::Resume { serial: 2, left: 100, may_stage: true },
+            Control::Taken { flow: ours(1) },
+            Control::Unstage { flow: ours(9), left: 100 },
             Control::Progress,
             Control::Stop { flow: theirs(2) },
             Control::End { flow: theirs(3), fault: None },

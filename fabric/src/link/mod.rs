@@ -26,7 +26,9 @@ mod handshake;
 mod outbox;
 mod proof;
 mod receive;
+mod staging;
 mod transfer;
+mod waiting;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -38,7 +40,7 @@ pub(crate) use self::frame::message_header;
 pub use self::greeting::PeerInfo;
 pub(crate) use self::greeting::{Greeting, MAX_HELLO, Role};
 pub(crate) use self::handshake::Handshake;
-pub use self::transfer::{Direction, Traffic, Transfer};
+pub use self::transfer::{Direction, RangeIter, Traffic, Transfer};
 
 use self::flows::Flows;
 use self::outbox::{Mark, Outbox};
@@ -231,8 +233,8 @@ impl Link {
         self.drain_mark.get_or_insert(self.outbox.mark());
     }
 
-    pub fn submit(&mut self, transfer: Transfer) -> u64 {
-        self.flows.submit(transfer, self.peer().map(|peer| peer.id))
+    pub fn submit(&mut self, transfer: Transfer, ranges: Option<RangeIter>) -> u64 {
+        self.flows.submit(transfer, ranges, self.peer().map(|peer| peer.id))
     }
 
     pub fn cancel(&mut self, serial: u64) {

@@ -6,12 +6,12 @@ use smallvec::SmallVec;
 
 use super::frame::{Control, FlowId, Frame, message_header};
 use crate::error::Fault;
-use crate::memory::Intent;
+use crate::memory::{Intent, Locked, StagingQuota};
 use crate::transport::Transport;
 use crate::{Domain, Error, ErrorKind, LinkId, Place};
 
 static PADDING: [u8; 16 << 10] = [0; 16 << 10];
-const MAX_PIECES: usize = 64;
+const MAX_PIECES: usize = 512;
 /// Long writes are the fastest, but a message waits behind one. So after a message has met a
 /// transfer, so many chunks are short.
 const LONG_CHUNK: u64 = 1 << 20;
@@ -30,6 +30,7 @@ pub(super) struct Outbox {
     short_chunks_left: u8,
     /// The flows of which a chunk before the last was padded, until their next step ends them.
     faults: Vec<(FlowId, Fault)>,
+    pub staging: StagingQuota,
 }
 
 struct Chunk {
@@ -108,6 +109,13 @@ impl Outbox {
             self.frames.len() - 1
         });
         self.chunk = Some(Chunk { flow, at, source, left: len as usize, status, is_padded: false });
+    }
+
+    /// Queues a copy of a flow's last bytes, so that several flows can share one write.
+    pub fn copy_chunk(&mut self, flow: FlowId, source: &Locked<'_>, len: u32) {
+        self.control(Control::Data { flow, len });
+        source.pieces().for_each(|piece| self.frames.extend_from_slice(piece));
+        self.control(Control::End { flow, fault: None });
     }
 
     /// Why a chunk of `flow` could not be sent, if so.

@@ -7,6 +7,7 @@ use super::frame::{Control, FlowId, Frame, HEADER};
 use super::handshake::out_of_turn;
 use super::{Context, Link, State, greeting};
 use crate::error::Fault;
+use crate::memory::Locked;
 use crate::{Error, ErrorKind};
 
 /// Ahead of a long chunk, reading little spares copying it twice.
@@ -141,6 +142,13 @@ impl Link {
         let (id, left) = self.inbox.chunk.expect("the caller checked");
         let flow = self.flows.find(id).expect("a receiving flow ends only by a frame");
         let landed = match flow.lock(&cx.local.domain, &mut self.outbox) {
+            Some(mut target) if target.is_scattered() => {
+                let bytes = &mut [0; Locked::SCATTERED_STEP][..left.min(Locked::SCATTERED_STEP)];
+                let landed = fill(cx, bytes)?;
+                let scattered = target.scatter(&bytes[..landed]);
+                scattered.unwrap_or_else(|fault| flow.fail(fault, &mut self.outbox));
+                landed
+            }
             Some(mut target) => {
                 let into = target.first_mut();
                 let len = into.len().min(left);
@@ -152,10 +160,7 @@ impl Link {
                     }
                     landed => landed.map(|landed| (landed, landed))?,
                 };
-                if touched > 0 {
-                    target.wrote(touched);
-                    flow.note_writes(&mut target);
-                }
+                target.wrote(touched);
                 landed
             }
             None => fill(cx, &mut [0; 16 << 10][..left.min(16 << 10)])?,

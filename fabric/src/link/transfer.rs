@@ -1,6 +1,11 @@
 //! A transfer as its user asks for it, and the count of what transfers have moved.
 
+use std::ops::Range;
+
 use crate::{PeerId, Place};
+
+/// Ranges of bytes, none of them empty.
+pub type RangeIter = Box<dyn Iterator<Item = Range<u64>> + Send + Sync>;
 
 /// Which way the bytes go, seen from the side that starts the transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

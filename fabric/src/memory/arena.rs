@@ -55,6 +55,11 @@ impl Arena {
         Ok(arena)
     }
 
+    /// Private memory that a forked child lacks: copy-on-write would part it from an adapter's pages.
+    pub(super) fn unforked(len: usize) -> Result<Self, Error> {
+        Self::anonymous(len).inspect(|arena| _ = arena.mapping.advise(Advice::LinuxDontFork))
+    }
+
     fn anonymous(len: usize) -> Result<Self, Error> {
         let mapping = Mapping::private(len).map_err(|cause| cannot_map(len, cause))?;
         Ok(Self { mapping, backing: Backing::Anonymous })

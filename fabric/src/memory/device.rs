@@ -2,6 +2,8 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io};
 
 use super::{Arena, DeviceKey};
@@ -25,7 +27,11 @@ pub(crate) trait Device: Send + Sync {
     ) -> io::Result<Option<Region>>;
 
     /// Called once for each region, as it is dropped. The memory may be freed straight afterwards.
-    fn deregister(&self, id: RegionId);
+    /// If it `is_promised`, peers may go on using its key for a while without looking first.
+    fn deregister(&self, id: RegionId, is_promised: bool);
+
+    /// Whether it can afford to keep a further key open for that while.
+    fn can_promise(&self) -> bool;
 
     /// How often it has registered memory, its own buffers included.
     fn registrations(&self) -> u64;
@@ -45,9 +51,18 @@ pub(crate) struct Region {
     pub remote: Option<DeviceKey>,
     /// The word that the device wants with each operation that writes to it, if it may.
     pub local: Option<usize>,
+    pub is_promised: AtomicBool,
 }
 
 impl Region {
+    /// Whether its key may go into a [`Hint`](super::Hint).
+    pub fn try_promise(&self) -> bool {
+        if !self.is_promised.load(Relaxed) && self.device.can_promise() {
+            self.is_promised.store(true, Relaxed);
+        }
+        self.is_promised.load(Relaxed)
+    }
+
     /// How peers name the byte at `address`, which lies in the region.
     pub fn key_at(&self, address: usize) -> Option<DeviceKey> {
         self.remote.map(|first| first.advanced((address - self.start) as u64))
@@ -56,7 +71,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.device.deregister(self.id);
+        self.device.deregister(self.id, *self.is_promised.get_mut());
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::table::Table;
-use super::{Arena, Device, SlotIndex};
+use super::{Arena, Device, SlotIndex, StagingPool};
 use crate::sys::{self, Process};
 use crate::{Error, ErrorKind, PeerId};
 
@@ -35,6 +35,9 @@ pub(super) struct Inner {
     pub pin: bool,
     secrecy: bool,
     pub device: Option<Arc<dyn Device>>,
+    staging: Option<Arc<StagingPool>>,
+    /// Where the clock of hints starts.
+    pub epoch: u64,
     pub pinned_bytes: AtomicUsize,
     pub table: Table,
     pub is_closed: AtomicBool,
@@ -67,13 +70,16 @@ impl Share {
 impl Domain {
     pub(crate) fn new(id: PeerId, seed: u64, options: DomainOptions) -> Self {
         let DomainOptions { pin, secrecy, device } = options;
+        // Under secrecy nothing is registered with a device, so that no key opens anything.
+        let device = device.filter(|_| !secrecy);
         let inner = Inner {
             id,
             process: Process::current(),
             pin,
             secrecy,
-            // Under secrecy nothing is registered with a device, so that no key opens anything.
-            device: device.filter(|_| !secrecy),
+            staging: device.clone().map(StagingPool::new),
+            device,
+            epoch: seed.rotate_left(32),
             pinned_bytes: AtomicUsize::new(0),
             table: Table::new(seed),
             is_closed: AtomicBool::new(false),
@@ -89,6 +95,10 @@ impl Domain {
     #[inline]
     pub fn id(&self) -> PeerId {
         self.inner.id
+    }
+
+    pub(crate) fn staging(&self) -> Option<&Arc<StagingPool>> {
+        self.inner.staging.as_ref()
     }
 
     /// How many spans are exposed now, those of transfers in flight included.

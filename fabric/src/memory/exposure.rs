@@ -7,8 +7,8 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::private_slot::{Piece, PrivateSlot};
-use super::{Access, Domain, Key, Segment, SlotIndex, Span};
-use crate::{CatchDrop, Error};
+use super::{Access, Domain, Hint, Key, Segment, SlotIndex, Span};
+use crate::{CatchDrop, Error, Time};
 
 /// Memory that peers may reach by its [`Key`]. Dropping it revokes the key.
 #[derive(Debug)]
@@ -26,6 +26,16 @@ pub struct Writes {
     pub extent: Range<u64>,
     /// Whether a peer's push wrote something and did not succeed.
     pub damaged: bool,
+    /// The ranges of those pushes, in order, less what later pushes have mended.
+    pub damaged_ranges: Vec<Range<u64>>,
+}
+
+impl Writes {
+    #[inline]
+    fn of(slot: &PrivateSlot) -> Self {
+        let damaged_ranges = slot.damage.ranges();
+        Self { extent: slot.written.clone(), damaged: !damaged_ranges.is_empty(), damaged_ranges }
+    }
 }
 
 impl Domain {
@@ -51,6 +61,17 @@ impl Domain {
     /// As for [`Domain::expose`], until the exposure is revoked or dropped.
     pub unsafe fn expose_borrowed(&self, span: Span, access: Access) -> Result<Exposure, Error> {
         self.fill_slot([span], access, false)
+    }
+
+    /// # Safety
+    /// As for [`Domain::expose_borrowed`].
+    #[doc(hidden)]
+    pub unsafe fn expose_all_borrowed(
+        &self,
+        spans: impl IntoIterator<Item = Span>,
+        access: Access,
+    ) -> Result<Exposure, Error> {
+        self.fill_slot(spans, access, false)
     }
 
     fn fill_slot(
@@ -100,6 +121,21 @@ impl Domain {
             device: span.region().and_then(|region| region.key_at(span.address())),
             next,
         }
+    }
+
+    /// The time in nanoseconds, as hints give it.
+    pub(crate) fn hint_clock(&self) -> u64 {
+        self.inner.epoch.wrapping_add(Time::now().as_nanos())
+    }
+
+    #[inline]
+    pub(crate) fn hint(&self, key: Key) -> Option<Hint> {
+        self.inner.device.as_ref()?;
+        let (made_at, private) = (self.hint_clock(), self.live(key)?);
+        let [only] = &private.pieces[..] else { return None };
+        let region = only.span.region()?;
+        let at = region.key_at(only.span.address()).filter(|_| region.try_promise())?;
+        Some(Hint { at, len: private.len, made_at })
     }
 
     pub(super) fn free_slots(&self, head: SlotIndex, pieces: &[Piece]) {
@@ -152,8 +188,22 @@ impl Exposure {
     /// be called again.
     pub fn revoke(&self) -> Option<Writes> {
         let private = self.withdraw();
-        let damaged = private.unfinished_pushes > 0;
-        (private.holds == 0).then(|| Writes { extent: private.written.clone(), damaged })
+        (private.holds == 0).then(|| Writes::of(&private))
+    }
+
+    /// Revokes, and tells what was written even if a device may still write to the damaged ranges.
+    #[doc(hidden)]
+    pub fn revoke_now(&self) -> Writes {
+        Writes::of(&self.withdraw())
+    }
+
+    /// Bytes for a descriptor, with which a peer's device can read it sooner.
+    #[doc(hidden)]
+    #[inline]
+    pub fn hint(&self) -> Option<Vec<u8>> {
+        let (hint, mut bytes) = (self.domain.hint(self.key)?, Vec::with_capacity(40));
+        hint.encode(&mut bytes);
+        Some(bytes)
     }
 
     /// Revokes, and drops `thing` as soon as no device holds the memory, which may be now.

@@ -6,9 +6,12 @@ use std::sync::Arc;
 use parking_lot::MutexGuard;
 
 use super::private_slot::PrivateSlot;
-use super::{Access, Domain, Key, Place, Region, Registration, SlotIndex, Span};
+use super::{Access, Domain, Key, Place, Push, Region, Registration, SlotIndex, Span};
 use crate::error::Fault;
-use crate::sys::backed_len;
+use crate::sys::{are_backed, backed_len};
+
+/// Shorter pieces are filled several at a time, by way of a copy.
+const SHORT_PIECE: usize = 8 << 10;
 
 /// What an access is for, which decides whether the exposure allows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +30,8 @@ pub(crate) struct Locked<'a> {
     place: Place,
     len: u64,
     intent: Intent,
+    /// The push that writes, once it has [said so](Locked::join_push).
+    push: Option<Arc<Push>>,
 }
 
 /// Keeps memory from being taken back while a device writes to it.
@@ -35,6 +40,8 @@ pub(crate) struct Hold {
     slot: SlotIndex,
     bytes: NonNull<[u8]>,
     registration: Option<Arc<Registration>>,
+    /// With a clone of its `in_flight`.
+    push: Option<(Arc<Push>, Arc<()>)>,
 }
 
 // SAFETY: the bytes belong to the slot, not to a thread, and are accessed under the slot's lock.
@@ -54,19 +61,23 @@ impl Domain {
         if place.offset.checked_add(len).is_none_or(|end| end > private.len) {
             return Err(Fault::OutOfRange);
         }
-        Ok(Locked { domain: self, private, place, len, intent })
+        Ok(Locked { domain: self, private, place, len, intent, push: None })
     }
 
-    fn live(&self, key: Key) -> Option<MutexGuard<'_, PrivateSlot>> {
+    pub(super) fn live(&self, key: Key) -> Option<MutexGuard<'_, PrivateSlot>> {
         let private = self.inner.table.get(key.slot)?.1.lock();
         (key.generation != 0 && private.generation == key.generation).then_some(private)
     }
 }
 
 impl Locked<'_> {
-    /// Each contiguous piece of the range, and the span that it lies in.
-    fn raw(&self) -> impl Iterator<Item = (NonNull<[u8]>, &Span)> {
-        let (from, to) = (self.place.offset, self.place.offset + self.len);
+    /// What to offer [`Locked::scatter`] at a time.
+    pub const SCATTERED_STEP: usize = 32 << 10;
+
+    /// Each contiguous piece of `len` bytes at `skip` into the range, and the span that it lies in.
+    fn raw(&self, skip: u64, len: u64) -> impl Iterator<Item = (NonNull<[u8]>, &Span)> {
+        let from = self.place.offset + skip.min(self.len);
+        let to = from + len.min(self.len.saturating_sub(skip));
         let pieces = &self.private.pieces;
         let first = pieces.partition_point(|piece| piece.start <= from).saturating_sub(1);
         pieces[first..].iter().take_while(move |piece| piece.start < to).map(move |piece| {
@@ -78,83 +89,115 @@ impl Locked<'_> {
         })
     }
 
+    fn is_backed(&self, len: u64, count: usize) -> bool {
+        let files = self.raw(0, len).take(count).filter(|(_, span)| span.may_be_file);
+        are_backed(files.map(|(bytes, _)| bytes))
+    }
+
     /// Fails if touching one of the first `count` pieces would raise SIGBUS.
     pub fn check_backed(self, count: usize) -> Result<Self, Fault> {
-        let is_truncated = |(bytes, span): (NonNull<[u8]>, &Span)| {
-            span.may_be_file && backed_len(bytes) < bytes.len()
-        };
-        if self.raw().take(count).any(is_truncated) { Err(Fault::Truncated) } else { Ok(self) }
+        if self.is_backed(self.len, count) { Ok(self) } else { Err(Fault::Truncated) }
     }
 
     /// The range, one contiguous piece at a time.
     pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         // SAFETY: whoever exposed the spans keeps them valid and leaves them alone until they are
         // revoked, which needs the lock that `self` holds.
-        self.raw().map(|(bytes, _)| unsafe { bytes.as_ref() })
+        self.raw(0, self.len).map(|(bytes, _)| unsafe { bytes.as_ref() })
     }
 
-    fn first_writable(&self) -> NonNull<[u8]> {
+    /// Copies the range to the start of `into`.
+    pub fn gather(&self, mut into: &mut [u8]) -> Result<(), Fault> {
+        if !self.is_backed(self.len, usize::MAX) {
+            return Err(Fault::Truncated);
+        }
+        for piece in self.pieces() {
+            into.split_off_mut(..piece.len()).expect("the range fits").copy_from_slice(piece);
+        }
+        Ok(())
+    }
+
+    /// Copies `bytes` to the start of the range, which they must fit, and moves past them.
+    pub fn scatter(&mut self, bytes: &[u8]) -> Result<(), Fault> {
+        assert!(self.intent != Intent::Read && bytes.len() as u64 <= self.len);
+        if !self.is_backed(bytes.len() as u64, usize::MAX) {
+            return Err(Fault::Truncated);
+        }
+        let mut rest = bytes;
+        for (mut piece, _) in self.raw(0, bytes.len() as u64) {
+            let part = rest.split_off(..piece.len()).expect("the pieces add up");
+            // SAFETY: as in `first_mut`.
+            unsafe { piece.as_mut() }.copy_from_slice(part);
+        }
+        self.wrote(bytes.len());
+        Ok(())
+    }
+
+    /// Whether the first piece is too short to be worth a step of its own.
+    #[inline]
+    pub fn is_scattered(&self) -> bool {
+        self.private.pieces.len() > 1
+            && (self.writable_at(0).len() as u64) < self.len.min(SHORT_PIECE as u64)
+    }
+
+    fn writable_at(&self, skip: u64) -> NonNull<[u8]> {
         assert_ne!(self.intent, Intent::Read);
-        self.raw().next().map_or(NonNull::from(&mut []), |(bytes, _)| bytes)
+        self.raw(skip, self.len).next().map_or(NonNull::from(&mut []), |(bytes, _)| bytes)
     }
 
     /// The first contiguous piece of the range. Follow a write with [`Locked::wrote`].
     pub fn first_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `pieces`; and for this intent `Domain::lock` found the exposure writable.
-        unsafe { self.first_writable().as_mut() }
+        unsafe { self.writable_at(0).as_mut() }
     }
 
     /// Records a write at the start of the range, and moves past it.
     pub fn wrote(&mut self, len: usize) {
-        let (start, end) = (self.place.offset, self.place.offset + len as u64);
-        let written = &mut self.private.written;
-        *written = match written.is_empty() {
-            true => start..end,
-            false => written.start.min(start)..written.end.max(end),
-        };
-        self.place.offset = end;
+        self.record_write(0, len);
+        self.place.offset += len as u64;
         self.len -= len as u64;
     }
 
-    /// Where the rest of the range starts.
-    pub fn offset(&self) -> u64 {
-        self.place.offset
+    fn record_write(&mut self, skip: u64, len: usize) {
+        if len == 0 {
+            return;
+        }
+        let (start, PrivateSlot { written, damage, .. }) =
+            (self.place.offset + skip, &mut *self.private);
+        *written = match written.is_empty() {
+            true => start..start + len as u64,
+            false => written.start.min(start)..written.end.max(start + len as u64),
+        };
+        self.push.iter().for_each(|push| damage.on_write(push));
     }
 
-    /// The exposure counts as damaged from now until the matching [`Locked::end_push`].
-    pub fn begin_push(&mut self) {
-        self.private.unfinished_pushes += 1;
+    /// Its writes belong to `push`, which is begun on this range if there is none yet.
+    pub fn join_push(&mut self, push: &mut Option<Arc<Push>>) {
+        let begin = || self.private.damage.begin(self.place.offset..self.place.offset + self.len);
+        self.push = Some(Arc::clone(push.get_or_insert_with(begin)));
     }
 
-    pub fn end_push(&mut self) {
-        self.private.unfinished_pushes -= 1;
+    pub fn end_push(&mut self, push: &Arc<Push>) {
+        self.private.damage.on_success(push);
     }
 
-    fn first_span(&self) -> Option<&Span> {
-        let pieces = &self.private.pieces;
-        pieces
-            .get(pieces.partition_point(|piece| piece.start <= self.place.offset).checked_sub(1)?)
-            .map(|piece| &piece.span)
+    /// How many contiguous bytes a device could be lent, `skip` into the range, and their
+    /// registration with it. Borrowed memory never is.
+    pub fn holdable(&self, skip: u64) -> (usize, Option<&Region>) {
+        let piece = self.raw(skip, self.len).next().filter(|_| self.private.may_be_held);
+        piece.map_or((0, None), |(bytes, span)| (bytes.len(), span.region()))
     }
 
-    /// The device's registration of the first contiguous piece.
-    pub fn region(&self) -> Option<&Region> {
-        self.first_span()?.region()
-    }
-
-    /// How much a device could be lent. Borrowed memory never is.
-    pub fn holdable_len(&self) -> usize {
-        if self.private.may_be_held { self.first_writable().len() } else { 0 }
-    }
-
-    /// Lends a device up to `limit` contiguous bytes.
-    pub fn hold(&mut self, limit: usize) -> Option<Hold> {
-        let len = Some(self.holdable_len().min(limit)).filter(|len| *len > 0)?;
-        let bytes = NonNull::slice_from_raw_parts(self.first_writable().cast(), len);
-        let registration = self.first_span()?.registration.clone();
-        self.wrote(len);
+    /// Lends a device up to `limit` of those bytes.
+    pub fn hold(&mut self, skip: u64, limit: usize) -> Option<Hold> {
+        let len = Some(self.holdable(skip).0.min(limit)).filter(|len| *len > 0)?;
+        let bytes = NonNull::slice_from_raw_parts(self.writable_at(skip).cast(), len);
+        let registration = self.raw(skip, self.len).next()?.1.registration.clone();
+        self.record_write(skip, len);
         self.private.holds += 1;
-        Some(Hold { domain: self.domain.clone(), slot: self.place.key.slot, bytes, registration })
+        let (domain, slot) = (self.domain.clone(), self.place.key.slot);
+        let push = self.push.as_ref().map(|push| (Arc::clone(push), Arc::clone(&push.in_flight)));
+        Some(Hold { domain, slot, bytes, registration, push })
     }
 }
 
@@ -173,7 +216,8 @@ impl Hold {
 
     /// Lets `write` change the bytes, as the device would: all, unless a file was truncated.
     pub fn write(&mut self, write: impl FnOnce(&mut [u8])) {
-        let _private = self.domain.inner.table.allocated(self.slot).1.lock();
+        let mut private = self.domain.inner.table.allocated(self.slot).1.lock();
+        self.push.iter().for_each(|(push, _)| private.damage.on_write(push));
         // SAFETY: the memory is not released while it is held, and the lock keeps others out.
         write(&mut unsafe { self.bytes.as_mut() }[..backed_len(self.bytes)]);
     }

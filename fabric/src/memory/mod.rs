@@ -4,27 +4,33 @@
 //! half that the owner locks. Nothing here knows a back end: one that registers memory is a [`Device`].
 
 mod arena;
+mod damage;
 mod device;
 mod domain;
 mod exposure;
+mod hint;
 mod locked;
 mod pin;
 mod private_slot;
 mod registration;
 mod slot;
+mod staging;
 mod table;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 pub use arena::Arena;
+pub(crate) use damage::Push;
 pub(crate) use device::{Device, Region, RegionId};
 pub use domain::Domain;
 pub(crate) use domain::{DomainOptions, Share, ShareKind};
 pub use exposure::{Exposure, Writes};
+pub(crate) use hint::Hint;
 pub(crate) use locked::{Hold, Intent, Locked};
 pub use registration::Registration;
 pub(crate) use slot::{DeviceKey, PublicSlot, Segment, SlotCopy, SlotIndex};
+pub(crate) use staging::{StagingBuffer, StagingPool, StagingQuota};
 
 /// The name of an exposure, as peers know it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

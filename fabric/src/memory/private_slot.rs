@@ -26,6 +26,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::damage::Damage;
 use super::{Access, SlotIndex, Span};
 
 #[derive(Default)]
@@ -36,8 +37,7 @@ pub(super) struct PrivateSlot {
     pub pieces: SmallVec<[Piece; 1]>,
     /// Borrowed memory has to come back at once, so no device may hold it.
     pub may_be_held: bool,
-    /// Pushes that have written something and not succeeded.
-    pub unfinished_pushes: u64,
+    pub damage: Damage,
     /// Covers every byte that has been written.
     pub written: Range<u64>,
     /// Device operations that may still write to the memory.

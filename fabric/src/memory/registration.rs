@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::pin::{Pin, cannot_lock};
-use super::{Arena, Domain, Region};
+use super::{Arena, Device, Domain, Region};
 use crate::{Error, sys};
 
 /// Memory that is registered with a [`Domain`], or on its way there. Dropping it deregisters.
@@ -42,6 +42,25 @@ impl Domain {
         self.inner.pin || self.inner.device.is_some()
     }
 
+    /// Whether registering so many bytes would pin them, which costs more than copying them.
+    #[doc(hidden)]
+    #[inline]
+    pub fn pins(&self, len: usize) -> bool {
+        self.inner.pin || self.device_for(len).is_some_and(|device| device.pins_pages())
+    }
+
+    /// Whether a device would read so many bytes, if they lay in a library buffer.
+    #[doc(hidden)]
+    #[inline]
+    pub fn device_reads(&self, len: usize) -> bool {
+        self.device_for(len).is_some()
+    }
+
+    #[inline]
+    fn device_for(&self, len: usize) -> Option<&Arc<dyn Device>> {
+        self.inner.device.as_ref().filter(|device| len >= device.min_len())
+    }
+
     /// Begins to register `bytes`, which may lie in `arena`. [`Registration::advance`] does the work.
     ///
     /// # Safety
@@ -55,7 +74,7 @@ impl Domain {
         let start = bytes.addr().get();
         let pin =
             (self.inner.pin && !bytes.is_empty()).then(|| Pin::claim(start..start + bytes.len()));
-        let device = self.inner.device.as_ref().filter(|device| bytes.len() >= device.min_len());
+        let device = self.device_for(bytes.len());
         let is_pinned_by_device = device.is_some_and(|device| device.pins_pages());
         let pinned_bytes =
             pin.as_ref().map_or(if is_pinned_by_device { bytes.len() } else { 0 }, Pin::len);

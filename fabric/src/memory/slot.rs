@@ -135,6 +135,11 @@ impl SlotCopy {
         Self(std::array::from_fn(|word| words.get(word).copied().map_or(0, u64::from_le_bytes)))
     }
 
+    /// That of an exposure with one segment, which only a device can read.
+    pub fn for_device(generation: u64, len: u64, at: DeviceKey) -> Self {
+        Self([generation, len, 0, len, 0, HAS_KEY, at.key, at.address])
+    }
+
     /// Whether that exposure allows such a read.
     #[inline]
     pub fn check(self, generation: u64, offset: u64, len: u64) -> Result<(), Fault> {

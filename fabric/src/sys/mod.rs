@@ -1,5 +1,6 @@
 //! The calls to Linux that need `unsafe`, behind safe functions.
 
+mod backing;
 mod foreign_listener;
 mod interfaces;
 mod mapping;
@@ -12,6 +13,7 @@ mod window;
 // Code that shares memory with peers takes these from here, so that loom can stand in for them.
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 
+pub use backing::{are_backed, backed_len};
 pub(crate) use foreign_listener::ForeignListener;
 pub(crate) use interfaces::interfaces;
 pub(crate) use mapping::{LazyMapping, Mapping, Protection, check_file_size, sealed_memfd};
@@ -67,26 +69,4 @@ pub(crate) fn fault_in(address: usize, len: usize) {
     let populate =
         |advice| unsafe { libc::madvise(start as *mut _, address + len - start, advice) } == 0;
     let _ = populate(libc::MADV_POPULATE_WRITE) || populate(libc::MADV_POPULATE_READ);
-}
-
-/// How many of the bytes can be touched without SIGBUS: all, unless they map a file that has been
-/// truncated. Linux tells since 5.14.
-pub fn backed_len(bytes: std::ptr::NonNull<[u8]>) -> usize {
-    let (start, page) = (bytes.addr().get(), page_size());
-    let is_backed = |number: usize| {
-        // SAFETY: populating changes no byte, and the kernel checks the range.
-        let status =
-            unsafe { libc::madvise((number * page) as *mut _, 1, libc::MADV_POPULATE_READ) };
-        status == 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
-    };
-    // A file loses its end, so the pages that are left come first.
-    let (mut low, mut high) = (start / page, (start + bytes.len()).saturating_sub(1) / page);
-    if bytes.is_empty() || is_backed(high) {
-        return bytes.len();
-    }
-    while low < high {
-        let middle = low.midpoint(high);
-        if is_backed(middle) { low = middle + 1 } else { high = middle }
-    }
-    (low * page).saturating_sub(start)
 }

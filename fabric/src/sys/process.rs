@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::Advice;
+use smallvec::SmallVec;
 
 use super::{Mapping, page_size};
 
@@ -91,22 +92,25 @@ fn is_own_user(uid: u32) -> bool {
     uid == rustix::process::geteuid().as_raw() && (uid != UNMAPPED || maps_everyone())
 }
 
-/// Fills `into` from `address` in process `pid`, and returns that process's word at `witness`.
+/// Fills `into` from the `parts` of process `pid`, each an address and a length, and returns that
+/// process's word at `witness`.
 ///
 /// Both come from one system call, so the word shows whether the pid still meant the process
 /// that the caller had in mind.
 pub(crate) fn read_process(
     pid: u32,
-    address: u64,
+    parts: &[(u64, usize)],
     into: &mut [u8],
     witness: u64,
 ) -> io::Result<u64> {
     let mut word = [0; 8];
     let iovec = |base: *mut u8, iov_len| libc::iovec { iov_base: base.cast(), iov_len };
     let local = [iovec(into.as_mut_ptr(), into.len()), iovec(word.as_mut_ptr(), 8)];
-    let remote = [iovec(address as *mut u8, into.len()), iovec(witness as *mut u8, 8)];
+    let remote = parts.iter().copied().chain([(witness, 8)]);
+    let remote: SmallVec<[_; 2]> = remote.map(|(at, len)| iovec(at as *mut u8, len)).collect();
+    let (pid, count) = (pid as i32, remote.len() as _);
     // SAFETY: the local vectors cover two exclusive borrows; the kernel checks the remote ones.
-    match unsafe { libc::process_vm_readv(pid as i32, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } {
+    match unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), count, 0) } {
         -1 => Err(io::Error::last_os_error()),
         read if read as usize == into.len() + 8 => Ok(u64::from_ne_bytes(word)),
         _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),

@@ -11,16 +11,26 @@ pub(crate) fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> usize {
     bytes as usize
 }
 
+/// The kernel's record of a TCP socket, and whether the socket has ever sent data.
+pub(super) fn info(socket: BorrowedFd<'_>) -> Option<(libc::tcp_info, bool)> {
+    /// Of `tcpi_data_segs_out`, which Linux has since 4.6 and libc's structure lacks.
+    const SEGMENTS_SENT: usize = 156 / size_of::<u32>();
+    const { assert!(size_of::<libc::tcp_info>() <= size_of::<[u32; 128]>()) };
+    let mut words = [0u32; 128];
+    let (mut len, into) = (size_of_val(&words) as libc::socklen_t, words.as_mut_ptr().cast());
+    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `tcp_info`.
+    let (status, info) = unsafe {
+        let (socket, name) = (socket.as_raw_fd(), libc::TCP_INFO);
+        let status = libc::getsockopt(socket, libc::IPPROTO_TCP, name, into, &mut len);
+        (status, into.cast::<libc::tcp_info>().read_unaligned())
+    };
+    let is_known = len as usize > SEGMENTS_SENT * size_of::<u32>();
+    (status == 0).then_some((info, !is_known || words[SEGMENTS_SENT] > 0))
+}
+
 /// The time since the last acknowledgement, if one is overdue; otherwise zero.
 pub(crate) fn unanswered_for(socket: BorrowedFd<'_>) -> Duration {
-    // SAFETY: zeros are a valid `tcp_info`, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        let (mut len, into) = (size_of_val(&info) as libc::socklen_t, (&raw mut info).cast());
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len);
-        info
-    };
     // One probe of a full window may be on its way.
-    let is_overdue = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-    Duration::from_millis(if is_overdue { info.tcpi_last_ack_recv.into() } else { 0 })
+    let overdue = info(socket).filter(|(it, _)| it.tcpi_retransmits > 0 || it.tcpi_probes > 1);
+    Duration::from_millis(overdue.map_or(0, |(info, _)| info.tcpi_last_ack_recv.into()))
 }

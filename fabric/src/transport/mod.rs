@@ -5,6 +5,7 @@
 mod dealer;
 mod info;
 pub mod ofi;
+mod remote_read;
 pub mod sim;
 pub mod sm;
 mod tcp;
@@ -12,17 +13,16 @@ mod unconnected;
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use self::info::TransportInfo;
 pub(crate) use self::ofi::{Provider, Purpose};
+pub(crate) use self::remote_read::{Outcome, RemoteRead, SegmentCursor, Step};
 use self::{dealer::Dealer, sim::Node, sm::Sm, tcp::Tcp, unconnected::Unconnected};
 use crate::address::Route;
-use crate::error::Fault;
-use crate::memory::{Locked, SlotIndex};
+use crate::memory::{Hint, Locked};
 use crate::sys::Token;
-use crate::{Bell, Credentials, Domain, Error, ErrorKind, LinkId, Place, Settings, Time, Wait};
+use crate::{Bell, Credentials, Domain, Error, ErrorKind, Key, LinkId, Settings, Time, Wait};
 
 /// A back end. No method blocks. Every `link` is one that it dialled or accepted and has not closed.
 pub(crate) trait Transport: Send {
@@ -70,6 +70,12 @@ pub(crate) trait Transport: Send {
     ) -> Step {
         Step::Unavailable
     }
+    /// Whether a device does the reading on this link, so that hints and staged chunks are of use.
+    fn has_device(&mut self, _link: LinkId) -> bool {
+        false
+    }
+    /// The peer is said to have made `hint` for its exposure `key`, which is about to be read.
+    fn on_hint(&mut self, _link: LinkId, _key: Key, _hint: Hint) {}
     /// Whether the peer is known to have gone, even if bytes are left to read.
     fn is_broken(&mut self, link: LinkId) -> bool;
     /// For back ends that are not told when a peer goes: whether a packet came from it just now.
@@ -181,49 +187,6 @@ impl From<Token> for Ready {
             None => Self::Link(LinkId::from_bits(token.0)),
         }
     }
-}
-
-/// What is left of a direct read.
-#[derive(Debug)]
-pub(crate) struct RemoteRead {
-    pub source: Place,
-    pub left: u64,
-    pub cursor: Cursor,
-    /// How many slots a device has looked at for it since it last read any bytes.
-    pub looks: usize,
-}
-
-impl RemoteRead {
-    pub fn new(source: Place, left: u64, cursor: Cursor) -> Self {
-        Self { source, left, cursor, looks: 0 }
-    }
-}
-
-/// How far a back end has got.
-#[derive(Debug)]
-pub(crate) enum Cursor {
-    Start,
-    Segment(SegmentCursor),
-    /// A device is at work, and will leave its result here.
-    Device(Arc<OnceLock<Step>>),
-}
-
-/// The slot of the segment that begins at `start`, which is `hops` along the chain.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct SegmentCursor {
-    slot: SlotIndex,
-    start: u64,
-    hops: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
-    Copied(usize),
-    /// The back end will report the link as ready when there is more to tell.
-    Pending,
-    /// The owner has to send the rest.
-    Unavailable,
-    Failed(Fault),
 }
 
 /// The back ends of one shard. They are known by type, so that the way of a message on `sm` needs

@@ -16,10 +16,11 @@ pub struct Options {
     file: PathBuf,
 }
 
-/// Prints the library's warnings on stderr while `read` runs.
-fn with_warnings<T>(read: impl FnOnce() -> T) -> T {
+/// Prints the library's warnings on stderr while `run` runs.
+pub fn with_warnings<T>(run: impl FnOnce() -> T) -> T {
     let log = tracing_subscriber::fmt().with_ansi(false).without_time().with_target(false);
-    tracing::subscriber::with_default(log.with_writer(std::io::stderr).finish(), read)
+    let log = log.with_max_level(tracing::Level::WARN).with_writer(std::io::stderr);
+    tracing::subscriber::with_default(log.finish(), run)
 }
 
 pub fn load(file: &Path) -> Result<Config> {

@@ -1,5 +1,6 @@
 //! The `caloris` command.
 
+mod check;
 mod client;
 mod config;
 mod serve;
@@ -27,8 +28,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Run an engine that has only the built-in RPCs, until SIGINT or SIGTERM
+    /// Run an engine that answers `ping`, `info` and `check`, until SIGINT or SIGTERM
     Serve(serve::Options),
+    /// Check a network: make calls and verified transfers of each kind of memory, and time them
+    Check(check::Options),
     /// Time round trips to a server, back to back
     Ping {
         #[command(flatten)]
@@ -55,7 +58,10 @@ enum Command {
 fn run(command: Command) -> Result<String> {
     match command {
         Command::Transports { json } => Ok(show::transports(json)?),
-        Command::Serve(options) => serve::serve(&options).map(|()| String::new()),
+        Command::Serve(options) => {
+            config::with_warnings(|| serve::serve(&options)).map(|()| String::new())
+        }
+        Command::Check(options) => check::check(&options).map(|()| String::new()),
         Command::Ping { server, count } => server.ping(count),
         Command::Info { server, json } => {
             server.info().map(|info| if json { info.to_json() + "\n" } else { show::info(&info) })

@@ -44,6 +44,7 @@ pub fn serve(options: &Options) -> Result<()> {
         &options.address,
         if options.allow_shutdown { config.allow_shutdown(true) } else { config },
     )?;
+    crate::check::service::offer(&engine)?;
     if let Some(path) = options.address_file.clone() {
         engine.publish_address(&path)?;
         engine.on_close(|| drop(std::fs::remove_file(path)));

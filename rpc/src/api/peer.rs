@@ -49,8 +49,9 @@ impl Peer {
         Self(Arc::new(Inner { engine, target: Arc::new(target), on_shards }))
     }
 
+    /// The engine that its calls go through.
     #[inline]
-    pub(super) fn engine(&self) -> &Engine {
+    pub fn engine(&self) -> &Engine {
         &self.0.engine
     }
 

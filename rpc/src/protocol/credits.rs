@@ -79,18 +79,22 @@ impl Credits {
     #[inline]
     pub fn spend(&mut self, cost: usize, nesting: Nesting) {
         self.spent += cost;
-        self.part(nesting).into_iter().for_each(|part| *part += cost);
+        if nesting != Nesting::NONE {
+            *self.part(nesting) += cost;
+        }
     }
 
     #[inline]
     pub fn refund(&mut self, cost: usize, nesting: Nesting) {
         self.spent -= cost;
-        self.part(nesting).into_iter().for_each(|part| *part -= cost);
+        if nesting != Nesting::NONE {
+            *self.part(nesting) -= cost;
+        }
     }
 
-    #[inline]
-    fn part(&mut self, nesting: Nesting) -> Option<&mut usize> {
-        self.nested.get_mut(nesting.level().wrapping_sub(1))
+    #[cold]
+    fn part(&mut self, nesting: Nesting) -> &mut usize {
+        &mut self.nested[nesting.level() - 1]
     }
 }
 

@@ -118,6 +118,7 @@ fn start_transfer<M: Memory>(
     }
     let state = &mut *locked;
     let of_request = parent.map(|it| Arc::clone(&it.caller.account)).or_else(Serving::account);
+    of_request.iter().for_each(|account| transfer.came_from(account.peer.id));
     let account = |link| of_request.or_else(|| state.incoming.account(link).cloned());
     state.outgoing.start_transfer(transfer, deadline, parent, now, account, &mut state.io)
 }

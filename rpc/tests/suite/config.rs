@@ -122,8 +122,8 @@ fn pool(threads: usize, cpus: &[usize]) -> Value {
 
 #[test]
 fn margos_keys_carry_over_or_are_listed() {
-    let daemon = json!({ "use_progress_thread": true, "rpc_thread_count": 8, "mercury": { "auto_sm": true, "ip_subnet": "10.1", "stats": true } });
-    let expected = json!({ "progress_thread": true, "auto_sm": true, "ip_subnet": "10.1", "thread_pools": { "rpc": pool(8, &[]) } });
+    let daemon = json!({ "use_progress_thread": true, "rpc_thread_count": 8, "mercury": { "auto_sm": true, "ip_subnet": "10.1", "auth_key": "0:0:1", "stats": true } });
+    let expected = json!({ "progress_thread": true, "auto_sm": true, "ip_subnet": "10.1", "auth_key": "0:0:1", "thread_pools": { "rpc": pool(8, &[]) } });
     assert_eq!(converted(daemon), (expected, vec!["mercury.stats".into()]));
     assert_eq!(
         converted(json!({ "rpc_thread_count": -1, "mercury": { "na_no_block": true } })),

@@ -1,10 +1,11 @@
 //! Each kind of libfabric call fails, at each point of a call, a pull and a push in turn.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, c_int};
 use std::pin::pin;
 use std::time::Duration;
 
 use caloris::{Config, Engine, Peer};
+use caloris_testing::strict;
 use futures::FutureExt;
 
 use crate::backends::Backend;
@@ -27,19 +28,6 @@ const CALLS: [&CStr; 13] = [
 ];
 /// Two reads on the provider `strict`, and long enough for a push to be read too.
 const LEN: usize = 75_000;
-
-/// See `strict_fail` in the provider.
-fn inject(backend: &Backend, call: &CStr, spared: c_int, count: c_int) -> c_int {
-    let library = CString::new(backend.libfabric.as_ref().unwrap().to_str().unwrap()).unwrap();
-    // SAFETY: the library is the strict provider, whose function has this type.
-    unsafe {
-        let function =
-            libc::dlsym(libc::dlopen(library.as_ptr(), libc::RTLD_NOW), c"strict_fail".as_ptr());
-        let function: Option<unsafe extern "C" fn(*const c_char, c_int, c_int) -> c_int> =
-            std::mem::transmute(function);
-        function.unwrap()(call.as_ptr(), spared, count)
-    }
-}
 
 /// Two engines on this thread, to which the failures are confined.
 struct Pair {
@@ -97,10 +85,10 @@ fn fail_in_turn(backend: &Backend, call: &CStr, count: c_int) {
     // Polls are many, and one is like the next.
     let points = if [c"fi_cq_read", c"fi_trywait"].contains(&call) { 20 } else { 1000 };
     for spared in 0..points {
-        inject(backend, call, spared, count);
+        strict::fail(backend, call, spared, count);
         let pair = Pair::new(backend);
         let has_worked = pair.as_ref().is_some_and(|pair| pair.works(ms(100)));
-        if inject(backend, c"", 0, 0) == 0 && has_worked {
+        if strict::fail(backend, c"", 0, 0) == 0 && has_worked {
             return assert!(spared > 0, "{call:?} is never called");
         }
         pair.inspect(|pair| eventually(|| pair.works(ms(500))));

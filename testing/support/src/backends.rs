@@ -1,7 +1,6 @@
 //! The back ends that the suites of all three layers run on.
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -33,7 +32,7 @@ impl Backend {
 
     /// One of the providers in `strict_provider.c`.
     pub fn strict(provider: &str) -> Option<Self> {
-        static LIBRARY: LazyLock<Option<PathBuf>> = LazyLock::new(build_strict_provider);
+        static LIBRARY: LazyLock<Option<PathBuf>> = LazyLock::new(crate::strict::build);
         let Some(library) = &*LIBRARY else {
             skip("the strict provider needs a C compiler and libfabric's headers");
             return None;
@@ -90,30 +89,6 @@ impl Backend {
     }
 }
 
-fn build_strict_provider() -> Option<PathBuf> {
-    // It goes next to the test program, in Cargo's target directory.
-    let (program, process) = (std::env::current_exe().unwrap(), std::process::id());
-    let folder = program.parent().unwrap();
-    let [source, versions, built] =
-        ["c", "map", "so"].map(|kind| folder.join(format!("strict-{process}.{kind}")));
-    std::fs::write(&source, include_str!("strict_provider.c")).unwrap();
-    let symbols = "FABRIC_1.0 { fi_version; fi_strerror; strict_fail; }; FABRIC_1.1 { fi_fabric; }; FABRIC_1.3 { fi_*info; };";
-    std::fs::write(&versions, symbols).unwrap();
-    let mut compiler = Command::new("cc");
-    compiler
-        .args(["-shared", "-fPIC", "-Xlinker", "--version-script", "-Xlinker"])
-        .args([&versions, &source]);
-    let output = compiler.arg("-o").arg(&built).output();
-    [source, versions].iter().for_each(|file| std::fs::remove_file(file).unwrap());
-    let output = output
-        .ok()
-        .filter(|output| !String::from_utf8_lossy(&output.stderr).contains("rdma/fabric.h"))?;
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    // Other test processes may be loading the last one.
-    std::fs::rename(built, folder.join("strict.so")).unwrap();
-    Some(folder.join("strict.so"))
-}
-
 /// Runs each of the named functions as a test on each real transport.
 #[macro_export]
 macro_rules! on_real_backends {
@@ -135,6 +110,7 @@ macro_rules! on_every_backend {
         $crate::on_backend!(strict, strict("strict"), $($test)*);
         $crate::on_backend!(strict_offsets, strict("strict_offsets"), $($test)*);
         $crate::on_backend!(strict_messages, strict("strict_messages"), $($test)*);
+        $crate::on_backend!(strict_cxi, strict("cxi"), $($test)*);
         $crate::on_backend!(sim, simulated(false), $($test)*);
         $crate::on_backend!(sim_rdma, simulated(true), $($test)*);
     };

@@ -4,3 +4,4 @@
 pub mod backends;
 pub mod meter;
 pub mod mutate;
+pub mod strict;

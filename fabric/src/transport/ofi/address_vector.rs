@@ -56,6 +56,10 @@ impl AddressVector {
         }
     }
 
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn name(&self, peer: PeerIndex) -> &[u8] {
         &self.entries[&peer].name
     }

@@ -4,17 +4,17 @@
 //! needs the port, and is deferred until the poll is over.
 
 use super::io::Tag;
-use super::libfabric::{Code, Completion, PeerIndex, Port};
+use super::libfabric::{Code, Completion, Landing, PeerIndex, Port};
 use super::packet::{self, Body, Header};
 use crate::LinkId;
-use crate::memory::{Hold, SlotCopy};
+use crate::memory::SlotCopy;
 
 pub(super) enum Deferred {
     /// A copy of a packet that could not be handled in place.
     Packet(Vec<u8>),
     Sent(Option<LinkId>, PeerIndex, Result<(), Code>),
     SlotRead(usize, Result<SlotCopy, Code>),
-    DataRead(usize, Result<(), Code>, Hold),
+    DataRead(usize, Result<(), Code>, Landing),
 }
 
 #[derive(Default)]
@@ -42,8 +42,8 @@ impl Completions {
                 Completion::Peeked(Tag::ReadOp(op), result) => {
                     Deferred::SlotRead(op, result.map(SlotCopy::from_bytes))
                 }
-                Completion::Read(Tag::ReadOp(op), result, hold) => {
-                    Deferred::DataRead(op, result, hold)
+                Completion::Read(Tag::ReadOp(op), result, landing) => {
+                    Deferred::DataRead(op, result, landing)
                 }
                 _ => unreachable!("each kind of operation has its own tag"),
             };

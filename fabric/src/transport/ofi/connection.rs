@@ -11,16 +11,18 @@
 //!   buffer only a greeting.
 //! - Only an *admitted* peer is told where the table of slots can be read.
 //! - It is *ended* by `Unknown`, by `Close` once the bytes before that have arrived, by a failed
-//!   send, by a breach of the window, or when the probes run out. The first cause stays, and the
+//!   send, by a breach of the window, when the probes run out or keep failing, or when its port is closed. The first cause stays, and the
 //!   reader gets it after the bytes that had arrived.
 //!
 //! In each of these it may also be *probing*, from the first probe until a packet shows that the
 //! connection is sound.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::libfabric::PeerIndex;
 use super::packet::{Body, ConnectionId, Header};
+use super::port_check::PortCheck;
 use super::shards::Home;
 use super::shm;
 use super::stream::{Stream, WINDOW};
@@ -29,7 +31,11 @@ use crate::{Error, ErrorKind, Time};
 /// More than any greeting takes.
 const GREETING: usize = 8 << 10;
 const FIRST_PROBE: Duration = Duration::from_millis(10);
-const SLOWEST_PROBE: Duration = Duration::from_secs(1);
+const SLOWEST_PROBE: Duration = Duration::from_millis(500);
+/// A peer that is driven has nearly always answered by then, so its port is not tried before.
+const CHECK_PORT_AFTER: Duration = Duration::from_millis(100);
+/// After the provider has failed a probe, a peer that has restarted has this long to say so.
+const AFTER_FAILURE: Duration = Duration::from_millis(1500);
 
 pub(super) struct Connection {
     /// The id on packets for this end.
@@ -66,6 +72,9 @@ pub(super) struct Connection {
 struct Probing {
     waited: Duration,
     pause: Duration,
+    /// The first failure that the provider reported, and how long had been waited then.
+    failure: Option<(Error, Duration)>,
+    ports: Vec<PortCheck>,
 }
 
 impl Connection {
@@ -172,6 +181,32 @@ impl Connection {
         self.probing.take().is_some()
     }
 
+    /// The provider has failed a packet. Returns whether that ends the connection at once: a lost
+    /// probe is repeated for a while, and may then find the peer restarted.
+    pub fn on_failure(&mut self, why: Error) -> bool {
+        match &mut self.probing {
+            Some(probing) => drop(probing.failure.get_or_insert((why, probing.waited))),
+            None => self.end(why),
+        }
+        self.probing.is_none()
+    }
+
+    /// Ends it if the provider cannot post its probe, and all the peer's `ports` are closed. While the
+    /// provider has a connection, a closed port may only mean a firewall.
+    pub fn check_ports(&mut self, ports: impl Iterator<Item = SocketAddr>) {
+        let is_due = |it: &&mut Probing| self.is_probe_due && it.waited > CHECK_PORT_AFTER;
+        let Some(probing) = self.probing.as_mut().filter(is_due) else { return };
+        if probing.ports.is_empty() {
+            probing.ports = ports.map(PortCheck::new).collect();
+        }
+        if !probing.ports.is_empty() && probing.ports.iter_mut().all(PortCheck::is_refused) {
+            self.end(Error::new(ErrorKind::PeerLost, "nobody listens at the peer's port"));
+        } else {
+            // The kernel's word counts for more than the provider's.
+            probing.failure = None;
+        }
+    }
+
     /// Makes a probe due and returns the pause until the next, or else gives the peer up.
     pub fn probe(&mut self, timeout: Duration) -> Option<Duration> {
         if self.shm_file.as_ref().is_some_and(shm::PeerFile::is_replaced) {
@@ -180,8 +215,14 @@ impl Connection {
         }
         // The link above limits the time to connect.
         let timeout = if self.is_established { timeout } else { Duration::MAX };
+        let (waited, failure, ports) = Default::default();
         let probing =
-            self.probing.get_or_insert(Probing { waited: Duration::ZERO, pause: FIRST_PROBE });
+            self.probing.get_or_insert(Probing { waited, pause: FIRST_PROBE, failure, ports });
+        let waited = probing.waited;
+        if let Some((why, _)) = probing.failure.take_if(|(_, at)| waited >= *at + AFTER_FAILURE) {
+            self.end(why);
+            return None;
+        }
         if probing.waited >= timeout {
             self.end(Error::new(
                 ErrorKind::PeerLost,

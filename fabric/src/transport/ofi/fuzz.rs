@@ -31,7 +31,7 @@ pub fn packets(mut data: &[u8]) {
 fn mutated_packets_cause_no_panic() {
     use packet::{Body, Header};
     let (mut sample, mut bytes, at) =
-        (Vec::new(), Vec::new(), crate::memory::DeviceKey { key: 1, address: 2 });
+        (Vec::new(), [0; 64], crate::memory::DeviceKey { key: 1, address: 2 });
     for (offset, body) in [
         (0, Body::Probe(b"name")),
         (3, Body::Data(b"late")),
@@ -40,9 +40,13 @@ fn mutated_packets_cause_no_panic() {
         (7, Body::Home(1, b"name")),
         (7, Body::Close),
     ] {
-        packet::encode(Header { to: ConnectionId(0), offset, consumed: offset }, body, &mut bytes);
-        sample.push(bytes.len() as u8);
-        sample.extend(&bytes);
+        let len = packet::encode(
+            Header { to: ConnectionId(0), offset, consumed: offset },
+            body,
+            &mut bytes,
+        );
+        sample.push(len as u8);
+        sample.extend(&bytes[..len]);
     }
     crate::fuzz::mutate::run("packets", packets, &[sample], 20_000);
 }

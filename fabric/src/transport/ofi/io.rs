@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::address_vector::AddressVector;
 use super::libfabric::{PeerIndex, PollerId, Port};
 use super::waiter::Waiter;
-use super::{names, shm};
+use super::{names, notes, shm};
 use crate::sys::ForeignListener;
 use crate::{Bell, Error, ErrorKind, LinkId, Time, Wait};
 
@@ -31,7 +31,10 @@ pub(super) struct Io {
     poller: PollerId,
     next_cleanup: Time,
     /// The `tcp` provider listens even on a side that only dials.
-    _provider_socket: Option<ForeignListener>,
+    provider_socket: Option<ForeignListener>,
+    next_stranger_check: Time,
+    /// It is told once when its peers exceed this.
+    universe: Option<usize>,
 }
 
 impl Io {
@@ -43,19 +46,21 @@ impl Io {
         if port.attrs().quirks.is_shm {
             shm::register(&name);
         }
-        let provider_socket = match port.attrs().quirks.leaks_listener {
+        let provider_socket = match port.attrs().quirks.listens_on_tcp {
             // SAFETY: the socket with this name is the provider's, and lives as long as the port.
             true => unsafe { ForeignListener::find(&name) },
             false => None,
         };
         Ok(Self {
+            universe: notes::universe_size(port.attrs()),
             poller: port.domain().add_poller(bell),
             port: ManuallyDrop::new(port),
             name: name.into(),
             peers: AddressVector::default(),
             waiter,
             next_cleanup: Time::ZERO,
-            _provider_socket: provider_socket,
+            provider_socket,
+            next_stranger_check: Time::ZERO,
         })
     }
 
@@ -66,6 +71,12 @@ impl Io {
 
     /// The entry for a plausible name. Release it in [`Io::peers`].
     pub fn acquire_peer(&mut self, name: &[u8]) -> Option<PeerIndex> {
+        if let Some(universe) = self.universe.take_if(|it| self.peers.len() > *it) {
+            tracing::warn!(
+                "there are more peers than the {universe} that libfabric has sized its queue for, \
+                 so it may overrun; set FI_UNIVERSE_SIZE to the number of peers"
+            );
+        }
         self.peers.acquire(name, &mut self.port)
     }
 
@@ -75,6 +86,21 @@ impl Io {
             self.peers.remove_expired(now, &mut self.port);
             self.port.domain().close_one_due(self.poller, now);
             self.schedule_cleanup(now);
+        }
+        if now >= self.next_stranger_check {
+            self.next_stranger_check = now + CLEANUP_EVERY;
+            self.drop_strangers();
+        }
+    }
+
+    /// The `tcp` provider keeps a connection that never greets it for ever, so those go when
+    /// descriptors run out.
+    fn drop_strangers(&mut self) {
+        if let Some(listener) =
+            self.provider_socket.as_ref().filter(|_| self.waiter.lacks_descriptors())
+        {
+            // SAFETY: only calls on this port close its sockets, and it is borrowed exclusively.
+            unsafe { listener.reset_unanswered(&self.name, CLEANUP_EVERY) };
         }
     }
 

@@ -17,8 +17,10 @@ mod libfabric;
 mod listener;
 mod liveness;
 mod names;
+mod notes;
 mod open;
 mod packet;
+mod port_check;
 mod reads;
 mod sender;
 mod shards;
@@ -31,6 +33,7 @@ mod waiter;
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::names::Purpose;
@@ -49,8 +52,8 @@ use self::sender::Sender;
 use self::shards::{Home, Redirector};
 use super::{Capabilities, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport};
 use crate::address::Route;
-use crate::memory::Locked;
-use crate::{Bell, Domain, Error, ErrorKind, LinkId, Settings, Time, Wait, sys};
+use crate::memory::{Hint, Locked};
+use crate::{Bell, Domain, Error, ErrorKind, Key, LinkId, Settings, Time, Wait, sys};
 
 /// After this much silence the peer may have restarted, and is probed before it is called.
 const SUSPECT_AFTER: Duration = Duration::from_millis(50);
@@ -71,6 +74,7 @@ pub(super) struct Ofi {
     redirector: Redirector,
     /// Of a shard that is not the first, if they listen.
     home: Option<Home>,
+    domain: Domain,
 }
 
 impl Ofi {
@@ -96,9 +100,10 @@ impl Ofi {
             listener: Listener::default(),
             liveness: Liveness::new(settings.silence_timeout),
             sender: Sender::new(domain),
-            reads: Reads::default(),
+            reads: Reads::new(domain),
             redirector: Redirector::default(),
             home: None,
+            domain: domain.clone(),
         })
     }
 
@@ -150,7 +155,7 @@ impl Ofi {
             let Some((link, connection)) = connections.find(header.to) else {
                 return !matches!(body, Body::Connect(_) | Body::Probe(_));
             };
-            if matches!(body, Body::Redirect(..) | Body::Home(..)) {
+            if matches!(body, Body::Redirect(..) | Body::Home(..) | Body::ClockQuery(_)) {
                 return false;
             }
             let is_confirmed =
@@ -158,8 +163,12 @@ impl Ofi {
             if connection.is_ack_due {
                 connections.retry_at(link, now);
             }
-            if let Body::Page(number, at) = body {
-                reads.on_page(link, number, at);
+            match body {
+                Body::Page(number, at) => reads.cache(link).set_page(number.into(), at),
+                Body::Clock(asked_at, shown) => {
+                    reads.cache(link).set_clock(shown, Time::ZERO.plus_nanos(asked_at).min(now))
+                }
+                _ => {}
             }
             connections.ready.extend(is_confirmed.then_some(Ready::Confirmed(link)));
             connections.report(link);
@@ -181,13 +190,14 @@ impl Ofi {
                     Body::Probe(name) => self.on_stray_probe(header, name),
                     Body::Redirect(life, name) => self.on_redirect(header.to, life, name),
                     Body::Home(life, name) => self.on_home(header.to, life, name),
+                    Body::ClockQuery(asked_at) => self.on_clock_query(header.to, asked_at),
                     _ => unreachable!("the others are handled in place"),
                 }
             }
             Deferred::Sent(link, to, result) => sender.on_sent(link, to, result, connections, io),
             Deferred::SlotRead(op, result) => reads.on_slot_read(op, result, connections, io),
-            Deferred::DataRead(op, result, hold) => {
-                reads.on_data_read(op, result, hold, connections, io)
+            Deferred::DataRead(op, result, landing) => {
+                reads.on_data_read(op, result, landing, connections, io)
             }
         }
     }
@@ -240,6 +250,23 @@ impl Ofi {
         }
     }
 
+    fn on_clock_query(&mut self, id: ConnectionId, asked_at: u64) {
+        if let Some((_, connection)) = self.connections.find(id).filter(|it| it.1.is_admitted()) {
+            let answer = Body::Clock(asked_at, self.domain.hint_clock());
+            self.sender.post_unlinked(connection.peer, connection.header(), answer, &mut self.io);
+        }
+    }
+
+    fn check_ports(&mut self, link: LinkId) {
+        let connection = self.connections.open(link);
+        let home = connection.home.as_ref().map(|home| Arc::clone(&home.name));
+        let names = [self.io.peers.name(connection.peer)].into_iter().chain(home.as_deref());
+        connection.check_ports(names.filter_map(names::from_sockaddr));
+        if connection.ended.is_some() {
+            self.connections.report(link);
+        }
+    }
+
     fn run_timers(&mut self, now: Time) {
         while let Some(link) = self.connections.pop_retry(now) {
             self.flush_control(link);
@@ -248,6 +275,9 @@ impl Ofi {
         }
         while let Some(link) = self.liveness.run_timers(&mut self.connections, now) {
             self.flush_control(link);
+            if self.io.port.attrs().quirks.listens_on_tcp {
+                self.check_ports(link);
+            }
         }
         self.io.clean_up(now);
     }
@@ -372,7 +402,22 @@ impl Transport for Ofi {
     }
 
     fn read_remote(&mut self, link: LinkId, read: &mut RemoteRead, into: &mut Locked<'_>) -> Step {
-        self.reads.step(link, read, into, &mut self.connections, &mut self.io)
+        match self.has_device(link) {
+            true => self.reads.step(link, read, into, &mut self.connections, &mut self.io),
+            false => Step::Unavailable,
+        }
+    }
+
+    fn has_device(&mut self, link: LinkId) -> bool {
+        self.io.port.attrs().can_read && !self.connections.open(link).only_injects
+    }
+
+    fn on_hint(&mut self, link: LinkId, key: Key, hint: Hint) {
+        let (connection, now) = (self.connections.open(link), Time::now());
+        if connection.is_admitted() && self.reads.cache(link).on_hint(key, hint, now) {
+            let query = Body::ClockQuery(now.as_nanos());
+            self.sender.post_unlinked(connection.peer, connection.header(), query, &mut self.io);
+        }
     }
 
     fn is_broken(&mut self, link: LinkId) -> bool {

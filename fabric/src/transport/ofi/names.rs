@@ -14,7 +14,23 @@ pub(crate) enum Purpose {
     Dial,
 }
 
-pub(super) fn wanted(route: &OfiRoute, purpose: Purpose) -> Result<Wanted, Error> {
+/// `adapter` is the domain to use if the route does not name this side's own.
+pub(super) fn wanted(
+    route: &OfiRoute,
+    purpose: Purpose,
+    adapter: Option<&str>,
+) -> Result<Wanted, Error> {
+    let mut wanted = wanted_by_route(route, purpose)?;
+    if let Some(adapter) = adapter.filter(|_| wanted.domain.is_none()) {
+        wanted.domain = Some(adapter.into());
+        // An address that this side has only guessed may belong to another adapter.
+        let is_named = route.host != Host::Unnamed || route.port.is_some_and(|port| port != 0);
+        wanted.source.take_if(|_| purpose == Purpose::Dial || !is_named);
+    }
+    Ok(wanted)
+}
+
+fn wanted_by_route(route: &OfiRoute, purpose: Purpose) -> Result<Wanted, Error> {
     let mut wanted = Wanted { provider: route.provider.clone(), ..Wanted::default() };
     let is_listening = purpose == Purpose::Listen;
     wanted.domain = route.domain.clone().filter(|_| is_listening);
@@ -43,6 +59,7 @@ pub(super) fn wanted(route: &OfiRoute, purpose: Purpose) -> Result<Wanted, Error
             Err(error) => return Err(error),
         },
     };
+    wanted.process_id = (route.core() == "cxi" && port != 0).then_some(port);
     wanted.source = ip.map(|ip| SocketAddr::new(ip, port));
     Ok(wanted)
 }
@@ -63,7 +80,7 @@ fn to_sockaddr(address: SocketAddr) -> Vec<u8> {
     [&(family as u16).to_ne_bytes()[..], &address.port().to_be_bytes(), &body].concat()
 }
 
-fn from_sockaddr(name: &[u8]) -> Option<SocketAddr> {
+pub(super) fn from_sockaddr(name: &[u8]) -> Option<SocketAddr> {
     let (&[low, high, port @ ..], rest) = name.split_first_chunk::<4>()?;
     let ip: IpAddr = match i32::from(u16::from_ne_bytes([low, high])) {
         libc::AF_INET => (*rest.first_chunk::<4>()?).into(),

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::io::Tag;
-use super::libfabric::{Info, Port, ProviderDomain, Wanted, survey, with_library};
+use super::libfabric::{AuthKey, Info, Port, ProviderDomain, Wanted, survey, with_library};
 use super::names::{self, Purpose};
+use super::notes::describe;
 use super::shm;
 use crate::address::{Host, OfiRoute, Route};
 use crate::memory::Device;
@@ -56,7 +57,7 @@ impl Provider {
         settings: &Settings,
         id: PeerId,
     ) -> Result<Self, Error> {
-        let wanted = names::wanted(route, purpose)?;
+        let wanted = names::wanted(route, purpose, settings.adapter.as_deref())?;
         let opened = with_library(&settings.libfabric, |library| {
             let before = kindred_threads();
             let (mut info, attrs) = Info::negotiate(library, &wanted)?;
@@ -81,6 +82,11 @@ impl Provider {
                 }
                 info.set_source(&name);
             }
+            if attrs.quirks.is_slingshot {
+                let variable = |name: &str| std::env::var(name).ok();
+                let key = AuthKey::find(settings.auth_key.as_deref(), &attrs.domain, variable)?;
+                key.into_iter().for_each(|key| info.set_auth_key(key));
+            }
             let port = Port::open(ProviderDomain::open(info, attrs)?)?;
             let info =
                 describe(&port, library.version, kindred_threads().difference(&before).count());
@@ -104,56 +110,6 @@ fn kindred_threads() -> BTreeSet<OsString> {
         .filter(|thread| std::fs::read(thread.path().join("comm")).ok() == own)
         .map(|thread| thread.file_name())
         .collect()
-}
-
-/// The spellings that libfabric takes.
-fn is_true(setting: &str) -> bool {
-    ["1", "true", "yes", "on"].iter().any(|word| setting.eq_ignore_ascii_case(word))
-}
-
-fn describe(port: &Port<Tag>, version: u32, threads: usize) -> TransportInfo {
-    let attrs = port.attrs();
-    let mut notes =
-        vec![format!("libfabric {}.{}, domain {}", version >> 16, version & 0xffff, attrs.domain)];
-    notes.push(format!(
-        "injects {} bytes, and reads up to {} MiB at once",
-        attrs.inject_size,
-        (attrs.max_message >> 20).min(8)
-    ));
-    notes.extend(attrs.refused.iter().map(|what| format!("it refuses {what}")));
-    notes.extend(attrs.why_one_shard().map(|why| format!("it serves one shard, since {why}")));
-    if attrs.quirks.is_fragile {
-        notes.push("it crashes if it is restarted on a port that its old peers still send to; pick a new one".into());
-    }
-    let setting = |name| std::env::var(name).unwrap_or_default();
-    if attrs.quirks.crashes_on_unread_packets && !is_true(&setting("FI_OFI_RXM_USE_SRX")) {
-        let note = "it can crash if a message arrives as a connection closes; FI_OFI_RXM_USE_SRX=1 stops that";
-        tracing::warn!(provider = attrs.provider, "{note}");
-        notes.push(note.into());
-    }
-    if attrs.quirks.is_rdma
-        && setting("FI_MR_CACHE_MAX_COUNT") != "0"
-        && setting("FI_MR_CACHE_MONITOR") != "disabled"
-    {
-        notes.push("its own registration cache patches libc or starts a thread, and may make keys writable; FI_MR_CACHE_MAX_COUNT=0 stops that at no cost".into());
-    } else if threads > 0 {
-        notes
-            .push("it starts threads even under manual progress, and no setting stops that".into());
-    }
-    if threads > 0 {
-        tracing::warn!(
-            provider = attrs.provider,
-            threads,
-            ?notes,
-            "the provider has started threads"
-        );
-    }
-    TransportInfo {
-        name: format!("ofi+{}", attrs.provider),
-        threads,
-        can_sleep: port.wait_fd().is_some(),
-        notes,
-    }
 }
 
 /// Each provider on this host, and why it cannot serve if it cannot.

@@ -75,11 +75,16 @@ pub(super) enum Body<'a> {
     Redirect(u64, &'a [u8]),
     /// The life of the shard that has dialled, and the name of its home.
     Home(u64, &'a [u8]),
+    /// Asks for the clock of the peer's hints, at this time of the sender's.
+    ClockQuery(u64),
+    /// That time again, and the clock.
+    Clock(u64, u64),
 }
 
 pub(super) const HEADER: usize = 17;
 
-pub(super) fn encode(header: Header, body: Body<'_>, out: &mut Vec<u8>) {
+/// Writes a packet to the start of `out`, which it must fit, and returns its length.
+pub(super) fn encode(header: Header, body: Body<'_>, mut out: &mut [u8]) -> usize {
     let (kind, bytes) = match body {
         Body::Data(bytes) => (1, bytes),
         Body::Connect(name) => (2, name),
@@ -90,21 +95,28 @@ pub(super) fn encode(header: Header, body: Body<'_>, out: &mut Vec<u8>) {
         Body::Unknown => (7, &[][..]),
         Body::Redirect(_, name) => (8, name),
         Body::Home(_, name) => (9, name),
+        Body::ClockQuery(_) => (10, &[][..]),
+        Body::Clock(..) => (11, &[][..]),
     };
-    out.clear();
+    let room = out.len();
     out.put_u8(kind);
     out.put_u64_le(header.to.0);
     out.put_u32_le(header.offset);
     out.put_u32_le(header.consumed);
-    if let Body::Redirect(life, _) | Body::Home(life, _) = body {
-        out.put_u64_le(life);
+    match body {
+        Body::Redirect(word, _) | Body::Home(word, _) | Body::ClockQuery(word) => {
+            out.put_u64_le(word)
+        }
+        Body::Clock(asked_at, clock) => [asked_at, clock].iter().for_each(|it| out.put_u64_le(*it)),
+        Body::Page(number, at) => {
+            out.put_u8(number);
+            out.put_u64_le(at.key);
+            out.put_u64_le(at.address);
+        }
+        _ => {}
     }
     out.put_slice(bytes);
-    if let Body::Page(number, at) = body {
-        out.put_u8(number);
-        out.put_u64_le(at.key);
-        out.put_u64_le(at.address);
-    }
+    room - out.len()
 }
 
 pub(super) fn decode(packet: &[u8]) -> Option<(Header, Body<'_>)> {
@@ -128,6 +140,8 @@ pub(super) fn decode(packet: &[u8]) -> Option<(Header, Body<'_>)> {
         7 => Body::Unknown,
         8 => Body::Redirect(rest.try_get_u64_le().ok()?, rest),
         9 => Body::Home(rest.try_get_u64_le().ok()?, rest),
+        10 => Body::ClockQuery(rest.try_get_u64_le().ok()?),
+        11 => Body::Clock(rest.try_get_u64_le().ok()?, rest.try_get_u64_le().ok()?),
         _ => return None,
     };
     Some((header, body))
@@ -150,10 +164,12 @@ fn packets_stay_as_recorded() {
         (Body::Unknown, 7, b""),
         (Body::Redirect(3, b"name"), 8, b"\x03\0\0\0\0\0\0\0name"),
         (Body::Home(3, b"name"), 9, b"\x03\0\0\0\0\0\0\0name"),
+        (Body::ClockQuery(3), 10, b"\x03\0\0\0\0\0\0\0"),
+        (Body::Clock(3, 4), 11, b"\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0"),
     ] {
         let (recorded, mut bytes) =
-            ([&[kind, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 0, 0, 10, 0, 0, 0], rest].concat(), Vec::new());
-        encode(header, body, &mut bytes);
-        assert_eq!((&bytes, decode(&recorded)), (&recorded, Some((header, body))));
+            ([&[kind, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 0, 0, 10, 0, 0, 0], rest].concat(), [0; 64]);
+        let len = encode(header, body, &mut bytes);
+        assert_eq!((&bytes[..len], decode(&recorded)), (&recorded[..], Some((header, body))));
     }
 }

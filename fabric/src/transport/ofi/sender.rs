@@ -4,17 +4,19 @@
 //! writer, and is built again at the retry.
 
 use std::collections::BTreeMap;
-use std::io::IoSlice;
+use std::io::{IoSlice, Write};
 
 use super::connections::Connections;
 use super::io::{Io, Tag};
-use super::libfabric::{Code, PeerIndex, PostError};
+use super::libfabric::{Code, Packet, PeerIndex, PostError};
 use super::packet::{self, Body, Header};
 use crate::memory::{DeviceKey, Region, Share, ShareKind};
 use crate::{Domain, Error, ErrorKind, LinkId};
 
 /// A peer that takes nothing can tie up only so many buffers.
 const MAX_SENDS_IN_FLIGHT: usize = 40;
+/// A longer write ends with a packet whose completion tells that all of it has left.
+const MAX_UNTRACKED: usize = 8 << 10;
 /// The same for packets that belong to no connection.
 const MAX_UNLINKED_IN_FLIGHT: usize = 16;
 
@@ -22,8 +24,6 @@ pub(super) struct Sender {
     domain: Domain,
     /// The registered pages of the table of slots.
     pages: BTreeMap<usize, Option<Region>>,
-    /// The packet that is being built.
-    packet: Vec<u8>,
     /// For each peer that has any.
     unlinked_in_flight: foldhash::HashMap<PeerIndex, usize>,
 }
@@ -31,12 +31,7 @@ pub(super) struct Sender {
 impl Sender {
     pub fn new(domain: &Domain) -> Self {
         let domain = domain.clone();
-        Self {
-            domain,
-            pages: BTreeMap::new(),
-            packet: Vec::new(),
-            unlinked_in_flight: Default::default(),
-        }
+        Self { domain, pages: BTreeMap::new(), unlinked_in_flight: Default::default() }
     }
 
     /// Sends as much of `parts` as the window and the provider take, and returns how much that is.
@@ -56,14 +51,23 @@ impl Sender {
                 false => io.port.max_packet(),
             };
             let len = (total - written).min(connection.room()).min(longest - packet::HEADER);
-            packet::encode(connection.header(), Body::Data(&[]), &mut self.packet);
-            while let missing @ 1.. = packet::HEADER + len - self.packet.len() {
-                while part.is_empty() {
-                    part = rest.next().expect("the parts add up to `total`");
+            let is_last = len == total - written || len == connection.room();
+            let is_tracked = is_last && total > MAX_UNTRACKED && !connection.only_injects;
+            let header = connection.header();
+            let build = |out: &mut [u8]| {
+                let start = packet::encode(header, Body::Data(&[]), out);
+                let mut room = &mut out[start..start + len];
+                while !room.is_empty() {
+                    while part.is_empty() {
+                        part = rest.next().expect("the parts add up to `total`");
+                    }
+                    let count = room.write(part).unwrap_or(0);
+                    part = &part[count..];
                 }
-                self.packet.extend(part.split_off(..missing.min(part.len())).unwrap_or_default());
-            }
-            if len == 0 || !self.post(link, connections, io) {
+                start + len
+            };
+            let packet = (len > 0).then(|| io.port.build(build));
+            if !packet.is_some_and(|packet| post(link, packet, is_tracked, connections, io)) {
                 break;
             }
             connections.open(link).on_posted(len);
@@ -99,8 +103,8 @@ impl Sender {
                     }
                 },
             };
-            packet::encode(connection.header(), body, &mut self.packet);
-            if !self.post(link, connections, io) {
+            let packet = io.port.build(|out| packet::encode(connection.header(), body, out));
+            if !post(link, packet, false, connections, io) {
                 return false;
             }
             let connection = connections.open(link);
@@ -134,33 +138,6 @@ impl Sender {
         region.as_ref()?.key_at(page.address())
     }
 
-    /// Posts the packet that has been built. If it cannot, a retry or the connection's end follows.
-    fn post(&mut self, link: LinkId, connections: &mut Connections, io: &mut Io) -> bool {
-        let connection = connections.open(link);
-        let peer = connection.peer;
-        // Only completions tell how much is in flight.
-        let is_fragile = io.port.attrs().quirks.is_fragile;
-        let injected = if is_fragile { None } else { io.port.inject(peer, &self.packet) };
-        let result = injected.unwrap_or_else(|| {
-            if connection.sends_in_flight >= if is_fragile { 4 } else { MAX_SENDS_IN_FLIGHT } {
-                return Err(PostError::TryAgain);
-            }
-            io.port.send(peer, &self.packet, Tag::Packet(Some(link), peer))?;
-            connection.sends_in_flight += 1;
-            io.peers.retain(peer);
-            Ok(())
-        });
-        match result {
-            Ok(()) => io.waiter.wake(),
-            Err(PostError::TryAgain) => {
-                connections.back_off(link);
-                io.waiter.wake();
-            }
-            Err(PostError::Failed(code)) => fail(link, code, connections, io),
-        }
-        result.is_ok()
-    }
-
     /// Tries once to send a packet whose loss ends no connection. Returns whether it was posted.
     pub fn post_unlinked(
         &mut self,
@@ -169,10 +146,11 @@ impl Sender {
         body: Body<'_>,
         io: &mut Io,
     ) -> bool {
-        packet::encode(header, body, &mut self.packet);
         let has_room =
             self.unlinked_in_flight.get(&to).is_none_or(|it| *it < MAX_UNLINKED_IN_FLIGHT);
-        let is_posted = has_room && io.port.send(to, &self.packet, Tag::Packet(None, to)).is_ok();
+        let packet = has_room.then(|| io.port.build(|out| packet::encode(header, body, out)));
+        let send = |packet| io.port.send(to, packet, Tag::Packet(None, to)).is_ok();
+        let is_posted = packet.and_then(Result::ok).is_some_and(send);
         if is_posted {
             *self.unlinked_in_flight.entry(to).or_default() += 1;
             io.peers.retain(to);
@@ -218,13 +196,44 @@ impl Sender {
     }
 }
 
+/// If it cannot, a retry or the connection's end follows.
+fn post(
+    link: LinkId,
+    packet: Result<Packet, PostError>,
+    is_tracked: bool,
+    connections: &mut Connections,
+    io: &mut Io,
+) -> bool {
+    let (connection, is_fragile) = (connections.open(link), io.port.attrs().quirks.is_fragile);
+    let peer = connection.peer;
+    let result = packet.and_then(|packet| {
+        // Only completions tell how much is in flight.
+        if !is_fragile && !is_tracked && packet.len <= io.port.attrs().inject_size {
+            return io.port.inject(peer, packet);
+        }
+        if connection.sends_in_flight >= if is_fragile { 4 } else { MAX_SENDS_IN_FLIGHT } {
+            io.port.discard(packet);
+            return Err(PostError::TryAgain);
+        }
+        io.port.send(peer, packet, Tag::Packet(Some(link), peer))?;
+        connection.sends_in_flight += 1;
+        io.peers.retain(peer);
+        Ok(())
+    });
+    match result {
+        Ok(()) => io.waiter.wake(),
+        Err(PostError::TryAgain) => {
+            connections.back_off(link);
+            io.waiter.wake();
+        }
+        Err(PostError::Failed(code)) => fail(link, code, connections, io),
+    }
+    result.is_ok()
+}
+
 fn fail(link: LinkId, code: Code, connections: &mut Connections, io: &Io) {
-    let connection = connections.open(link);
-    // A lost probe is repeated, and may then find the peer restarted.
-    if !connection.is_probing() {
-        let cause = io.port.describe(code);
-        let message = format_args!("the connection failed: {cause}");
-        connection.end(Error::new(ErrorKind::PeerLost, message));
+    let message = format_args!("the connection failed: {}", io.port.describe(code));
+    if connections.open(link).on_failure(Error::new(ErrorKind::PeerLost, message)) {
         connections.report(link);
     }
 }

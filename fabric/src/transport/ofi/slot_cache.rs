@@ -1,12 +1,13 @@
 //! What has lately been read of one peer's table of slots.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::libfabric::GRACE;
-use crate::memory::{DeviceKey, PublicSlot, SlotCopy, SlotIndex};
-use crate::transport::{RemoteRead, Step};
-use crate::{Key, Time};
+use crate::memory::{DeviceKey, Hint, PublicSlot, SlotCopy, SlotIndex};
+use crate::transport::Step;
+use crate::{Key, Place, Time};
 
 pub(super) const MAX_HOPS: usize = 16;
 const MAX_ENTRIES: usize = 128;
@@ -19,6 +20,9 @@ pub(super) struct SlotCache {
     pages: Vec<Option<DeviceKey>>,
     /// The newest first.
     entries: VecDeque<Entry>,
+    /// The peer's clock of hints showed at most this number at this time.
+    clock: Option<(u64, Time)>,
+    next_clock_query: Time,
 }
 
 struct Entry {
@@ -53,23 +57,50 @@ impl SlotCache {
 
     /// The slot was as `slot` says at some time after `posted_at`.
     pub fn insert(&mut self, key: Key, slot: SlotCopy, posted_at: Time) {
+        self.store(key, slot, posted_at + LIFETIME);
+    }
+
+    fn store(&mut self, key: Key, slot: SlotCopy, expires: Time) {
         self.entries.retain(|older| older.key != key);
         self.entries.truncate(MAX_ENTRIES - 1);
-        self.entries.push_front(Entry { key, slot, expires: posted_at + LIFETIME });
+        self.entries.push_front(Entry { key, slot, expires });
+    }
+
+    /// Takes a hint for a look, if it is known to be fresh. Returns whether to ask for the peer's clock.
+    pub fn on_hint(&mut self, key: Key, hint: Hint, now: Time) -> bool {
+        let age = self.clock.map(|(shown, at)| {
+            // The two clocks may drift apart.
+            let since = ((now - at) + (now - at) / 1000).as_nanos() as u64;
+            Duration::from_nanos(shown.wrapping_add(since).wrapping_sub(hint.made_at))
+        });
+        let Some(left) = age.and_then(|age| LIFETIME.checked_sub(age)) else {
+            let is_due = now >= self.next_clock_query;
+            self.next_clock_query = if is_due { now + LIFETIME / 5 } else { self.next_clock_query };
+            return is_due;
+        };
+        if !self.entries.iter().any(|known| known.key == key && now < known.expires) {
+            self.store(key, SlotCopy::for_device(key.generation, hint.len, hint.at), now + left);
+        }
+        false
+    }
+
+    /// The peer has answered a query that was sent at `asked_at`.
+    pub fn set_clock(&mut self, shown: u64, asked_at: Time) {
+        self.clock = Some((shown, asked_at));
     }
 
     pub fn clear(&mut self) {
         self.entries.clear();
     }
 
-    /// Follows the exposure's chain of segments to where `read` stands.
-    pub fn look_up(&self, read: &RemoteRead, now: Time) -> Lookup {
-        let (mut key, mut skip) = (read.source.key, read.source.offset);
+    /// Follows the exposure's chain of segments to the start of `range`, which counts from `source`.
+    pub fn look_up(&self, source: Place, range: Range<u64>, now: Time) -> Lookup {
+        let (mut key, mut skip) = (source.key, source.offset.saturating_add(range.start));
         for hop in 0..MAX_HOPS {
             let is_good = |entry: &&Entry| entry.key == key && now < entry.expires;
             let Some(entry) = self.entries.iter().find(is_good) else { return Lookup::Miss(key) };
             if hop == 0
-                && let Err(fault) = entry.slot.check(key.generation, skip, read.left)
+                && let Err(fault) = entry.slot.check(key.generation, skip, range.end - range.start)
             {
                 return Lookup::End(Step::Failed(fault));
             }
@@ -82,4 +113,20 @@ impl SlotCache {
         }
         Lookup::End(Step::Unavailable)
     }
+}
+
+#[test]
+fn a_hint_counts_only_while_it_is_known_to_be_fresh() {
+    let (mut cache, at) = (SlotCache::default(), DeviceKey { key: 1, address: 2 });
+    let (time, second) = (|seconds| Time::ZERO + Duration::from_secs(seconds), 1_000_000_000);
+    let mut is_taken = |clock: bool, made_at: u64, now: u64| {
+        let key = Key { slot: SlotIndex(0), generation: now };
+        clock.then(|| cache.set_clock(u64::MAX - second, time(100)));
+        cache.on_hint(key, Hint { at, len: 9, made_at: (made_at - 101) * second }, time(now));
+        matches!(cache.look_up(Place { key, offset: 0 }, 0..9, time(now)), Lookup::Hit(..))
+    };
+    assert!(!is_taken(false, 101, 102), "the clock is not known");
+    assert!(is_taken(true, 102, 106) && !is_taken(true, 102, 108));
+    assert!(!is_taken(true, 120, 110), "it is made up");
+    assert!(!is_taken(true, 90_000, 90_001), "the clock may have drifted");
 }

@@ -1,7 +1,7 @@
 //! Whether the driver may sleep, and for how long.
 //!
 //! It sleeps on the provider's descriptor if that can wake it. Otherwise it polls between naps,
-//! which grow while nothing happens. So it does, too, while it is *starved*: a provider that is out
+//! each an eighth of the time for which nothing has happened. So it does, too, while it is *starved*: a provider that is out
 //! of descriptors cannot accept, and its own stays readable. Many waits in a row with no completion
 //! prompt a check for that, and a starved waiter repeats the check before each nap.
 
@@ -20,7 +20,7 @@ const WAKE: Ready = Ready::Listener(Kind::Ofi);
 pub(super) struct Waiter {
     bell: Bell,
     sleepers: usize,
-    nap: Duration,
+    idle_since: Option<Time>,
     /// How often it has been about to sleep since anything completed.
     futile_waits: u32,
     is_starved: bool,
@@ -31,7 +31,7 @@ impl Waiter {
         let watched = wait_fd.map_or(Ok(()), |wait_fd| bell.watch(wait_fd, WAKE.into()));
         watched.map_err(|cause| Error::os(ErrorKind::Io, "cannot watch the provider", cause))?;
         let bell = bell.clone();
-        Ok(Self { bell, sleepers: 0, nap: Duration::ZERO, futile_waits: 0, is_starved: false })
+        Ok(Self { bell, sleepers: 0, idle_since: None, futile_waits: 0, is_starved: false })
     }
 
     pub fn unwatch(&self, wait_fd: BorrowedFd<'_>) {
@@ -40,14 +40,14 @@ impl Waiter {
 
     /// Has the driver poll soon: a provider that is not driven may sit on what was posted.
     pub fn wake(&mut self) {
-        self.nap = Duration::ZERO;
+        self.idle_since = None;
         if self.sleepers > 0 {
             self.bell.ring();
         }
     }
 
     pub fn on_completion(&mut self) {
-        (self.nap, self.futile_waits) = (Duration::ZERO, 0);
+        (self.idle_since, self.futile_waits) = (None, 0);
     }
 
     pub fn prepare_wait<T>(&mut self, port: &mut Port<T>, has_work: bool, now: Time) -> Wait {
@@ -56,18 +56,21 @@ impl Waiter {
         if has_work || !self.is_starved && !port.may_sleep() {
             return Wait::Busy;
         }
-        self.nap = (self.nap + self.nap / 8).clamp(NAP.start, NAP.end);
-        Wait::Until(if port.can_wake() && !self.is_starved { Time::NEVER } else { now + self.nap })
+        let nap = ((now - *self.idle_since.get_or_insert(now)) / 8).clamp(NAP.start, NAP.end);
+        Wait::Until(if port.can_wake() && !self.is_starved { Time::NEVER } else { now + nap })
     }
 
     pub fn finish_wait(&mut self) {
         self.sleepers = self.sleepers.saturating_sub(1);
     }
 
+    pub fn lacks_descriptors(&self) -> bool {
+        self.bell.check_descriptors().is_err()
+    }
+
     fn check_starvation(&mut self, wait_fd: Option<BorrowedFd<'_>>) {
         self.futile_waits = self.futile_waits.saturating_add(1);
-        let is_starved =
-            (self.is_starved || self.futile_waits > 16) && self.bell.check_descriptors().is_err();
+        let is_starved = (self.is_starved || self.futile_waits > 16) && self.lacks_descriptors();
         if let Some(wait_fd) = wait_fd.filter(|_| is_starved != self.is_starved) {
             let interest = if is_starved { Interest::Nothing } else { Interest::Read };
             let _ = self.bell.rewatch(wait_fd, WAKE.into(), interest);

@@ -18,7 +18,7 @@ use crate::memory::{Hold, Intent, Locked};
 use crate::network::{End, Host, Side, Sleeper, State, Wire};
 pub use crate::network::{Network, Weather};
 use crate::transport::{
-    Capabilities, Cursor, KNOWN, Kind, Origin, Polling, Ready, RemoteRead, Step, Transport,
+    Capabilities, KNOWN, Kind, Origin, Outcome, Polling, Ready, RemoteRead, Step, Transport,
 };
 use crate::{Bell, ByLink, Domain, Error, ErrorKind, LinkId, PeerId, Place, Wait};
 
@@ -46,7 +46,7 @@ struct DeviceRead {
     source: Place,
     target: Hold,
     due: Time,
-    result: Arc<OnceLock<Step>>,
+    result: Arc<OnceLock<Outcome>>,
 }
 
 impl Node {
@@ -121,7 +121,8 @@ impl DeviceRead {
             Ok(bytes) => into.copy_from_slice(bytes),
             Err(_) => into.fill(0),
         });
-        let _ = self.result.set(bytes.map_or_else(Step::Failed, |_| Step::Copied(len)));
+        let step = bytes.map_or_else(Step::Failed, |_| Step::Copied(len));
+        let _ = self.result.set(Outcome(step, None));
     }
 }
 
@@ -209,28 +210,20 @@ impl Transport for Node {
     }
 
     fn read_remote(&mut self, link: LinkId, read: &mut RemoteRead, into: &mut Locked<'_>) -> Step {
-        if let Cursor::Device(result) = &read.cursor {
-            let Some(&step) = result.get() else { return Step::Pending };
-            read.cursor = Cursor::Start;
-            return step;
-        }
+        const DEPTH: usize = 3;
         let (end, mut state) = (self.end(link), self.network.lock());
-        let Some(target) = state.weather.remote_reads.then(|| into.hold(usize::MAX)).flatten()
-        else {
-            return Step::Unavailable;
-        };
-        let (owner, result) =
-            (state.wires[end.wire].hosts[end.side.other() as usize], Arc::default());
-        read.cursor = Cursor::Device(Arc::clone(&result));
-        self.reads.push(DeviceRead {
-            link,
-            owner,
-            source: read.source,
-            target,
-            due: state.arrival(),
-            result,
-        });
-        Step::Pending
+        let (owner, source, left) =
+            (state.wires[end.wire].hosts[end.side.other() as usize], read.source, read.left);
+        let (pipeline, longest) = (read.pipeline(), (left as usize / 2).max(1 << 10));
+        while let Some(skip) = pipeline.next_offset(left, DEPTH)
+            && let Some(target) =
+                state.weather.remote_reads.then(|| into.hold(skip, longest)).flatten()
+        {
+            let source = Place { offset: source.offset.saturating_add(skip), ..source };
+            let (result, due) = (pipeline.push(target.len()), state.arrival());
+            self.reads.push(DeviceRead { link, owner, source, target, due, result });
+        }
+        if pipeline.is_empty() { Step::Unavailable } else { pipeline.take(into) }
     }
 
     fn is_broken(&mut self, link: LinkId) -> bool {

@@ -9,7 +9,7 @@ use super::remote::PeerMemory;
 use super::ring::{CAPACITY, Rings};
 use crate::memory::{Intent, ShareKind};
 use crate::sys::{Mapping, Protection, sealed_memfd};
-use crate::transport::{Cursor, RemoteRead};
+use crate::transport::RemoteRead;
 use crate::{Access, Domain, Key, PeerId, Place, Span};
 
 const STEP: usize = 12;
@@ -52,7 +52,7 @@ pub fn ring(data: &[u8]) {
                 let (source, left) = (Place { key, offset: word }, u64::from(c) + 1);
                 let place = Place { key: landing.key(), offset: 0 };
                 let into = &mut domain.lock(place, left, Intent::Pull).unwrap();
-                let read = &mut RemoteRead::new(source, left, Cursor::Start);
+                let read = &mut RemoteRead::new(source, left, None);
                 assert!(remote.read(read, into, false).unwrap_or(0) as u64 <= left);
             }
         }

@@ -9,15 +9,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::Key;
 use crate::error::Fault;
 use crate::memory::{Locked, PublicSlot, Segment, Share, ShareKind, SlotIndex};
 use crate::sys::{self, LazyMapping, Mapping, Protection};
-use crate::transport::{Cursor, RemoteRead, SegmentCursor, Step};
+use crate::transport::{RemoteRead, SegmentCursor, Step};
 
 /// The most that one step copies, since its thread may hold locks meanwhile.
 const STEP_BYTES: usize = 512 << 10;
+const STEP_PARTS: usize = 512;
 const STEP_HOPS: u32 = 1024;
 /// More than any table holds, so a longer chain is a loop.
 const MAX_HOPS: u32 = 1 << 24;
@@ -99,12 +101,26 @@ impl PeerMemory {
         into: &mut Locked<'_>,
         patient: bool,
     ) -> Result<usize, Miss> {
+        if into.is_scattered() {
+            return self.read_scattered(read, into, patient);
+        }
         let mut touched = 0;
         let outcome = self.copy(read, into.first_mut(), patient, &mut touched);
-        if touched > 0 {
-            into.wrote(touched);
-        }
+        into.wrote(touched);
         outcome
+    }
+
+    #[inline(never)]
+    fn read_scattered(
+        &self,
+        read: &mut RemoteRead,
+        into: &mut Locked<'_>,
+        patient: bool,
+    ) -> Result<usize, Miss> {
+        let bytes =
+            &mut [0; Locked::SCATTERED_STEP][..Locked::SCATTERED_STEP.min(read.left as usize)];
+        let len = self.copy(read, bytes, patient, &mut 0)?;
+        into.scatter(&bytes[..len]).map(|()| len).map_err(|fault| Miss::Step(Step::Failed(fault)))
     }
 
     /// Sets `touched` to the number of bytes that it has written to. If it fails, they are zero.
@@ -122,11 +138,11 @@ impl PeerMemory {
             let allowed = head.check(key.generation, read.source.offset, read.left);
             allowed.map_err(|fault| Miss::Step(Step::Failed(fault)))?;
             let Some((segment, skip)) = self.seek(head.segment(), read)? else { return Ok(0) };
-            let len = into.len().min(STEP_BYTES).min((segment.len - skip) as usize);
-            let into = &mut into[..len];
+            let room = into.len().min(STEP_BYTES);
+            let len = room.min((segment.len - skip) as usize);
             if let Some((arena, offset)) = self.arena(segment, skip, len) {
                 *touched = len;
-                arena.copy_out(offset, into);
+                arena.copy_out(offset, &mut into[..len]);
                 return Ok(len);
             }
             let pid = self.pid.load(Relaxed);
@@ -135,7 +151,9 @@ impl PeerMemory {
             } else if pid == 0 {
                 return Err(Miss::Step(Step::Unavailable));
             }
-            let result = sys::read_process(pid, segment.address.wrapping_add(skip), into, witness);
+            let parts = self.table.private_parts(segment, skip, room);
+            let len = parts.iter().map(|(_, len)| len).sum();
+            let result = sys::read_process(pid, &parts, &mut into[..len], witness);
             if result.as_ref().is_err_and(|cause| cause.raw_os_error() != Some(libc::EFAULT)) {
                 self.pid.store(0, Relaxed);
             } else {
@@ -161,13 +179,13 @@ impl PeerMemory {
         if offset < first.len {
             return Ok(Some((first, offset)));
         }
-        let mut cursor = match (&read.cursor, *self.last_seek.lock()) {
-            (Cursor::Segment(cursor), _) => *cursor,
+        let mut cursor = match (read.cursor, *self.last_seek.lock()) {
+            (Some(cursor), _) => cursor,
             (_, Some((last, at))) if last == key && at.start <= offset => at,
             _ => SegmentCursor { slot: key.slot, start: 0, hops: 0 },
         };
         let found = self.table.seek(&mut cursor, offset)?;
-        read.cursor = Cursor::Segment(cursor);
+        read.cursor = Some(cursor);
         *self.last_seek.lock() = Some((key, cursor));
         Ok(found)
     }
@@ -196,6 +214,27 @@ impl Table {
         let (page, address) = self.0.get(page).and_then(OnceLock::get).ok_or(Miss::NotMapped)?;
         let public = PublicSlot::at(page, position).ok_or(Miss::NotMapped)?;
         Ok((public, address.wrapping_add((position * PublicSlot::BYTES) as u64)))
+    }
+
+    /// The address and length of up to `room` bytes from `skip` into `first`, and on through the
+    /// segments after it that lie in no arena.
+    #[inline(never)]
+    fn private_parts(
+        &self,
+        first: Segment,
+        mut skip: u64,
+        mut room: usize,
+    ) -> SmallVec<[(u64, usize); 1]> {
+        let next = |segment: &Segment| {
+            Some(self.slot(segment.next?).ok()?.0.copy().segment()).filter(|it| it.arena.is_none())
+        };
+        let part = |segment: Segment| {
+            let skip = std::mem::take(&mut skip);
+            let len = room.min((segment.len - skip) as usize);
+            room -= len;
+            (len > 0).then_some((segment.address.wrapping_add(skip), len))
+        };
+        std::iter::successors(Some(first), next).take(STEP_PARTS).map_while(part).collect()
     }
 
     /// Moves `cursor` a bounded number of hops towards the segment that holds `offset`.

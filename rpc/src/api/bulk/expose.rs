@@ -4,8 +4,7 @@ use std::fmt;
 
 use super::lift;
 use crate::{
-    Buffer, CacheStatistics, Engine, Error, Exposed, Memory, MemoryError, MemoryMut, Number,
-    RemoteBulk, Result,
+    Buffer, CacheStatistics, Engine, Exposed, Memory, MemoryError, MemoryMut, RemoteBulk, Result,
 };
 
 /// Memory that peers may pull from and push to. Dropping it revokes that.
@@ -46,32 +45,6 @@ impl Engine {
     /// ```
     pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
         self.node().bulk.expose_mut(memory).map(ExposedMut).map_err(lift)
-    }
-
-    /// Lets peers pull from a borrowed slice while `scope` runs. Its registration is not cached.
-    pub fn with_exposed<N: Number, T>(
-        &self,
-        slice: &[N],
-        scope: impl FnOnce(RemoteBulk) -> Result<T>,
-    ) -> Result<T> {
-        self.node().bulk.with_exposed(slice, scope)?
-    }
-
-    /// Lets peers pull from a borrowed slice and push to it while `scope` runs.
-    ///
-    /// Fails as [`Damaged`](crate::ErrorKind::Damaged) if a push ended half-way.
-    pub fn with_exposed_mut<N: Number, T>(
-        &self,
-        slice: &mut [N],
-        scope: impl FnOnce(RemoteBulk) -> Result<T>,
-    ) -> Result<T> {
-        let mut cause = None;
-        let noting = |remote| scope(remote).inspect_err(|error| cause = Some(error.clone()));
-        self.node().bulk.with_exposed_mut(slice, noting).map_err(|error| {
-            // Whoever pushed has run, whatever the scope's error says.
-            let has_run = error.kind() == caloris_bulk::ErrorKind::Damaged;
-            cause.into_iter().fold(Error::from(error).ran(has_run), Error::during)
-        })?
     }
 
     /// The counters of the registration cache.

@@ -1,5 +1,6 @@
 //! The bulk layer as an engine offers it: with deadlines, futures and this crate's errors.
 
+mod borrowed;
 mod expose;
 mod pool;
 mod registering;
@@ -23,5 +24,11 @@ fn lift<M: Memory>(error: caloris_bulk::MemoryError<M>) -> MemoryError<M> {
 impl<M: Memory> From<crate::MemoryError<M>> for Error {
     fn from(error: crate::MemoryError<M>) -> Self {
         error.into_error()
+    }
+}
+
+impl<M: Memory> From<caloris_bulk::MemoryError<M>> for Error {
+    fn from(error: caloris_bulk::MemoryError<M>) -> Self {
+        error.into_error().into()
     }
 }

@@ -12,10 +12,15 @@ use caloris_bulk::{self as bulk, Bulk, Extent};
 use super::lift;
 use crate::node::check_may_block;
 use crate::shard::{Operation, RequestState, Shard, TransferOptions};
-use crate::{Engine, Error, Memory, MemoryError, MemoryMut, RemoteBulk, Request, Result};
+use crate::{Engine, Error, Memory, MemoryError, MemoryMut, Ranges, RemoteBulk, Request, Result};
 
-type Prepare<M> =
-    fn(&Bulk, &RemoteBulk, M, Extent) -> Result<bulk::Transfer<M>, bulk::MemoryError<M>>;
+type Prepare<M> = fn(
+    &Bulk,
+    &RemoteBulk,
+    Option<Box<Ranges>>,
+    M,
+    Extent,
+) -> Result<bulk::Transfer<M>, bulk::MemoryError<M>>;
 
 /// A transfer that has not started. End it with [`wait`](Self::wait), `.await` or [`start`](Self::start).
 ///
@@ -32,6 +37,7 @@ pub struct Transfer<'a, M: Memory> {
     remote: &'a RemoteBulk,
     memory: M,
     extent: Extent,
+    ranges: Option<Box<Ranges>>,
     timeout: Option<Duration>,
     parent: Option<&'a RequestState>,
     is_patient: bool,
@@ -60,12 +66,20 @@ impl Engine {
     /// # Ok::<(), caloris::Error>(())
     /// ```
     pub fn pull<'a, M: MemoryMut>(&'a self, from: &'a RemoteBulk, into: M) -> Transfer<'a, M> {
-        Transfer::new(&self.shard, "pull", Bulk::pull, from, into)
+        let pull: Prepare<M> = |bulk, remote, ranges, memory, extent| match ranges {
+            Some(ranges) => bulk.pull_ranges(remote, *ranges, memory, extent),
+            None => bulk.pull(remote, memory, extent),
+        };
+        Transfer::new(&self.shard, "pull", pull, from, into)
     }
 
     /// Prepares to copy `from` to a peer's memory. The peer has to be driving its engine.
     pub fn push<'a, M: Memory>(&'a self, to: &'a RemoteBulk, from: M) -> Transfer<'a, M> {
-        Transfer::new(&self.shard, "push", Bulk::push, to, from)
+        let push: Prepare<M> = |bulk, remote, ranges, memory, extent| match ranges {
+            Some(ranges) => bulk.push_ranges(remote, *ranges, memory, extent),
+            None => bulk.push(remote, memory, extent),
+        };
+        Transfer::new(&self.shard, "push", push, to, from)
     }
 }
 
@@ -84,6 +98,7 @@ impl<'a, M: Memory> Transfer<'a, M> {
             remote,
             memory,
             extent: Extent::default(),
+            ranges: None,
             timeout: None,
             parent: None,
             is_patient: false,
@@ -114,6 +129,15 @@ impl<'a, M: Memory> Transfer<'a, M> {
     /// Starts so many bytes into the descriptor's range.
     pub fn remote_offset(mut self, offset: u64) -> Self {
         self.extent.remote_offset = offset;
+        self
+    }
+
+    /// Moves these ranges of the descriptor, in turn. They count from the `remote_offset`. For ranges
+    /// on this side, pass [`Selected`](crate::Selected) memory.
+    ///
+    /// To the owner, each is a push of its own: if it fails, only those that were half written are damaged.
+    pub fn remote_ranges(mut self, ranges: Ranges) -> Self {
+        self.ranges = Some(Box::new(ranges));
         self
     }
 
@@ -150,12 +174,22 @@ impl<'a, M: Memory> Transfer<'a, M> {
     }
 
     fn begin(self, may_copy: bool) -> PendingTransfer<M> {
-        let Self { shard, verb, prepare, remote, memory, extent, timeout, parent, is_patient } =
-            self;
+        let Self {
+            shard,
+            verb,
+            prepare,
+            remote,
+            memory,
+            extent,
+            ranges,
+            timeout,
+            parent,
+            is_patient,
+        } = self;
         // The link that brought a request is alive; the caller may have given up its others.
         let shard = if parent.is_some() { Cow::Borrowed(shard) } else { shard.for_this_thread() };
         let deadline = RequestState::deadline_within(parent, timeout, shard.node.now());
-        let mut transfer = prepare(&shard.node.bulk, remote, memory, extent).map_err(lift);
+        let mut transfer = prepare(&shard.node.bulk, remote, ranges, memory, extent).map_err(lift);
         let operation = match &mut transfer {
             Ok(transfer) => {
                 if is_patient {

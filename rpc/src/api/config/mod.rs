@@ -124,6 +124,11 @@ settings! {
     pin: bool = false;
     /// The libfabric to load for `ofi+` addresses. `libfabric.so.1`, wherever the system finds it.
     libfabric: PathBuf = Settings::default().libfabric, from impl Into<PathBuf> => Into::into;
+    /// The libfabric domain to use where the address names none. By default one near the process's CPUs.
+    adapter: Option<String> = None, from &str => |name: &str| Some(name.into());
+    /// On Slingshot, the service and the network to join, as `SERVICE:VNI` or `SERVICE:0:INDEX`, where a
+    /// zero is looked up in Slurm's variables. By default the job's.
+    auth_key: Option<String> = None, from &str => |key: &str| Some(key.into());
     /// The bytes that cached registrations may cover. 1 GiB.
     cache_bytes: usize = Budgets::default().cache_bytes, with "size";
     /// How many registrations may be cached; 0 turns the cache off. 4096.
@@ -236,6 +241,8 @@ impl Config {
         settings.max_peers = self.max_peers;
         settings.pin = self.pin;
         settings.libfabric = self.libfabric.clone();
+        settings.adapter = self.adapter.clone();
+        settings.auth_key = self.auth_key.clone();
         settings.subnet = self.subnet();
         settings.hello = self.limits().encode();
         settings.features = Features::ALL.0;

@@ -1,9 +1,15 @@
 //! Driving an engine from a tokio runtime.
 
-use std::os::fd::AsFd;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::future::select;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -40,6 +46,21 @@ impl Drop for Asleep<'_> {
     }
 }
 
+/// tokio's own timer rounds up to milliseconds, so shorter naps use the kernel's.
+const LONGEST_NAP: Duration = Duration::from_millis(5);
+
+#[allow(deprecated, reason = "it is unsound only for descriptors that can close, unlike these")]
+fn watch<T: AsRawFd>(file: T) -> io::Result<AsyncFd<T>> {
+    AsyncFd::with_interest(file, Interest::READABLE)
+}
+
+async fn nap(timer: &AsyncFd<OwnedFd>, span: Duration) -> io::Result<()> {
+    let it_value = Timespec { tv_sec: 0, tv_nsec: span.subsec_nanos().into() };
+    let once = Itimerspec { it_interval: Timespec::default(), it_value };
+    timerfd_settime(timer, TimerfdTimerFlags::empty(), &once)?;
+    timer.readable().await.map(|mut ready| ready.clear_ready())
+}
+
 impl Engine {
     /// Like [`Engine::serve`], as a future for a tokio runtime that has I/O and time enabled.
     ///
@@ -49,11 +70,9 @@ impl Engine {
     pub async fn serve_on_tokio(&self) -> Result<()> {
         self.node().check_process()?;
         let _serving = Serving::begin(self);
-        #[allow(
-            deprecated,
-            reason = "it is unsound only for descriptors that can close, unlike this"
-        )]
-        let bell = AsyncFd::with_interest(self.as_fd(), Interest::READABLE)?;
+        let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
+        let timer = timerfd_create(TimerfdClockId::Monotonic, flags).map_err(io::Error::from)?;
+        let (bell, timer) = (watch(self.as_fd())?, watch(timer)?);
         // tokio reports only changes, so whatever is ready already has to be looked for.
         let is_readable =
             || poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
@@ -65,6 +84,9 @@ impl Engine {
                 return Ok(());
             } else if sleep == Some(Duration::ZERO) || is_readable() {
                 tokio::task::yield_now().await;
+            } else if let Some(span) = sleep.filter(|span| *span < LONGEST_NAP) {
+                let rung = async { bell.readable().await.map(|mut ready| ready.clear_ready()) };
+                select(pin!(rung), pin!(nap(&timer, span))).await.factor_first().0?;
             } else if let Ok(ready) =
                 tokio::time::timeout(sleep.unwrap_or(Duration::MAX), bell.readable()).await
             {

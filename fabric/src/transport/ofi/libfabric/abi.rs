@@ -42,6 +42,7 @@ constants! {
     FI_RECV: u64 = 1 << 10;
     FI_SEND: u64 = 1 << 11;
     FI_REMOTE_READ: u64 = 1 << 12;
+    FI_MULTI_RECV: u64 = 1 << 16;
     FI_SOURCE: u64 = 1 << 57;
     FI_CONTEXT: u64 = 1 << 59;
     FI_CONTEXT2: u64 = 1 << 52;
@@ -55,8 +56,12 @@ constants! {
     FI_THREAD_SAFE: c_int = 1;
     FI_THREAD_DOMAIN: c_int = 3;
     FI_PROGRESS_MANUAL: c_int = 2;
+    FI_AV_MAP: c_int = 1;
     FI_AV_TABLE: c_int = 2;
-    FI_CQ_FORMAT_MSG: c_int = 2;
+    FI_CQ_FORMAT_DATA: c_int = 3;
+    FI_OPT_ENDPOINT: c_int = 0;
+    FI_OPT_MIN_MULTI_RECV: c_int = 0;
+    FI_BUS_PCI: c_int = 1;
     FI_RM_ENABLED: c_int = 2;
     FI_WAIT_NONE: c_int = 0;
     FI_WAIT_FD: c_int = 3;
@@ -69,6 +74,10 @@ constants! {
     FI_EAVAIL: isize = 259;
 }
 
+// From `fi_cxi_ext.h`, which only a build with that provider installs.
+pub const FI_OPT_CXI_SET_OPTIMIZED_MRS: c_int = -(0xccc << 16) + 5;
+pub const FI_OPT_CXI_SET_PROV_KEY_CACHE: c_int = -(0xccc << 16) + 7;
+
 type Pointer = *mut c_void;
 /// A slot of a table of operations that is never called.
 type Unused = usize;
@@ -77,8 +86,12 @@ structures! {
     whole fi_info {
         next: *mut fi_info, caps: u64, mode: u64, addr_format: u32, src_addrlen: usize, dest_addrlen: usize,
         src_addr: Pointer, dest_addr: Pointer, handle: Pointer, tx_attr: *mut fi_tx_attr, rx_attr: *mut fi_rx_attr,
-        ep_attr: *mut fi_ep_attr, domain_attr: *mut fi_domain_attr, fabric_attr: *mut fi_fabric_attr, nic: Pointer,
+        ep_attr: *mut fi_ep_attr, domain_attr: *mut fi_domain_attr, fabric_attr: *mut fi_fabric_attr, nic: *const fid_nic,
     }
+    prefix fid_nic { fid: fid, device_attr: *const fi_device_attr, bus_attr: *const fi_bus_attr }
+    prefix fi_device_attr { name: *mut c_char }
+    prefix fi_bus_attr { bus_type: c_int, attr: fi_pci_attr }
+    whole fi_pci_attr { domain_id: u16, bus_id: u8, device_id: u8, function_id: u8 }
     prefix fi_tx_attr { caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64, inject_size: usize }
     prefix fi_rx_attr {
         caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64, total_buffered_recv: usize, size: usize,
@@ -86,7 +99,10 @@ structures! {
     prefix fi_ep_attr { r#type: c_int, protocol: u32, protocol_version: u32, max_msg_size: usize }
     prefix fi_domain_attr {
         domain: Pointer, name: *mut c_char, threading: c_int, control_progress: c_int, data_progress: c_int,
-        resource_mgmt: c_int, av_type: c_int, mr_mode: c_int, mr_key_size: usize,
+        resource_mgmt: c_int, av_type: c_int, mr_mode: c_int, mr_key_size: usize, cq_data_size: usize, cq_cnt: usize,
+        ep_cnt: usize, tx_ctx_cnt: usize, rx_ctx_cnt: usize, max_ep_tx_ctx: usize, max_ep_rx_ctx: usize,
+        max_ep_stx_ctx: usize, max_ep_srx_ctx: usize, cntr_cnt: usize, mr_iov_limit: usize, caps: u64, mode: u64,
+        auth_key: Pointer, auth_key_size: usize,
     }
     prefix fi_fabric_attr { fabric: Pointer, name: *mut c_char, prov_name: *mut c_char }
     whole fi_cq_attr {
@@ -97,7 +113,10 @@ structures! {
         r#type: c_int, rx_ctx_bits: c_int, count: usize, ep_per_node: usize, name: *const c_char, map_addr: Pointer,
         flags: u64,
     }
-    whole fi_cq_msg_entry { op_context: Pointer, flags: u64, len: usize }
+    whole fi_cq_data_entry { op_context: Pointer, flags: u64, len: usize, buf: Pointer, data: u64 }
+    whole fi_msg {
+        msg_iov: *const libc::iovec, desc: *mut Pointer, iov_count: usize, addr: u64, context: Pointer, data: u64,
+    }
     // It grew in 1.20, but only for callers that ask for that version.
     prefix fi_cq_err_entry {
         op_context: Pointer, flags: u64, len: usize, buf: Pointer, data: u64, tag: u64, olen: usize, err: c_int,
@@ -110,7 +129,7 @@ structures! {
     prefix fid_domain { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr }
     prefix fid_av { fid: fid, ops: *const fi_ops_av }
     prefix fid_cq { fid: fid, ops: *const fi_ops_cq }
-    prefix fid_ep { fid: fid, ops: Pointer, cm: *const fi_ops_cm, msg: *const fi_ops_msg, rma: *const fi_ops_rma }
+    prefix fid_ep { fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg, rma: *const fi_ops_rma }
     prefix fid_mr { fid: fid, mem_desc: Pointer, key: u64 }
 
     prefix fi_ops {
@@ -143,15 +162,20 @@ structures! {
     }
     prefix fi_ops_cq {
         size: usize,
-        read: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_msg_entry, usize) -> isize,
+        read: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_data_entry, usize) -> isize,
         readfrom: Unused,
         readerr: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) -> isize,
+    }
+    prefix fi_ops_ep {
+        size: usize, cancel: Unused, getopt: Unused,
+        setopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *const c_void, usize) -> c_int,
     }
     prefix fi_ops_cm { size: usize, setname: Unused, getname: unsafe extern "C" fn(*mut fid, Pointer, *mut usize) -> c_int }
     prefix fi_ops_msg {
         size: usize,
         recv: unsafe extern "C" fn(*mut fid_ep, Pointer, usize, Pointer, u64, Pointer) -> isize,
-        recvv: Unused, recvmsg: Unused,
+        recvv: Unused,
+        recvmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg, u64) -> isize,
         send: unsafe extern "C" fn(*mut fid_ep, Pointer, usize, Pointer, u64, Pointer) -> isize,
         sendv: Unused, sendmsg: Unused,
         inject: unsafe extern "C" fn(*mut fid_ep, *const c_void, usize, u64) -> isize,

@@ -38,9 +38,9 @@ pub struct ProviderDomain {
 impl ProviderDomain {
     pub fn open(info: Info, attrs: Attributes) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
-            attrs,
             library: info.library,
-            objects: RwLock::new(Some(DomainObjects::open(info)?)),
+            objects: RwLock::new(Some(DomainObjects::open(info, attrs.quirks)?)),
+            attrs,
             regions: Mutex::default(),
             first_due: AtomicU64::new(u64::MAX),
             registrations: AtomicU64::new(0),
@@ -51,7 +51,7 @@ impl ProviderDomain {
     pub(super) fn open_endpoint(&self) -> Result<EndpointObjects, Error> {
         let mut objects = self.objects.write();
         let objects = objects.as_mut().expect("it is new, or the caller has an endpoint on it");
-        let endpoint = EndpointObjects::open(objects, self.attrs.quirks)?;
+        let endpoint = EndpointObjects::open(objects, &self.attrs)?;
         objects.endpoints.push(endpoint.ep);
         objects.info.clear_source_port();
         Ok(endpoint)
@@ -129,17 +129,15 @@ impl ProviderDomain {
             if self.attrs.mr_mode & FI_MR_VIRT_ADDR != 0 { start.addr() as u64 } else { 0 };
         let remote = (access & FI_REMOTE_READ != 0).then_some(DeviceKey { key, address });
         let local = (access & FI_READ != 0).then_some(descriptor);
-        Ok(Region { device: self.clone(), id, start: start.addr(), remote, local })
+        let (device, is_promised) = (self.clone(), false.into());
+        Ok(Region { device, id, start: start.addr(), remote, local, is_promised })
     }
 
-    /// Closes the region that was retired first, if `is_due` says so, and returns whether it did.
-    fn close_oldest(&self, is_due: impl FnOnce(&mut RegionTable) -> bool) -> bool {
-        let closed = self.while_open(|_| {
-            let oldest =
-                self.change_regions(|regions| is_due(regions).then(|| regions.pop_retired())?);
-            // SAFETY: the region is open, as the domain is, and the table no longer names it.
-            oldest.map(|region| unsafe { close(region.mr) })
-        });
+    /// Closes the retired region that `pick` takes out, and returns whether there was one.
+    fn close_retired(&self, pick: impl FnOnce(&mut RegionTable) -> Option<OpenRegion>) -> bool {
+        // SAFETY: the region is open, as the domain is, and the table no longer names it.
+        let closed =
+            self.while_open(|_| self.change_regions(pick).map(|it| unsafe { close(it.mr) }));
         closed.flatten().is_some()
     }
 
@@ -172,9 +170,9 @@ impl ProviderDomain {
     /// Call it after progress, so that reads that waited in a socket have been served.
     pub fn close_one_due(&self, poller: PollerId, now: Time) {
         if now >= self.first_due() {
-            self.close_oldest(|regions| {
+            self.close_retired(|regions| {
                 regions.on_polled(poller, now);
-                regions.may_close_oldest()
+                regions.may_close_oldest().then(|| regions.pop_retired())?
             });
         }
     }
@@ -210,7 +208,11 @@ impl Device for ProviderDomain {
             .filter(|access| *access != 0 && self.attrs.can_read)
         {
             result = result.or_else(|_| self.open_region(bytes, access, arena));
-            while matches!(result, Err(Code(libc::ENOMEM))) && self.close_oldest(|_| true) {
+            // `cxi` runs out of entries with the second.
+            while matches!(result, Err(Code(libc::ENOMEM | libc::ENOSPC)))
+                && self
+                    .close_retired(|regions| regions.pop_early().or_else(|| regions.pop_retired()))
+            {
                 result = self.open_region(bytes, access, arena);
             }
         }
@@ -220,12 +222,18 @@ impl Device for ProviderDomain {
         }
     }
 
-    fn deregister(&self, id: RegionId) {
+    fn deregister(&self, id: RegionId, is_promised: bool) {
         let is_over_limit = self.change_regions(|regions| {
-            regions.retire(id, Time::now());
+            regions.retire(id, is_promised, Time::now());
             regions.is_over_limit()
         });
-        while is_over_limit && self.close_oldest(|regions| regions.is_over_limit()) {}
+        let excess =
+            |regions: &mut RegionTable| regions.is_over_limit().then(|| regions.pop_early())?;
+        while is_over_limit && self.close_retired(excess) {}
+    }
+
+    fn can_promise(&self) -> bool {
+        self.regions.lock().has_room()
     }
 
     fn registrations(&self) -> u64 {

@@ -6,8 +6,9 @@ use std::ptr::{self, null_mut};
 
 use super::abi::*;
 use super::library::Library;
-use super::negotiate::Info;
-use super::quirks::Quirks;
+use super::negotiate::{Attributes, Info, LEAST_ROOM};
+use super::quirks::{MultiReceive, Quirks};
+use super::slingshot::NO_VNI;
 use crate::{Error, ErrorKind};
 
 /// libfabric's number for an error, which is positive.
@@ -100,7 +101,7 @@ fn failure(library: Library, call: &'static str) -> impl Fn(Code) -> Error {
 }
 
 impl DomainObjects {
-    pub fn open(info: Info) -> Result<Self, Error> {
+    pub fn open(info: Info, quirks: Quirks) -> Result<Self, Error> {
         let (library, entry) = (info.library, info.as_ptr());
         let mut all = Self { info, fabric: null_mut(), domain: null_mut(), endpoints: Vec::new() };
         // SAFETY: this is the manual's sequence, on an entry from `fi_getinfo`.
@@ -109,7 +110,25 @@ impl DomainObjects {
                 .map_err(failure(library, "fi_fabric"))?;
             all.domain =
                 made(|out| ((*(*all.fabric).ops).domain)(all.fabric, entry, out, null_mut()))
-                    .map_err(failure(library, "fi_domain"))?;
+                    .map_err(|code| match code {
+                        Code(libc::ENOSYS) if quirks.is_slingshot => {
+                            Error::new(ErrorKind::Unsupported, NO_VNI)
+                        }
+                        _ => failure(library, "fi_domain")(code),
+                    })?;
+            // With these on, one key opens all cached memory, and closing it revokes nothing. They
+            // cannot be set, and do not apply, where this side chooses the keys.
+            if quirks.is_slingshot && (*(*entry).domain_attr).mr_mode & FI_MR_PROV_KEY != 0 {
+                for option in [FI_OPT_CXI_SET_PROV_KEY_CACHE, FI_OPT_CXI_SET_OPTIMIZED_MRS] {
+                    let (control, mut is_on) = ((*(*all.domain).fid.ops).control, false);
+                    if control(all.domain.cast(), option, (&raw mut is_on).cast()) != 0 {
+                        tracing::warn!(
+                            option,
+                            "`cxi` refuses an option, so keys may outlast their memory"
+                        );
+                    }
+                }
+            }
         }
         Ok(all)
     }
@@ -126,8 +145,8 @@ impl Drop for DomainObjects {
 }
 
 impl EndpointObjects {
-    pub fn open(on: &DomainObjects, quirks: Quirks) -> Result<Self, Error> {
-        let (domain, entry) = (on.domain, on.info.as_ptr());
+    pub fn open(on: &DomainObjects, attrs: &Attributes) -> Result<Self, Error> {
+        let (domain, entry, quirks) = (on.domain, on.info.as_ptr(), attrs.quirks);
         let (av, cq, quiet_cq, ep) = (null_mut(), null_mut(), null_mut(), null_mut());
         let mut all = Self { fabric: on.fabric, av, cq, quiet_cq, ep, wait_fd: None };
         let failed = |call| failure(on.info.library, call);
@@ -135,15 +154,18 @@ impl EndpointObjects {
         // opened, and attributes for which zero is the default.
         unsafe {
             let ops = &*(*domain).ops;
-            let mut av_attr = fi_av_attr { r#type: FI_AV_TABLE, ..std::mem::zeroed() };
+            let r#type = if quirks.wants_address_map { FI_AV_MAP } else { FI_AV_TABLE };
+            let mut av_attr = fi_av_attr { r#type, ..std::mem::zeroed() };
             all.av = made(|out| (ops.av_open)(domain, &mut av_attr, out, null_mut()))
                 .map_err(failed("fi_av_open"))?;
             let open_cq = |wait_obj| {
                 let mut attr =
-                    fi_cq_attr { format: FI_CQ_FORMAT_MSG, wait_obj, ..std::mem::zeroed() };
+                    fi_cq_attr { format: FI_CQ_FORMAT_DATA, wait_obj, ..std::mem::zeroed() };
                 made(|out| (ops.cq_open)(domain, &mut attr, out, null_mut()))
             };
-            if let Ok(cq) = open_cq(FI_WAIT_FD) {
+            if !quirks.never_signals
+                && let Ok(cq) = open_cq(FI_WAIT_FD)
+            {
                 let mut fd: RawFd = -1;
                 match check(((*(*cq).fid.ops).control)(
                     cq.cast(),
@@ -169,6 +191,12 @@ impl EndpointObjects {
                         .and_then(|()| bind(all.ep, all.quiet_cq, FI_RECV)),
                 })
                 .map_err(failed("fi_ep_bind"))?;
+            if attrs.has_multi_receive && quirks.multi_receive != MultiReceive::Rxm {
+                let (set, room) = ((*(*all.ep).ops).setopt, ptr::from_ref(&LEAST_ROOM).cast());
+                let (level, name) = (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV);
+                let status = set(all.ep.cast(), level, name, room, size_of::<usize>());
+                check(status).map_err(failed("fi_setopt"))?;
+            }
             enable(all.ep).map_err(failed("fi_enable"))?;
         }
         Ok(all)

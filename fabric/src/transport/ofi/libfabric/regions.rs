@@ -1,8 +1,9 @@
 //! The regions that a provider has open, and when to close them.
 //!
 //! A region is *in use* until its `Region` is dropped, and then *retired*: still open, since a peer
-//! may have its key. It is closed [`GRACE`] later, or sooner if too much is retired or the provider
-//! runs out of memory, and always the oldest first. Closing the domain closes them all.
+//! may have its key. It is closed [`GRACE`] later, or sooner if the provider runs out of memory or too
+//! much is retired, and always the oldest first. For the last cause alone, one whose key has gone out in a
+//! hint is passed over. Closing the domain closes them all.
 //!
 //! A read that was sent in time may still wait in the socket of a shard that is not being polled.
 //! So a region that is due is closed only when every shard has polled since.
@@ -26,8 +27,8 @@ const MAX_RETIRED_BYTES: usize = 256 << 20;
 #[derive(Default)]
 pub struct RegionTable {
     open: HashMap<RegionId, OpenRegion>,
-    /// With the time at which each is due, in that order.
-    retired: VecDeque<(Time, RegionId)>,
+    /// With the time at which each is due, in that order, and whether its key has gone out in a hint.
+    retired: VecDeque<(Time, RegionId, bool)>,
     retired_bytes: usize,
     /// A provider in software may go on reading an arena after the key is closed.
     arenas: Vec<Arc<Arena>>,
@@ -65,10 +66,10 @@ impl RegionTable {
     }
 
     /// Does nothing once the domain has closed.
-    pub fn retire(&mut self, id: RegionId, now: Time) {
+    pub fn retire(&mut self, id: RegionId, is_promised: bool, now: Time) {
         if let Some(region) = self.open.get(&id) {
             self.retired_bytes += region.len;
-            self.retired.push_back((now + GRACE, id));
+            self.retired.push_back((now + GRACE, id, is_promised));
         }
     }
 
@@ -78,9 +79,14 @@ impl RegionTable {
             || self.retired.len() > 1 && self.retired_bytes > MAX_RETIRED_BYTES
     }
 
+    /// Whether so little is retired that further keys may go out in hints.
+    pub fn has_room(&self) -> bool {
+        self.retired.len() < MAX_RETIRED / 2 && self.retired_bytes < MAX_RETIRED_BYTES / 2
+    }
+
     /// When the oldest retired region is due.
     pub fn first_due(&self) -> Time {
-        self.retired.front().map_or(Time::NEVER, |(due, _)| *due)
+        self.retired.front().map_or(Time::NEVER, |(due, ..)| *due)
     }
 
     pub fn add_poller(&mut self, bell: &Bell) -> PollerId {
@@ -106,15 +112,24 @@ impl RegionTable {
 
     /// When that poller can next close a region, or has to poll so that another can.
     pub fn next_due(&self, poller: PollerId) -> Time {
-        let is_polled = |(due, _): &(Time, _)| *due <= self.pollers[poller.0].polled_at;
+        let is_polled = |(due, ..): &(Time, _, _)| *due <= self.pollers[poller.0].polled_at;
         let next =
             if self.may_close_oldest() { 0 } else { self.retired.partition_point(is_polled) };
-        self.retired.get(next).map_or(Time::NEVER, |(due, _)| *due)
+        self.retired.get(next).map_or(Time::NEVER, |(due, ..)| *due)
     }
 
     /// Takes out the oldest retired region, for the caller to close.
     pub fn pop_retired(&mut self) -> Option<OpenRegion> {
-        let (_, id) = self.retired.pop_front()?;
+        self.remove_retired(0)
+    }
+
+    /// The oldest that may be closed before it is due.
+    pub fn pop_early(&mut self) -> Option<OpenRegion> {
+        self.remove_retired(self.retired.iter().position(|(.., is_promised)| !is_promised)?)
+    }
+
+    fn remove_retired(&mut self, position: usize) -> Option<OpenRegion> {
+        let (_, id, _) = self.retired.remove(position)?;
         let region = self.open.remove(&id).expect("a retired region is open");
         self.retired_bytes -= region.len;
         Some(region)
@@ -134,7 +149,7 @@ fn a_retired_region_waits_for_every_shard_and_wakes_those_that_sleep() {
     let (mut table, bells) = (RegionTable::default(), [(); 2].map(|()| Bell::new().unwrap()));
     let [busy, asleep] = bells.each_ref().map(|bell| table.add_poller(bell));
     table.insert(RegionId(1), OpenRegion { mr: std::ptr::null_mut(), len: 1 });
-    table.retire(RegionId(1), Time::ZERO);
+    table.retire(RegionId(1), false, Time::ZERO);
     let due = Time::ZERO + GRACE;
     table.on_polled(busy, Time::ZERO + GRACE / 2);
     assert!(!table.may_close_oldest() && !has_rung(&bells[1]));

@@ -75,6 +75,7 @@ fn convert(text: &str, engine: Option<usize>) -> Result<MargoConversion> {
     config.auto_sm = settings.take("mercury.auto_sm")?.unwrap_or(false);
     config.ip_subnet =
         settings.take::<String>("mercury.ip_subnet")?.filter(|subnet| !subnet.is_empty());
+    config.auth_key = settings.take::<String>("mercury.auth_key")?.filter(|key| !key.is_empty());
     let (never_blocks, longest_sleep) =
         (settings.take("mercury.na_no_block")?, settings.take::<u64>("progress_timeout_ub_msec")?);
     config.wait_strategy = match settings.take::<u64>("progress_spindown_msec")? {

@@ -15,7 +15,7 @@ const BUFFERS_PER_CHUNK: usize = 16;
 
 #[derive(Default)]
 pub struct BufferPool {
-    chunks: Vec<(Option<Region>, Mapping)>,
+    chunks: Vec<Chunk>,
     free: Vec<Buffer>,
 }
 
@@ -39,18 +39,33 @@ impl BufferPool {
 
     #[cold]
     fn grow(&mut self, domain: &Arc<ProviderDomain>) -> Result<(), Code> {
-        let chunk =
-            Mapping::private(BUFFERS_PER_CHUNK * BUFFER_BYTES).map_err(|_| Code(libc::ENOMEM))?;
-        // Copy-on-write would part this process from the pages that an adapter has.
-        let _ = chunk.advise(rustix::mm::Advice::LinuxDontFork);
-        let bytes = NonNull::slice_from_raw_parts(chunk.start(), chunk.len());
-        let register = || domain.open_region(bytes, FI_SEND | FI_RECV | FI_READ, None);
-        let region = domain.attrs.needs_local_registration().then(register).transpose()?;
-        let descriptor = descriptor(region.as_ref());
-        let starts = (0..BUFFERS_PER_CHUNK)
-            .map(|index| chunk.start().as_ptr().wrapping_add(index * BUFFER_BYTES));
+        let chunk = Chunk::new(domain, BUFFERS_PER_CHUNK * BUFFER_BYTES)?;
+        let descriptor = descriptor(chunk.region());
+        let starts = (0..BUFFERS_PER_CHUNK).map(|it| chunk.start().wrapping_add(it * BUFFER_BYTES));
         self.free.extend(starts.map(|start| Buffer { start, descriptor }));
-        self.chunks.push((region, chunk));
+        self.chunks.push(chunk);
         Ok(())
+    }
+}
+
+/// Zeroed memory for packets, registered if the provider demands that.
+pub struct Chunk(Option<Region>, Mapping);
+
+impl Chunk {
+    pub fn new(domain: &Arc<ProviderDomain>, len: usize) -> Result<Self, Code> {
+        let memory = Mapping::private(len).map_err(|_| Code(libc::ENOMEM))?;
+        // Copy-on-write would part this process from the pages that an adapter has.
+        let _ = memory.advise(rustix::mm::Advice::LinuxDontFork);
+        let bytes = NonNull::slice_from_raw_parts(memory.start(), memory.len());
+        let register = || domain.open_region(bytes, FI_SEND | FI_RECV | FI_READ, None);
+        Ok(Self(domain.attrs.needs_local_registration().then(register).transpose()?, memory))
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.1.start().as_ptr()
+    }
+
+    pub fn region(&self) -> Option<&Region> {
+        self.0.as_ref()
     }
 }

@@ -1,19 +1,17 @@
 //! Taking completions, and asking whether the driver may sleep.
 
-use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull, null_mut};
 
 use super::super::abi::*;
 use super::super::objects::{Code, EndpointObjects};
-use super::{BUFFER_BYTES, Buffer, Context, Operation, Port};
-use crate::memory::Hold;
+use super::{BUFFER_BYTES, Buffer, Context, Landing, Operation, Port};
 
 pub enum Completion<'a, T> {
     Received(&'a [u8]),
     Sent(T, Result<(), Code>),
     Peeked(T, Result<&'a [u8], Code>),
-    Read(T, Result<(), Code>, Hold),
+    Read(T, Result<(), Code>, Landing),
 }
 
 impl<T> Port<T> {
@@ -37,7 +35,7 @@ impl<T> Port<T> {
         queue: fn(&EndpointObjects) -> *mut fid_cq,
         complete: &mut impl FnMut(Completion<'_, T>),
     ) -> usize {
-        let mut entries = [const { MaybeUninit::<fi_cq_msg_entry>::uninit() }; 16];
+        let mut entries = [const { MaybeUninit::<fi_cq_data_entry>::uninit() }; 16];
         // SAFETY: the queue is open, has this format, and fills in as many entries as it says.
         unsafe {
             match self.call(|all| {
@@ -47,7 +45,7 @@ impl<T> Port<T> {
                     for entry in
                         entries[..count as usize].iter().map(|entry| entry.assume_init_ref())
                     {
-                        self.finish(entry.op_context, Ok(entry.len), complete);
+                        self.finish(entry, Ok(entry.len), complete);
                     }
                     count as usize
                 }
@@ -57,11 +55,9 @@ impl<T> Port<T> {
                     self.call(|all| {
                         ((*(*queue(all)).ops).readerr)(queue(all), failed.as_mut_ptr(), 0)
                     });
-                    self.finish(
-                        failed[0].op_context,
-                        Err(Code(failed[0].err.saturating_abs())),
-                        complete,
-                    );
+                    let fi_cq_err_entry { op_context, flags, len, buf, data, err, .. } = failed[0];
+                    let entry = fi_cq_data_entry { op_context, flags, len, buf, data };
+                    self.finish(&entry, Err(Code(err.saturating_abs())), complete);
                     1
                 }
                 _ => 0,
@@ -70,13 +66,17 @@ impl<T> Port<T> {
     }
 
     /// # Safety
-    /// `context` must be null or that of an operation which the provider has just completed.
+    /// Its context must be null or that of an operation which the provider has just completed.
     unsafe fn finish(
         &mut self,
-        context: *mut c_void,
+        entry: &fi_cq_data_entry,
         result: Result<usize, Code>,
         complete: &mut impl FnMut(Completion<'_, T>),
     ) {
+        let (context, trust) = (entry.op_context, self.attrs().quirks.multi_receive);
+        if let Some(packet) = self.multi_receives.on_completion(entry, result.is_err(), trust) {
+            return complete(Completion::Received(packet));
+        }
         // An injected packet that fails has no context.
         // SAFETY: contexts live as long as the port.
         let Some(key) =
@@ -104,8 +104,8 @@ impl<T> Port<T> {
                 complete(Completion::Peeked(tag, result.map(|_| bytes(&buffer, len))));
                 buffer
             }
-            Some(Operation::Read(tag, hold)) => {
-                return complete(Completion::Read(tag, result.map(drop), hold));
+            Some(Operation::Read(tag, landing)) => {
+                return complete(Completion::Read(tag, result.map(drop), landing));
             }
             None => return,
         };
@@ -114,7 +114,7 @@ impl<T> Port<T> {
 
     /// Whether a packet would wake a sleeper. It does not while the provider refuses every receive.
     pub fn can_wake(&self) -> bool {
-        self.objects.wait_fd.is_some() && self.receives > 0
+        self.objects.wait_fd.is_some() && self.receives + self.multi_receives.posted > 0
     }
 
     /// Tells every layer of the provider that its driver is about to sleep on [`Port::wait_fd`].

@@ -5,6 +5,8 @@
 
 mod buffers;
 mod completions;
+mod landing;
+mod multi_receive;
 mod post;
 
 use std::cell::UnsafeCell;
@@ -16,16 +18,16 @@ use slab::Slab;
 
 use self::buffers::{BUFFER_BYTES, Buffer, BufferPool};
 pub use self::completions::Completion;
-pub use self::post::{PostError, Source};
+pub use self::landing::Landing;
+use self::multi_receive::MultiReceives;
+pub use self::post::{Packet, PostError, Source};
 use super::abi::*;
 use super::domain::ProviderDomain;
-use super::negotiate::Attributes;
+use super::negotiate::{Attributes, PACKET};
 use super::objects::{Code, EndpointObjects, PeerIndex, check};
-use crate::memory::{Hold, Region};
+use crate::memory::Region;
 use crate::{Arena, Error, ErrorKind};
 
-/// Just under what `rxm` sends without a rendezvous.
-const PACKET: usize = 16_000;
 const MAX_NAME: usize = 256;
 
 /// One libfabric endpoint. `T` tells its user's operations apart.
@@ -36,7 +38,8 @@ pub struct Port<T> {
     /// By the operations' keys. The provider owns one while its operation is posted.
     contexts: Vec<NonNull<Context>>,
     buffers: BufferPool,
-    /// How many receives are posted.
+    multi_receives: MultiReceives,
+    /// How many receives of a single packet are posted.
     receives: usize,
     /// Whether the queue that is slept on has refused that, and so may hold something.
     has_refused_sleep: bool,
@@ -55,7 +58,7 @@ enum Operation<T> {
     Receive(Buffer),
     Send(T, Buffer),
     Peek(T, Buffer, usize),
-    Read(T, Hold),
+    Read(T, Landing),
 }
 
 impl<T> Port<T> {
@@ -66,6 +69,7 @@ impl<T> Port<T> {
             operations: Slab::new(),
             contexts: Vec::new(),
             buffers: BufferPool::default(),
+            multi_receives: MultiReceives::default(),
             receives: 0,
             has_refused_sleep: false,
         };
@@ -140,8 +144,8 @@ impl<T> Drop for Port<T> {
     fn drop(&mut self) {
         self.domain.close_endpoint(&mut self.objects);
         for (_, operation) in &mut self.operations {
-            if let Operation::Read(_, hold) = operation {
-                hold.write(|unverified| unverified.fill(0));
+            if let Operation::Read(_, landing) = operation {
+                landing.zero_in_place();
             }
         }
         // SAFETY: each is a leaked box, and the endpoint that could refer to it is closed.

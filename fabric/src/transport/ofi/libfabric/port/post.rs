@@ -6,8 +6,8 @@ use std::ffi::c_void;
 use super::super::abi::*;
 use super::super::domain::descriptor;
 use super::super::objects::{Code, EndpointObjects, PeerIndex};
-use super::{BUFFER_BYTES, Buffer, Context, Operation, Port};
-use crate::memory::{DeviceKey, Hold};
+use super::{BUFFER_BYTES, Buffer, Context, Landing, Operation, Port};
+use crate::memory::DeviceKey;
 
 const RECEIVES: usize = 64;
 
@@ -26,7 +26,14 @@ pub struct Source {
     pub at: DeviceKey,
 }
 
-fn posted(status: isize) -> Result<(), PostError> {
+/// A packet that lies where it will be sent from. Hand it back to the port.
+#[must_use]
+pub struct Packet {
+    buffer: Buffer,
+    pub len: usize,
+}
+
+pub(super) fn posted(status: isize) -> Result<(), PostError> {
     match -status {
         0 => Ok(()),
         FI_EAGAIN => Err(PostError::TryAgain),
@@ -49,10 +56,10 @@ impl<T> Port<T> {
     /// Posts an operation on one of the port's buffers, and keeps the buffer for it.
     fn post(
         &mut self,
+        buffer: Buffer,
         post: impl FnOnce(&EndpointObjects, &Buffer, *mut c_void) -> isize,
         operation: impl FnOnce(Buffer) -> Operation<T>,
     ) -> Result<(), PostError> {
-        let buffer = self.buffers.take(&self.domain).map_err(PostError::Failed)?;
         let context = self.next_context();
         let result = posted(self.call(|all| post(all, &buffer, context)));
         match result {
@@ -63,6 +70,11 @@ impl<T> Port<T> {
     }
 
     pub(super) fn post_receives(&mut self) -> Result<(), Code> {
+        if self.attrs().has_multi_receive
+            && self.multi_receives.post(&self.domain, &self.objects)?
+        {
+            return Ok(());
+        }
         let len = self.max_packet();
         while self.receives < RECEIVES.min(self.attrs().max_receives) {
             let receive = |all: &EndpointObjects, into: &Buffer, context| {
@@ -78,7 +90,8 @@ impl<T> Port<T> {
                     )
                 }
             };
-            match self.post(receive, Operation::Receive) {
+            let buffer = self.buffers.take(&self.domain)?;
+            match self.post(buffer, receive, Operation::Receive) {
                 Ok(()) => self.receives += 1,
                 Err(PostError::TryAgain) => break,
                 Err(PostError::Failed(code)) => return Err(code),
@@ -87,30 +100,37 @@ impl<T> Port<T> {
         Ok(())
     }
 
-    /// Sends a short packet, for which no completion comes. `None` if it is too long for that.
-    pub fn inject(&mut self, to: PeerIndex, packet: &[u8]) -> Option<Result<(), PostError>> {
-        // SAFETY: the provider is done with the bytes when it returns.
-        let inject = |all: &EndpointObjects| unsafe {
-            ((*(*all.ep).msg).inject)(all.ep, packet.as_ptr().cast(), packet.len(), to.0)
-        };
-        (packet.len() <= self.attrs().inject_size).then(|| posted(self.call(inject)))
+    /// `write` puts the packet at the start of what it is given, and returns its length.
+    pub fn build(&mut self, write: impl FnOnce(&mut [u8]) -> usize) -> Result<Packet, PostError> {
+        let buffer = self.buffers.take(&self.domain).map_err(PostError::Failed)?;
+        // SAFETY: the buffer has so many initialised bytes, and nothing else uses them.
+        let len = write(unsafe { std::slice::from_raw_parts_mut(buffer.start, BUFFER_BYTES) });
+        Ok(Packet { buffer, len })
     }
 
-    pub fn send(&mut self, to: PeerIndex, packet: &[u8], tag: T) -> Result<(), PostError> {
-        assert!(packet.len() <= BUFFER_BYTES);
-        // SAFETY: the packet fits the buffer, which stays with the operation, as the context does.
+    pub fn discard(&mut self, packet: Packet) {
+        self.buffers.put(packet.buffer);
+    }
+
+    /// Sends a packet of up to `inject_size`, for which no completion comes.
+    pub fn inject(&mut self, to: PeerIndex, packet: Packet) -> Result<(), PostError> {
+        assert!(packet.len <= BUFFER_BYTES);
+        // SAFETY: the bytes lie in the buffer, and the provider is done with them when it returns.
+        let status = self.call(|all| unsafe {
+            ((*(*all.ep).msg).inject)(all.ep, packet.buffer.start.cast(), packet.len, to.0)
+        });
+        self.discard(packet);
+        posted(status)
+    }
+
+    pub fn send(&mut self, to: PeerIndex, packet: Packet, tag: T) -> Result<(), PostError> {
+        let Packet { buffer, len } = packet;
+        assert!(len <= BUFFER_BYTES);
+        // SAFETY: the bytes lie in the buffer, which stays with the operation, as the context does.
         let send = |all: &EndpointObjects, from: &Buffer, context| unsafe {
-            from.start.copy_from_nonoverlapping(packet.as_ptr(), packet.len());
-            ((*(*all.ep).msg).send)(
-                all.ep,
-                from.start.cast(),
-                packet.len(),
-                from.descriptor,
-                to.0,
-                context,
-            )
+            ((*(*all.ep).msg).send)(all.ep, from.start.cast(), len, from.descriptor, to.0, context)
         };
-        self.post(send, |buffer| Operation::Send(tag, buffer))
+        self.post(buffer, send, |buffer| Operation::Send(tag, buffer))
     }
 
     /// Reads a few of a peer's bytes into one of the port's buffers.
@@ -129,19 +149,25 @@ impl<T> Port<T> {
                 context,
             )
         };
-        self.post(read, |buffer| Operation::Peek(tag, buffer, len))
+        let buffer = self.buffers.take(&self.domain).map_err(PostError::Failed)?;
+        self.post(buffer, read, |buffer| Operation::Peek(tag, buffer, len))
     }
 
-    /// Reads a peer's bytes into held memory, which comes back with the completion or the refusal.
-    pub fn read(&mut self, from: Source, into: Hold, tag: T) -> Result<(), (PostError, Hold)> {
-        let (bytes, context) = (into.bytes(), self.next_context());
-        let descriptor = descriptor(into.region());
-        // SAFETY: the hold keeps the bytes valid and untouched, and stays with the operation.
+    /// Reads a peer's bytes. Their memory comes back with the completion or the refusal.
+    pub fn read(
+        &mut self,
+        from: Source,
+        mut into: Landing,
+        tag: T,
+    ) -> Result<(), (PostError, Landing)> {
+        let (len, context, (start, region)) = (into.len(), self.next_context(), into.raw());
+        let descriptor = descriptor(region);
+        // SAFETY: the landing keeps the bytes valid and untouched, and stays with the operation.
         let status = self.call(|all| unsafe {
             ((*(*all.ep).rma).read)(
                 all.ep,
-                bytes.as_ptr().cast(),
-                bytes.len(),
+                start.as_ptr().cast(),
+                len,
                 descriptor,
                 from.peer.0,
                 from.at.address,

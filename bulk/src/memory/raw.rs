@@ -1,0 +1,72 @@
+//! Memory behind a raw pointer, which its owner goes on using.
+
+use std::fmt;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Memory, MemoryMut, Piece, Region, part_of, sealed};
+
+/// Memory that is known only by its address, as a C program's is.
+///
+/// It is registered at its first use, and stays so until its last clone goes. Clones can be exposed,
+/// and be in any number of transfers, at once. It is never copied ahead of a transfer, so a peer gets
+/// what it holds then.
+#[derive(Clone)]
+pub struct RawMemory {
+    bytes: NonNull<[u8]>,
+    region: Arc<Region>,
+}
+
+// SAFETY: it is only an address; `RawMemory::new` states what its use requires.
+unsafe impl Send for RawMemory {}
+// SAFETY: as above.
+unsafe impl Sync for RawMemory {}
+
+impl RawMemory {
+    /// `owner` is dropped once no clone is left and no device writes to the bytes, on any thread.
+    ///
+    /// # Safety
+    /// Until then the bytes must stay allocated and initialised, and be writable if they are pulled
+    /// into or exposed for writing. While a transfer of either side writes to some of them, nothing
+    /// else in this process may touch those, and while one reads them, nothing may write to them.
+    pub unsafe fn new(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Self {
+        let mut region = Region::adopt(owner, |_| bytes);
+        (region.may_be_file, region.raw_registrations) = (true, Some(Box::default()));
+        Self { bytes, region: region.into() }
+    }
+
+    /// A part of it, under the same registration.
+    ///
+    /// # Panics
+    /// If `range` is not within it.
+    #[must_use]
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        Self { bytes: part_of(self.bytes, range), region: Arc::clone(&self.region) }
+    }
+
+    /// Where it lies.
+    pub fn as_ptr(&self) -> NonNull<[u8]> {
+        self.bytes
+    }
+}
+
+impl Memory for RawMemory {}
+impl sealed::Read for RawMemory {
+    fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
+        visit(Piece::of(Some(&self.region), self.bytes));
+    }
+}
+
+impl MemoryMut for RawMemory {}
+impl sealed::Write for RawMemory {
+    fn pieces_mut(&mut self, visit: &mut impl FnMut(Piece<'_>)) {
+        sealed::Read::pieces(self, visit);
+    }
+}
+
+impl fmt::Debug for RawMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RawMemory").field(&self.bytes).finish()
+    }
+}

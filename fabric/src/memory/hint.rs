@@ -1,0 +1,33 @@
+//! What an owner says of an exposure in its descriptor, to spare a reader the first look at its slot.
+//!
+//! A key that has been closed must never reach a device. So a hint tells when it was made, by the
+//! owner's clock, and a reader trusts it only for as long as it would trust a look. That clock starts
+//! at a random number, so that one who has never met the owner cannot make a hint up.
+
+use bytes::{Buf, BufMut};
+
+use super::DeviceKey;
+
+const TAG: u8 = 1;
+
+/// The exposure was live at `made_at`, and its one segment of `len` bytes could be read `at` that key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hint {
+    pub at: DeviceKey,
+    pub len: u64,
+    pub made_at: u64,
+}
+
+impl Hint {
+    pub fn encode(self, out: &mut Vec<u8>) {
+        out.put_u8(TAG);
+        let words = [self.at.key, self.at.address, self.len, self.made_at];
+        words.into_iter().for_each(|word| out.put_u64_le(word));
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        bytes.try_get_u8().ok().filter(|tag| *tag == TAG)?;
+        let [key, address, len, made_at] = [(); 4].map(|()| bytes.try_get_u64_le().ok());
+        Some(Self { at: DeviceKey { key: key?, address: address? }, len: len?, made_at: made_at? })
+    }
+}
