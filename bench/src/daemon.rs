@@ -43,6 +43,9 @@ pub struct Options {
     /// How long each workload runs
     #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
     time: Duration,
+    /// Run only the workloads of this name and size, as in write:65536
+    #[arg(long, value_name = "NAME:BYTES")]
+    only: Vec<String>,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
@@ -111,6 +114,9 @@ pub fn run(options: &Options) -> Result<()> {
     let (server, transport) = (engine.peer(address)?, options.server.as_ref());
     let report = Report::new(transport.unwrap_or(&options.transport), options.json, 12);
     let time = |name, size, body: &mut dyn FnMut() -> Result<()>| {
+        if !options.only.is_empty() && !options.only.contains(&format!("{name}:{size}")) {
+            return Ok(());
+        }
         report.add(Row::new(name, size).times(&Samples::of(options.time, body)?))
     };
 

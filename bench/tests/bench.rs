@@ -43,6 +43,15 @@ fn run_reports_every_workload() {
 }
 
 #[test]
+fn daemon_reports_every_workload() {
+    let rows = rows(&["daemon", "--time", "2ms"]);
+    let count =
+        |name| rows.iter().filter(|row| row["workload"] == name && row["p50_us"].is_f64()).count();
+    let names = ["lookup", "floats", "write", "write_strided", "read", "read_strided"];
+    assert_eq!(names.map(count), [1, 1, 4, 1, 4, 1]);
+}
+
+#[test]
 fn bulk_create_reports_every_mode_and_gives_advice() {
     let arguments = [
         "bulk-create",
@@ -64,6 +73,8 @@ fn bulk_create_reports_every_mode_and_gives_advice() {
         "cached",
         "recycled",
         "pool",
+        "borrowed",
+        "borrowed_scope",
         "stall_blocking",
         "stall_async",
     ] {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::{fmt, io};
 
 /// A failure, with a message that names its cause.
-#[derive(Clone, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
 
@@ -138,13 +138,6 @@ impl Error {
     #[cold]
     pub(crate) fn recast(self, kind: ErrorKind, context: impl fmt::Display) -> Self {
         Self::new(kind, format_args!("{context}: {self}"))
-    }
-}
-
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { kind, message, .. } = &*self.0;
-        f.debug_struct("Error").field("kind", kind).field("message", message).finish()
     }
 }
 

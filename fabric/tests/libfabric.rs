@@ -108,6 +108,51 @@ fn a_provider_that_cannot_share_its_keys_gets_one_shard_and_says_why() {
     }
 }
 
+#[test]
+fn on_slingshot_only_those_with_the_same_key_can_talk_and_a_missing_vni_gives_the_remedy() {
+    let Some(backend) = Backend::strict("cxi") else { return };
+    let with_key = |key: &str| {
+        let mut settings = backend.settings();
+        settings.auth_key = Some(key.into());
+        Shard { endpoint: backend.listen(settings), links: Vec::new(), transfers: 0 }
+    };
+    let (mut server, mut outsider) = ([with_key("5:99")], with_key("5:98"));
+    with_key("6:99").connect(&mut server);
+    outsider.endpoint.connect(server[0].endpoint.address().unwrap(), Time::now()).unwrap();
+    let (mut events, started) = (Events::new(), Instant::now());
+    while !events.iter().any(|event| matches!(event, Event::Closed(..))) {
+        assert!(
+            started.elapsed() < PATIENCE
+                && !events.iter().any(|it| matches!(it, Event::Opened(..)))
+        );
+        server[0].poll();
+        outsider.endpoint.poll(Time::now(), &mut events);
+    }
+    caloris_testing::strict::fail(&backend, c"vni", 0, 1);
+    let error = listen(&backend.address, backend.settings()).unwrap_err();
+    assert!(error.to_string().contains("srun --network=job_vni"), "{error}");
+}
+
+#[test]
+fn a_client_can_name_its_adapter() {
+    let Some(backend) = Backend::strict("cxi") else { return };
+    let open = |adapter: &str| {
+        let mut settings = backend.settings();
+        settings.adapter = Some(adapter.into());
+        Endpoint::new(&backend.address.parse().unwrap(), settings)
+    };
+    for adapter in ["cxi0", "cxi1"] {
+        assert!(
+            open(adapter)
+                .unwrap()
+                .transports()
+                .iter()
+                .any(|it| it.notes.concat().contains(adapter))
+        );
+    }
+    assert!(open("cxi2").unwrap_err().to_string().contains("`cxi` refuses that domain"));
+}
+
 macro_rules! on_sharded_providers {
     ($($test:ident),* $(,)?) => {
         on_backend!(ofi_tcp, libfabric("ofi+tcp://127.0.0.1"), $($test)*);

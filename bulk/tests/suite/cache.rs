@@ -80,11 +80,12 @@ fn memory_that_shares_a_page_stays_locked_until_its_last_user_goes() {
     let memory = one.bulk.buffer(3 * page()).unwrap();
     let (front, back) = memory.split_at(page() + 100);
     let locks = || [0, 1, 2].map(|index| is_locked(&memory[index * page()]));
-    let while_front_is_exposed = |_| {
-        assert_eq!(other.bulk.with_exposed(back, |_| locks()).unwrap(), [true, true, true]);
+    let while_front_is_registered = || {
+        assert_eq!(other.bulk.with_registered(back, locks).unwrap(), [true, true, true]);
         locks()
     };
-    assert_eq!(one.bulk.with_exposed(front, while_front_is_exposed).unwrap(), [true, true, false]);
+    let locked = one.bulk.with_registered(front, while_front_is_registered).unwrap();
+    assert_eq!(locked, [true, true, false]);
     assert_eq!(locks(), [false; 3]);
 }
 

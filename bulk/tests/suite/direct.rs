@@ -71,15 +71,16 @@ fn a_pull_is_copied_in_bounded_steps_and_counted_with_neither_side_polled() {
 #[test]
 fn segments_on_both_sides_and_offsets_are_followed() {
     let mut world = sm();
-    let source = noise(3000 * 50, 1);
+    // So much is not gathered into a copy.
+    let source = noise(3000 * 1500, 1);
     let mut whole = world.owner.library_buffer(&source);
-    let mut parts: Vec<Buffer> = (0..3000).rev().map(|part| whole.split_off(part * 50)).collect();
+    let mut parts: Vec<Buffer> = (0..3000).rev().map(|part| whole.split_off(part * 1500)).collect();
     parts.reverse();
     let exposed = world.owner.bulk.expose(parts).unwrap();
     let reader = connect(&mut world).unwrap();
     // The first lies more hops along the chain than one step takes.
-    for start in [140_003, 11, 70_000] {
-        let (into, part) = (vec![vec![0u8; 333]; 20], extent(5, start as u64, Some(6000)));
+    for start in [4_200_003, 11, 2_100_000] {
+        let (into, part) = (vec![vec![0u8; 999]; 7], extent(5, start as u64, Some(6000)));
         let pull = world.holder.bulk.pull(&exposed.remote(), into, part).unwrap();
         assert!(pull_directly(pull, &reader).concat()[5..6005] == source[start..start + 6000]);
     }

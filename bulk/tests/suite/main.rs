@@ -7,8 +7,10 @@ mod cache;
 mod direct;
 mod kinds;
 mod model;
+mod own_memory;
 mod pools;
 mod revocation;
+mod trips;
 mod truncation;
 mod world;
 

@@ -21,6 +21,8 @@ on_every_backend!(
 fn length(backend: &Backend) -> usize {
     match backend.address.get(..3) {
         Some("sim") => 40_000,
+        // These read that much at once.
+        _ if ["ofi+strict_offsets", "ofi+cxi"].contains(&&*backend.address) => 9 << 20,
         Some("ofi") => 700_000,
         _ => 6 << 20,
     }

@@ -242,3 +242,39 @@ fn info_shows_who_holds_the_buffers() {
     let metrics = engine.statistics().to_prometheus();
     assert!(metrics.contains("caloris_buffer_pool_waiters{pool=\"0\",size=\"4096\"} 1\n"));
 }
+
+#[test]
+fn check_tries_every_kind_of_memory_or_gives_the_remedy() {
+    let server = Server::start(&["tcp://127.0.0.1"]);
+    for address in ["sm", &server.1] {
+        let report = run(0, &["check", address]);
+        assert!(
+            report.contains("borrowed, in pieces") && report.contains("Everything works"),
+            "{report}"
+        );
+    }
+    let address = server.1.clone();
+    drop(server);
+    assert!(run(1, &["check", &address]).contains("Check that `caloris serve` runs there"));
+    let other =
+        Engine::listen_with("sm", caloris::Config::default().progress_thread(true)).unwrap();
+    assert!(run(1, &["check", other.address().unwrap()]).contains("has to be `caloris serve`"));
+}
+
+#[test]
+fn a_server_with_more_peers_than_its_provider_is_sized_for_is_told() {
+    let Some(backend) = caloris_testing::backends::Backend::libfabric("ofi+tcp://127.0.0.1") else {
+        return;
+    };
+    let mut command = caloris(&["serve", &backend.address]);
+    command.env("FI_UNIVERSE_SIZE", "1").stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut server = Server(command.spawn().unwrap(), String::new());
+    let address = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let peers = [(); 3].map(|()| Engine::new(&address).unwrap().peer(&address).unwrap());
+    peers
+        .iter()
+        .for_each(|peer| assert_eq!(peer.call(caloris::builtin::PING, &1).wait().unwrap(), 1));
+    let log = server.0.stderr.take().unwrap();
+    drop(server);
+    assert_eq!(std::io::read_to_string(log).unwrap().matches("set FI_UNIVERSE_SIZE").count(), 1);
+}

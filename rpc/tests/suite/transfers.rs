@@ -299,3 +299,28 @@ fn many_pulls_of_many_segments_all_end(backend: Backend) {
         .map(|it| engine.pull(&it.remote(), vec![0u8; 12 * SEGMENT]).start().unwrap());
     assert!(pulls.into_iter().all(|pull| pull.wait().unwrap() == noise(SEGMENT).repeat(12)));
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Particle {
+    position: [f32; 3],
+    id: u32,
+}
+
+#[test]
+fn plain_structs_are_exposed_where_they_lie_or_as_a_copy_and_one_field_is_pulled() {
+    let server = Server::new(&Backend::real("sm").unwrap());
+    let (client, _) = server.client();
+    let mut particles: Vec<_> = (0..2000).map(|id| Particle { position: [1.5; 3], id }).collect();
+    let ids = || caloris::Ranges::stride(12..16, 16, 2000);
+    let pull_ids =
+        |remote| Ok(client.pull(&remote, vec![0u32; 2000]).remote_ranges(ids()).wait()?);
+    let copy = server.expose_copy(&particles).unwrap();
+    assert!(
+        server.with_exposed_slices(&[&particles[..]], pull_ids).unwrap().into_iter().eq(0..2000)
+    );
+    let push = |remote| Ok(client.push(&remote, vec![7u32; 2000]).remote_ranges(ids()).wait()?);
+    server.with_exposed_slices_mut(&mut [&mut particles[..]], push).unwrap();
+    assert_eq!(particles, [Particle { position: [1.5; 3], id: 7 }; 2000]);
+    assert!(pull_ids(copy.remote()).unwrap().into_iter().eq(0..2000));
+}

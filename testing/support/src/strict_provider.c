@@ -2,6 +2,7 @@
  * the test at any breach. Its endpoints all live in one process. It delivers out of order, has
  * tiny queues, and wakes a sleeper only if fi_trywait ran before and fi_cq_read since the last time.
  * On request it fails any kind of call. It counts calls, and the hops of the longest chain of traffic. */
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
@@ -15,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #define DEMAND(holds) ((holds) ? (void)0 : (fprintf(stderr, "strict provider: %s: %s\n", __func__, #holds), abort()))
@@ -79,8 +81,8 @@ static int *tally_of(const char *call) {
     return &tally[i].count;
 }
 
-/* The calls of that kind on this thread so far. "hops" is the most one-way trips that have followed
- * each other, where whatever an endpoint posts follows all that it has been told. A read is two. */
+/* The calls of that kind on this thread so far. "reads" are those that were carried out. "hops" is
+ * the most one-way trips that have followed each other, where whatever an endpoint posts follows all that it has been told. A read is two. */
 int strict_count(const char *call) { return *tally_of(call); }
 
 static void note_hops(struct node *node, int hops) {
@@ -234,6 +236,9 @@ static bool copy_remote(struct operation *read) {
     DEMAND(region && (region->access & FI_REMOTE_READ));
     uint64_t offset = read->address - (owner->domain->provider->mr_mode & FI_MR_VIRT_ADDR ? (uint64_t)region->start : 0);
     DEMAND(offset <= region->len && read->len <= region->len - offset);
+    /* An adapter raises no SIGBUS. */
+    struct iovec from = {region->start + offset, read->len}, to = {read->bytes, read->len};
+    if (is_cxi(owner->domain->provider)) return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == (ssize_t)read->len;
     return memcpy(read->bytes, region->start + offset, read->len);
 }
 
@@ -248,7 +253,7 @@ static ssize_t cq_read(struct fid_cq *cq, void *entries, size_t room) {
         *chosen = node->posted[--node->posted_count];
         bool is_lost = fails("completion");
         if (operation.kind == SEND && !is_lost) deliver(operation.peer, operation.bytes, operation.len, operation.hops);
-        if (operation.kind == READ) note_hops(node, operation.hops + 2);
+        if (operation.kind == READ) note_hops(node, operation.hops + 2), ++*tally_of("reads");
         if (is_lost || (operation.kind == READ && !copy_remote(&operation))) node->failed = operation.context;
         else entry[count++] = (struct fi_cq_data_entry){return_context(operation.context)};
     }

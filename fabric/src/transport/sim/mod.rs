@@ -44,6 +44,8 @@ struct DeviceRead {
     link: LinkId,
     owner: PeerId,
     source: Place,
+    /// The rest of the transfer, all of which has to be allowed.
+    left: u64,
     target: Hold,
     due: Time,
     result: Arc<OnceLock<Outcome>>,
@@ -113,6 +115,7 @@ impl DeviceRead {
     fn land(mut self, owner: Option<&Domain>) {
         let (len, owner) = (self.target.len(), owner.ok_or(Fault::Revoked));
         let source = owner
+            .and_then(|owner| owner.lock(self.source, self.left, Intent::Read).map(|_| owner))
             .and_then(|owner| owner.lock(self.source, len as u64, Intent::Read))
             .and_then(|source| source.check_backed(usize::MAX));
         let mut bytes = source.map(|source| source.pieces().collect::<Vec<_>>().concat());
@@ -221,7 +224,15 @@ impl Transport for Node {
         {
             let source = Place { offset: source.offset.saturating_add(skip), ..source };
             let (result, due) = (pipeline.push(target.len()), state.arrival());
-            self.reads.push(DeviceRead { link, owner, source, target, due, result });
+            self.reads.push(DeviceRead {
+                link,
+                owner,
+                source,
+                left: left - skip,
+                target,
+                due,
+                result,
+            });
         }
         if pipeline.is_empty() { Step::Unavailable } else { pipeline.take(into) }
     }

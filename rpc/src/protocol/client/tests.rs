@@ -135,8 +135,8 @@ fn towards_an_old_peer_a_nested_call_passes_the_queue_and_fails_rather_than_wait
 fn a_nested_call_waits_only_for_its_own_level() {
     let mut caller = Caller::with(Features::ALL);
     (1..=2).for_each(|serial| caller.start(serial, false).unwrap());
-    (3..=5).for_each(|serial| caller.start(serial, true).unwrap());
-    assert_eq!(caller.requests(), [0, 1, 2, 3]);
+    (3..=7).for_each(|serial| caller.start(serial, true).unwrap());
+    assert_eq!(caller.requests(), [0, 1, 2, 3, 4, 5]);
     caller.reply(3, b"").unwrap();
     assert_eq!(caller.requests(), [3]);
 }

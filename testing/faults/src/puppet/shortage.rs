@@ -26,7 +26,7 @@ pub fn locked_memory(address: &str, config: Config) {
     if rustix::process::geteuid().is_root() {
         become_nobody();
     }
-    limit(Resource::Memlock, Some(3 * CHUNK as u64));
+    limit(Resource::Memlock, Some(5 * CHUNK as u64 / 2));
     let hog = engine.expose(vec![0u8; 2 * CHUNK]).unwrap();
     fails(engine.expose(vec![0u8; CHUNK]), ErrorKind::Exhausted, "ulimit -l");
     fails(

@@ -26,6 +26,7 @@ on_three_backends!(
     a_client_that_is_killed_with_2000_transfers_queued_leaves_nothing_behind,
     a_restarted_client_gets_none_of_its_predecessors_replies,
     a_server_that_starts_late_is_reached,
+    death_is_told_from_silence_without_waiting_for_the_timeout,
     thousands_of_clients_come_and_go_and_leave_nothing_behind,
     one_way_calls_all_arrive_before_a_clean_shutdown_ends,
     two_threads_and_a_handler_can_all_shut_down_under_load,
@@ -39,6 +40,25 @@ fn calls_without_a_deadline_fail_when_their_server_is_killed(backend: Backend) {
     eventually("they arrive", || state(&peer).waiting == 10);
     drop(server);
     calls.into_iter().for_each(|call| fails(call.wait(), ErrorKind::PeerLost, "may have run"));
+}
+
+fn death_is_told_from_silence_without_waiting_for_the_timeout(backend: Backend) {
+    let server = Puppet::server(&backend.address, Config::default());
+    // Nothing here can end by a time limit but the calls' own.
+    let hour = ms(3_600_000);
+    let config =
+        Config::default().silence_timeout(hour).greeting_timeout(hour).call_timeout(ms(20_000));
+    let (engine, peer) = connect(&server.address, config.clone());
+    let call = peer.call(GATED, &1).start().unwrap();
+    eventually("it arrives", || state(&peer).waiting == 1);
+    server.stop();
+    engine.block_on(engine.sleep(ms(4000))).unwrap().unwrap();
+    assert!(!call.has_ended());
+    let address = server.address.clone();
+    drop(server);
+    fails(call.wait(), ErrorKind::PeerLost, "may have run");
+    let late = Engine::new_with(&address, config).unwrap().peer(&address).unwrap();
+    fails(late.call(ECHO, &1).wait(), ErrorKind::Unreachable, "cannot connect");
 }
 
 fn the_same_peer_works_after_a_restart_and_old_descriptors_do_not(backend: Backend) {

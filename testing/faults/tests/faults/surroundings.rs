@@ -37,7 +37,9 @@ fn bulk_works_where_processes_may_not_read_each_other(backend: Backend) {
     let server = Puppet::start(Role::Serve, &backend.address, Config::default(), &handicaps);
     Puppet::start(Role::MoveBothWays, &server.address, Config::default(), &handicaps).succeeds();
     let traffic = state(&server.connect().1).traffic;
-    assert_eq!((traffic.read_bytes, traffic.received_bytes), (0, CHUNK as u64));
+    // A provider reads in its own way.
+    let read = if backend.address.starts_with("ofi+") { CHUNK as u64 } else { 0 };
+    assert_eq!((traffic.read_bytes, traffic.received_bytes), (read, CHUNK as u64 - read));
 }
 
 #[test]
@@ -184,4 +186,18 @@ fn a_client_maps_only_what_it_reads_and_nothing_of_a_dead_server() {
     let client = server.client(Role::WatchMappings);
     drop(server);
     client.succeeds();
+}
+
+#[test]
+fn connections_that_never_greet_do_not_keep_a_server_out_of_descriptors() {
+    let backends = [Backend::real("tcp://127.0.0.1"), Backend::libfabric("ofi+tcp://127.0.0.1")];
+    for backend in backends.into_iter().flatten() {
+        let (config, few) =
+            (Config::default().greeting_timeout(ms(1000)), [Handicap::SpareDescriptors(8)]);
+        let server = Puppet::start(Role::Serve, &backend.address, config, &few);
+        let port = server.address.split_once("://").unwrap().1;
+        let _strangers = [(); 20].map(|()| std::net::TcpStream::connect(port).unwrap());
+        let peer = Engine::new(&server.address).unwrap().peer(&server.address).unwrap();
+        eventually("a client gets in", || peer.call(ECHO, &1).timeout(ms(2000)).wait().is_ok());
+    }
 }
