@@ -30,9 +30,10 @@ impl Endpoint {
         if self.needs_flush() {
             self.flush();
         }
-        if self.scans.is_check_due(now)
+        if (self.scans.is_check_due(now)
             || self.schedule.fast.links().is_empty()
-            || self.transports.needs_polling()
+            || self.transports.needs_polling())
+            && !self.scans.take_postponement()
         {
             self.find_work(now, events);
         }

@@ -302,6 +302,7 @@ impl Endpoint {
         ranges: Option<RangeIter>,
     ) -> Result<TransferId, Error> {
         let serial = self.with_link(link, |link| link.submit(transfer, ranges));
+        self.scans.postpone();
         Ok(TransferId { link, serial: serial.ok_or_else(not_open)? })
     }
 

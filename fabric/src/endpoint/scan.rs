@@ -20,6 +20,9 @@ pub(super) struct ScanTimer {
     pause: Duration,
     /// Until then there is no pause at all.
     always_until: Time,
+    /// Whether the next look for work is to be left out, and whether the last one was.
+    is_postponed: bool,
+    was_postponed: bool,
 }
 
 impl ScanTimer {
@@ -42,8 +45,19 @@ impl ScanTimer {
         self.next_scan = if now < self.always_until { now } else { now + self.pause };
     }
 
+    /// Lets the next poll go straight to work that is known of. Two in a row never do.
+    pub fn postpone(&mut self) {
+        self.is_postponed = !self.was_postponed;
+    }
+
+    pub fn take_postponement(&mut self) -> bool {
+        self.was_postponed = std::mem::take(&mut self.is_postponed);
+        self.was_postponed
+    }
+
     /// Has the next poll scan.
     pub fn expire(&mut self) {
+        self.is_postponed = false;
         (self.next_check, self.next_scan) = (Time::ZERO, Time::ZERO);
     }
 

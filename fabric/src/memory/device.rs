@@ -16,6 +16,9 @@ pub(crate) trait Device: Send + Sync {
     /// Whether registering faults the pages in and pins them.
     fn pins_pages(&self) -> bool;
 
+    /// Whether it copies the bytes of a peer's read before those of that peer's next.
+    fn orders_reads(&self) -> bool;
+
     /// Registers `bytes`, which may lie in `arena`, as far as that is safe and useful. Peers never
     /// get the right to write. Blocks, and fails only at the system's limit on locked memory.
     ///

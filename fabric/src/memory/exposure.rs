@@ -130,12 +130,12 @@ impl Domain {
 
     #[inline]
     pub(crate) fn hint(&self, key: Key) -> Option<Hint> {
-        self.inner.device.as_ref()?;
+        let is_ordered = self.inner.device.as_ref()?.orders_reads();
         let (made_at, private) = (self.hint_clock(), self.live(key)?);
         let [only] = &private.pieces[..] else { return None };
         let region = only.span.region()?;
         let at = region.key_at(only.span.address()).filter(|_| region.try_promise())?;
-        Some(Hint { at, len: private.len, made_at })
+        Some(Hint { at, len: private.len, made_at, is_ordered })
     }
 
     pub(super) fn free_slots(&self, head: SlotIndex, pieces: &[Piece]) {
@@ -201,7 +201,7 @@ impl Exposure {
     #[doc(hidden)]
     #[inline]
     pub fn hint(&self) -> Option<Vec<u8>> {
-        let (hint, mut bytes) = (self.domain.hint(self.key)?, Vec::with_capacity(40));
+        let (hint, mut bytes) = (self.domain.hint(self.key)?, Vec::with_capacity(34));
         hint.encode(&mut bytes);
         Some(bytes)
     }

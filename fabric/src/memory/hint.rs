@@ -16,6 +16,8 @@ pub(crate) struct Hint {
     pub at: DeviceKey,
     pub len: u64,
     pub made_at: u64,
+    /// The owner's device copies the bytes of one read before those of the next.
+    pub is_ordered: bool,
 }
 
 impl Hint {
@@ -23,11 +25,14 @@ impl Hint {
         out.put_u8(TAG);
         let words = [self.at.key, self.at.address, self.len, self.made_at];
         words.into_iter().for_each(|word| out.put_u64_le(word));
+        out.put_u8(self.is_ordered.into());
     }
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
         bytes.try_get_u8().ok().filter(|tag| *tag == TAG)?;
         let [key, address, len, made_at] = [(); 4].map(|()| bytes.try_get_u64_le().ok());
-        Some(Self { at: DeviceKey { key: key?, address: address? }, len: len?, made_at: made_at? })
+        let (at, is_ordered) =
+            (DeviceKey { key: key?, address: address? }, bytes.try_get_u8().ok()? == 1);
+        Some(Self { at, len: len?, made_at: made_at?, is_ordered })
     }
 }

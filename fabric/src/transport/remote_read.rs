@@ -131,6 +131,8 @@ impl Pipeline {
             let scattered = buffer.as_ref().map_or(Ok(()), |it| into.scatter(&it.bytes()[..len]));
             match scattered.map_or_else(Step::Failed, |()| *step) {
                 Step::Copied(1..) => return *step,
+                // It has only looked something up.
+                Step::Copied(0) if len == 0 => {}
                 setback => self.setback = Some(setback),
             }
         }

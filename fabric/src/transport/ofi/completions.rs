@@ -3,6 +3,8 @@
 //! A packet is handled where it lies, while the port is being polled. Whatever has to post in turn
 //! needs the port, and is deferred until the poll is over.
 
+use std::collections::VecDeque;
+
 use super::io::Tag;
 use super::libfabric::{Code, Completion, Landing, PeerIndex, Port};
 use super::packet::{self, Body, Header};
@@ -18,7 +20,7 @@ pub(super) enum Deferred {
 }
 
 #[derive(Default)]
-pub(super) struct Completions(Vec<Deferred>);
+pub(super) struct Completions(VecDeque<Deferred>);
 
 impl Completions {
     /// Drives the provider once, and returns whether anything completed. `on_packet` returns
@@ -47,12 +49,12 @@ impl Completions {
                 }
                 _ => unreachable!("each kind of operation has its own tag"),
             };
-            self.0.push(deferred);
+            self.0.push_back(deferred);
         });
         count > 0
     }
 
     pub fn pop_deferred(&mut self) -> Option<Deferred> {
-        self.0.pop()
+        self.0.pop_front()
     }
 }

@@ -302,7 +302,7 @@ impl Transport for Ofi {
         Capabilities {
             polling: Polling::Needless,
             batch_bytes: self.io.port.max_packet(),
-            max_eager_push: 2 * MIN_READ as u64,
+            max_eager_push: MIN_READ as u64,
             trusted_for: Duration::from_micros(100),
         }
     }

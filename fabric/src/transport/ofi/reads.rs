@@ -12,6 +12,7 @@
 //! ```
 //!
 //! In each stage it is either posted, or waits in its link's `unposted` for the next retry.
+//! - Where both sides' providers keep reads in order, the check is posted right behind the read.
 //! - The bytes land in place if the provider can be lent that memory, and else in a staging buffer.
 //! - If the provider fails it, it ends as `Copied(0)` and clears the cache, so the read goes on
 //!   afresh from there. After two failures in a row the owner is asked to send the bytes.
@@ -65,6 +66,11 @@ struct ReadOp {
     /// The slot to look at or check, and where it lies. A staged chunk has none.
     slot: Option<(Key, DeviceKey)>,
     stage: Stage,
+    /// Whether its check may follow its read without waiting, and whether it has and is still out.
+    is_ordered: bool,
+    has_early_check: bool,
+    /// Why its read failed, while the early check is waited for.
+    failure: Option<Code>,
     posted_at: Time,
     /// Shared with the transfer, for as long as that wants it.
     result: Arc<OnceLock<Outcome>>,
@@ -88,6 +94,10 @@ impl ReadOp {
                     *memory = Some(into);
                     error
                 })?;
+                if let Some((_, at)) = self.slot.filter(|_| self.is_ordered) {
+                    let posted = io.port.peek(Source { peer, at }, PublicSlot::BYTES, tag);
+                    self.has_early_check = posted.is_ok();
+                }
             }
             Stage::Look | Stage::Check(_) => {
                 let (_, at) = self.slot.expect("a staged chunk is not checked");
@@ -211,7 +221,19 @@ impl Reads {
             let (result, posted_at) = (read.pipeline().push(len), Time::ZERO);
             state.ops += 1;
             io.peers.retain(peer);
-            let op = self.ops.insert(ReadOp { link, peer, slot, stage, posted_at, result });
+            let is_ordered = state.cache.is_ordered && io.port.attrs().quirks.orders_reads;
+            let (has_early_check, failure) = (false, None);
+            let op = self.ops.insert(ReadOp {
+                link,
+                peer,
+                slot,
+                stage,
+                is_ordered,
+                has_early_check,
+                failure,
+                posted_at,
+                result,
+            });
             // Failing it would take the slot's lock, which `into` holds. So that is left to the retry.
             if self.ops[op].post(Tag::ReadOp(op), io).is_err() {
                 self.post_later(op, connections, io);
@@ -237,6 +259,7 @@ impl Reads {
     ) {
         self.ops[op].stage = Stage::Check(landing);
         match result {
+            _ if self.ops[op].has_early_check => self.ops[op].failure = result.err(),
             Ok(()) if self.ops[op].slot.is_none() && self.ops[op].is_wanted() => {
                 let op = self.finish(op, connections, io);
                 self.links.get_mut(op.link).into_iter().for_each(|state| state.failures = 0);
@@ -254,7 +277,11 @@ impl Reads {
         connections: &mut Connections,
         io: &mut Io,
     ) {
-        let slot = match result {
+        // One that has overtaken its read proves nothing, and is made again afterwards.
+        if let ReadOp { stage: Stage::Read(..), has_early_check, .. } = &mut self.ops[op] {
+            return *has_early_check = false;
+        }
+        let slot = match self.ops[op].failure.map_or(result, Err) {
             Ok(slot) => slot,
             Err(code) => return self.fail(op, code, connections, io),
         };

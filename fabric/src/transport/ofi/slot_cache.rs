@@ -23,6 +23,8 @@ pub(super) struct SlotCache {
     /// The peer's clock of hints showed at most this number at this time.
     clock: Option<(u64, Time)>,
     next_clock_query: Time,
+    /// What its last fresh hint said.
+    pub is_ordered: bool,
 }
 
 struct Entry {
@@ -61,7 +63,7 @@ impl SlotCache {
     }
 
     fn store(&mut self, key: Key, slot: SlotCopy, expires: Time) {
-        self.entries.retain(|older| older.key != key);
+        self.entries.retain(|older| older.key.slot != key.slot);
         self.entries.truncate(MAX_ENTRIES - 1);
         self.entries.push_front(Entry { key, slot, expires });
     }
@@ -78,6 +80,7 @@ impl SlotCache {
             self.next_clock_query = if is_due { now + LIFETIME / 5 } else { self.next_clock_query };
             return is_due;
         };
+        self.is_ordered = hint.is_ordered;
         if !self.entries.iter().any(|known| known.key == key && now < known.expires) {
             self.store(key, SlotCopy::for_device(key.generation, hint.len, hint.at), now + left);
         }
@@ -122,7 +125,8 @@ fn a_hint_counts_only_while_it_is_known_to_be_fresh() {
     let mut is_taken = |clock: bool, made_at: u64, now: u64| {
         let key = Key { slot: SlotIndex(0), generation: now };
         clock.then(|| cache.set_clock(u64::MAX - second, time(100)));
-        cache.on_hint(key, Hint { at, len: 9, made_at: (made_at - 101) * second }, time(now));
+        let made_at = (made_at - 101) * second;
+        cache.on_hint(key, Hint { at, len: 9, made_at, is_ordered: false }, time(now));
         matches!(cache.look_up(Place { key, offset: 0 }, 0..9, time(now)), Lookup::Hit(..))
     };
     assert!(!is_taken(false, 101, 102), "the clock is not known");

@@ -139,7 +139,7 @@ impl Transport for Sm {
             polling: Polling::Load,
             // Writes are cheap, so the peer gets to start on a batch while the rest is made.
             batch_bytes: 256,
-            max_eager_push: 2 << 10,
+            max_eager_push: 8 << 10,
             trusted_for: Duration::ZERO,
         }
     }

@@ -193,6 +193,10 @@ impl Device for ProviderDomain {
         self.attrs.quirks.pins_pages
     }
 
+    fn orders_reads(&self) -> bool {
+        self.attrs.quirks.orders_reads
+    }
+
     fn register(
         self: Arc<Self>,
         bytes: NonNull<[u8]>,

@@ -7,6 +7,8 @@ pub struct Quirks {
     pub is_shm: bool,
     /// Its name is that of a listening TCP socket, which it lets child processes inherit.
     pub listens_on_tcp: bool,
+    /// It asks for reads on one socket, and copies their bytes into it in that order.
+    pub orders_reads: bool,
     /// It overruns its own socket unless little is in flight, and cannot be restarted on its port.
     pub is_fragile: bool,
     /// An adapter reads the pages themselves, under short keys of its own choice.
@@ -60,6 +62,10 @@ impl Quirks {
         match core {
             "tcp" => Self {
                 listens_on_tcp: true,
+                // With these the kernel copies later, or there are several sockets.
+                orders_reads: ["FI_TCP_ZEROCOPY_SIZE", "FI_TCP_IO_URING", "FI_OFI_RXM_NUM_MSG_EPS"]
+                    .iter()
+                    .all(|setting| std::env::var_os(setting).is_none()),
                 signals_each_completion: provider.ends_with("rxm"),
                 ..plain
             },
