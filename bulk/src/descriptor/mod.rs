@@ -140,6 +140,7 @@ impl RemoteBulk {
         }
     }
 
+    #[inline]
     pub(crate) fn contact(&self) -> Contact {
         Contact {
             address: self.wire.address.clone(),

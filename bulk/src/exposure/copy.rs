@@ -5,7 +5,8 @@
 //!
 //! - in many short pieces, each of which would take a slot and a step of its own;
 //! - without an identity, and would have to be pinned, which is slower than two copies;
-//! - without an identity and only read, by a provider in software, which reads library buffers alone.
+//! - without an identity and only read, by a provider in software, which reads library buffers alone;
+//! - borrowed and only read, by peers on `sm`, for whom two copies are faster than the system call.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use crate::{Buffer, Bulk, Memory};
 
 /// A longer copy would delay the start of its transfer for too long, and leave the processor's caches.
 const MAX_LEN: usize = 4 << 20;
+const MAX_LOCAL: usize = 1 << 20;
 /// For all copies together.
 const MAX_TOTAL: usize = 64 << 20;
 const MANY_PIECES: usize = 8;
@@ -39,7 +41,7 @@ struct Charge(Arc<AtomicUsize>, usize);
 
 impl StagedCopy {
     /// A copy of `memory`, if that pays and can be made.
-    pub fn of(bulk: &Bulk, memory: &impl Memory, access: Access) -> Option<Box<Self>> {
+    pub fn of<M: Memory>(bulk: &Bulk, memory: &M, access: Access) -> Option<Box<Self>> {
         let (domain, mut len, mut count) = (&bulk.0.domain, 0, 0);
         let (mut is_unregistered, mut has_to_stay) = (false, false);
         memory.pieces(&mut |piece| {
@@ -54,7 +56,17 @@ impl StagedCopy {
         });
         let is_scattered = count >= MANY_PIECES && len / count < SHORT_PIECE;
         let is_read_faster = || access == Access::Read && domain.device_reads(len);
-        let pays = is_scattered || is_unregistered && (domain.pins(len) || is_read_faster());
+        // An exposure for a scope is made for one call, which is likely to read all of it.
+        let is_mapped_faster = || {
+            M::IS_BORROWED
+                && access == Access::Read
+                && len <= MAX_LOCAL
+                && !domain.registers()
+                && domain.is_mapped_by_all_peers()
+        };
+        let pays = is_scattered
+            || is_unregistered && (domain.pins(len) || is_read_faster())
+            || is_mapped_faster();
         let fits = (SNAPSHOT_LIMIT as usize + 1..=MAX_LEN).contains(&len);
         (pays && fits && !has_to_stay).then(|| Self::new(bulk, memory, len))?
     }

@@ -34,7 +34,7 @@ unsafe impl Sync for Segment {}
 
 impl Destination {
     /// Blocks if the memory has to be registered.
-    #[inline]
+    #[inline(always)]
     pub fn register(bulk: &Bulk, memory: &mut impl MemoryMut) -> Result<Self, Error> {
         bulk.0.domain.check_process()?;
         let (mut segments, mut start, mut failure) = (SmallVec::new(), 0, None);

@@ -67,6 +67,7 @@ impl Bulk {
     /// Prepares to copy from `remote` into `memory`. Blocks only if that has to be registered.
     ///
     /// If the pull fails, what it had copied is zeroed.
+    #[inline(always)]
     pub fn pull<M: MemoryMut>(
         &self,
         remote: &RemoteBulk,
@@ -212,6 +213,7 @@ impl<M: Memory> Transfer<M> {
     /// Returns whether it made progress. If not, [`start`](Self::start) moves whatever is left.
     /// Hand an error to [`finish`](Self::finish).
     #[doc(hidden)]
+    #[inline]
     pub fn read_step(&mut self, reader: &Reader) -> Result<bool, Error> {
         let guard = self.guard.get_mut();
         let Some(Plan { rest, cursor, ranges: None, destination: Some(destination), .. }) =
@@ -276,6 +278,7 @@ impl<M: Memory> Transfer<M> {
     }
 
     /// Takes the memory back, with the transfer's result or the reason for giving it up.
+    #[inline(always)]
     pub fn finish<E: From<Error>>(self, result: Result<(), E>) -> Result<M, MemoryError<M, E>> {
         drop(self.plan);
         let mut guard = self.guard.into_inner();

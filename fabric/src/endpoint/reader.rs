@@ -54,6 +54,7 @@ impl Reader {
     /// the local side, which need not be exposed: it is the contiguous memory at the local offset.
     ///
     /// Returns false if the rest has to go through [`Endpoint::transfer`](crate::Endpoint::transfer).
+    #[inline]
     pub fn step(
         &self,
         pull: &mut Transfer,

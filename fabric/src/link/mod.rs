@@ -354,6 +354,7 @@ impl Link {
     pub fn end(&mut self, error: Error, cx: &mut Context<'_>) {
         if self.peer().is_some() {
             cx.local.open_links.fetch_sub(1, Relaxed);
+            cx.local.domain.links(self.kind == Kind::Sm).fetch_sub(1, Relaxed);
         }
         let error = match (error.kind(), self.peer()) {
             (ErrorKind::PeerLost | ErrorKind::Forgotten, None) => {

@@ -1,6 +1,7 @@
 //! An endpoint's memory, as a handle that any thread may use.
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
@@ -43,6 +44,8 @@ pub(super) struct Inner {
     pub is_closed: AtomicBool,
     shares: Mutex<Vec<Share>>,
     share_count: AtomicUsize,
+    /// The open links on other transports than `sm`, and those on it.
+    links: [AtomicUsize; 2],
     /// What devices have let go of. Dropping it may run user code, so a poll hands it out.
     released: Mutex<Vec<Box<dyn Send>>>,
     has_released: AtomicBool,
@@ -85,6 +88,7 @@ impl Domain {
             is_closed: AtomicBool::new(false),
             shares: Mutex::default(),
             share_count: AtomicUsize::new(0),
+            links: Default::default(),
             released: Mutex::default(),
             has_released: AtomicBool::new(false),
         };
@@ -99,6 +103,18 @@ impl Domain {
 
     pub(crate) fn staging(&self) -> Option<&Arc<StagingPool>> {
         self.inner.staging.as_ref()
+    }
+
+    /// The count of the open links whose peers can map arenas, or of the others.
+    pub(crate) fn links(&self, maps_arenas: bool) -> &AtomicUsize {
+        &self.inner.links[usize::from(maps_arenas)]
+    }
+
+    /// Whether it has peers, and all of them read library buffers with a plain copy.
+    #[doc(hidden)]
+    pub fn is_mapped_by_all_peers(&self) -> bool {
+        let count = |maps_arenas| self.links(maps_arenas).load(Relaxed);
+        count(true) > 0 && count(false) == 0 && !self.inner.secrecy
     }
 
     /// How many spans are exposed now, those of transfers in flight included.
