@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use caloris_fabric::__private::backed_len;
-use caloris_fabric::{Access, Error, Exposure, Registration, Span};
+use caloris_fabric::{Access, Error, Exposure, Registration, Span, Writes};
 use smallvec::SmallVec;
 
 use super::copy::StagedCopy;
@@ -183,31 +183,38 @@ impl<M: Memory> MemoryGuard<M> {
     }
 
     fn revoke(mut self) -> Result<(M, Option<Error>), Self> {
-        let is_copy = matches!(self.last_step, Some(LastStep::CopyBack(..)));
-        let revoke = |it: &Exposure| if is_copy { Some(it.revoke_now()) } else { it.revoke() };
-        let (written, mut damaged) = match self.exposure.as_ref().map(revoke) {
-            Some(None) => return Err(self),
-            Some(Some(writes)) => (writes.extent, writes.damaged_ranges),
-            None => (0..0, Vec::new()),
+        let (written, damaged) = match (&self.last_step, &self.exposure) {
+            (Some(LastStep::CopyBack(..)), _) => (0..0, self.copy_back()),
+            (_, Some(exposure)) => {
+                let Some(writes) = exposure.revoke() else { return Err(self) };
+                self.exposure = None;
+                (writes.extent, writes.damaged_ranges)
+            }
+            (_, None) => (0..0, Vec::new()),
         };
-        self.exposure.take_if(|_| !is_copy);
         let mut memory = self.memory.take().expect("it is taken only by value");
-        match &self.last_step {
-            Some(LastStep::Wipe { zero, copied }) => {
-                let ranges = [copied.clone(), written].into_iter().filter(|it| !it.is_empty());
-                ranges.for_each(|range| zero(&mut memory, range));
-            }
-            Some(LastStep::CopyBack(copy, Some(scatter))) if !written.is_empty() => {
-                match is_backed(&memory) {
-                    true => {
-                        copy.undamaged(written, &damaged, |at, it| scatter(&mut memory, at, it))
-                    }
-                    false => damaged = Vec::from_iter([written]),
-                }
-            }
-            _ => {}
+        if let Some(LastStep::Wipe { zero, copied }) = &self.last_step {
+            let ranges = [copied.clone(), written].into_iter().filter(|it| !it.is_empty());
+            ranges.for_each(|range| zero(&mut memory, range));
         }
         Ok((memory, (!damaged.is_empty()).then(|| Error::damaged(damaged))))
+    }
+
+    /// Revokes the exposure of a copy, and brings what was pushed to it to the memory. Returns the damage.
+    fn copy_back(&mut self) -> Vec<Range<u64>> {
+        let (Some(LastStep::CopyBack(copy, scatter)), Some(exposure), Some(memory)) =
+            (&self.last_step, &self.exposure, &mut self.memory)
+        else {
+            return Vec::new();
+        };
+        let Writes { extent, damaged_ranges, .. } = exposure.revoke_now();
+        if let Some(scatter) = scatter.filter(|_| !extent.is_empty()) {
+            if !is_backed(memory) {
+                return Vec::from_iter([extent]);
+            }
+            copy.undamaged(extent, &damaged_ranges, |at, it| scatter(memory, at, it));
+        }
+        damaged_ranges
     }
 
     /// Memory that a pull writes to, and has written to `copied` of. Taking it back zeroes all that
@@ -262,11 +269,10 @@ impl<M: Memory> MemoryGuard<M> {
             None => Poll::Ready(()),
         }
     }
-}
 
-impl<M: Memory> Drop for MemoryGuard<M> {
-    #[inline]
-    fn drop(&mut self) {
+    fn release(&mut self) {
+        // The memory may be a file, in which pushes have to arrive although nobody takes it back.
+        self.copy_back();
         if let Some(exposure) = self.exposure.take().filter(|exposure| exposure.revoke().is_none())
         {
             // The memory is dropped only once the exposure has let go of its registrations.
@@ -274,6 +280,15 @@ impl<M: Memory> Drop for MemoryGuard<M> {
                 Arc::new(parking_lot::Mutex::new((self.memory.take(), self.last_step.take())));
             exposure.keep_until_released(Box::new(Arc::clone(&memory)));
             drop(exposure);
+        }
+    }
+}
+
+impl<M: Memory> Drop for MemoryGuard<M> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.exposure.is_some() {
+            self.release();
         }
     }
 }

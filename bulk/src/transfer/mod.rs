@@ -4,6 +4,7 @@ mod destination;
 mod extent;
 
 use std::fmt;
+use std::ptr::NonNull;
 
 use caloris_fabric::__private::{RangeIter, ReadCursor, Reader};
 use caloris_fabric::{
@@ -224,7 +225,10 @@ impl<M: Memory> Transfer<M> {
         if rest.len == 0 || guard.exposure().is_some() || destination.is_scattered() {
             return Ok(false);
         }
-        let (mut into, may_be_file) = destination.piece_at(rest.local.offset);
+        let (piece, may_be_file) = destination.piece_at(rest.local.offset);
+        // Others may be using the rest of raw memory.
+        let mut into =
+            NonNull::slice_from_raw_parts(piece.cast(), piece.len().min(rest.len as usize));
         // SAFETY: the piece is a writable one of the guard's memory, which is borrowed exclusively
         // and not exposed.
         let has_progressed = reader.step(rest, cursor, unsafe { into.as_mut() }, may_be_file)?;

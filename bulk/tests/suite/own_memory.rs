@@ -1,10 +1,10 @@
 //! Memory that is the application's: borrowed, in pieces, or behind a raw pointer.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{IoSlice, IoSliceMut, Read};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use caloris_bulk::{Bulk, ErrorKind, Extent, Ranges, RawMemory, RemoteBulk, Selected};
+use caloris_bulk::{Buffer, Bulk, ErrorKind, Extent, Ranges, RawMemory, RemoteBulk, Selected};
 use caloris_fabric::{Event, Events};
 
 use crate::backends::Backend;
@@ -16,6 +16,7 @@ on_every_backend!(
     ranges_on_either_side_move_only_their_bytes,
     raw_memory_is_in_many_transfers_at_once_while_its_owner_uses_it,
     damage_is_named_and_a_later_push_mends_it,
+    a_push_reaches_a_scattered_file_whose_exposure_is_only_dropped,
     writing_a_borrowed_slice_again_and_again_registers_little,
 );
 
@@ -129,6 +130,20 @@ fn raw_memory_is_in_many_transfers_at_once_while_its_owner_uses_it(backend: Back
             assert!(world.finish(push).unwrap() == bytes(index));
         }
     }
+}
+
+fn a_push_reaches_a_scattered_file_whose_exposure_is_only_dropped(backend: Backend) {
+    let (mut world, mut file) = (World::new(backend), tempfile::tempfile().unwrap());
+    file.set_len(20_000).unwrap();
+    // SAFETY: nobody else has the file.
+    let mapped = Buffer::adopt(unsafe { memmap2::MmapMut::map_mut(&file) }.unwrap());
+    let halves = Selected::new(mapped, Ranges::stride(0..500, 1000, 20)).unwrap();
+    let exposed = world.owner.bulk.expose_mut(halves).unwrap();
+    world.push(&exposed.remote(), vec![7u8; 10_000], Extent::default()).unwrap();
+    drop(exposed);
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).unwrap();
+    assert!(bytes == [[7; 500], [0; 500]].concat().repeat(20));
 }
 
 fn damage_is_named_and_a_later_push_mends_it(backend: Backend) {

@@ -60,8 +60,9 @@ pub(super) enum Phase {
     Receive(Option<RemoteRead>),
     /// A push that the owner reads by itself, unless it asks for the bytes.
     Offered,
-    /// A push whose bytes are out.
-    Sent,
+    /// A push whose bytes are out. If it has failed, the owner may still be reading its staged chunks,
+    /// which must not get another transfer's bytes meanwhile.
+    Sent { _chunks: Option<Staging> },
 }
 
 /// What one step of a flow came to.
@@ -109,7 +110,7 @@ impl Flow {
             Phase::Send(Some(staging)) if staging.is_waiting && self.fault.is_none() => false,
             Phase::Send(_) => !outbox.has_chunk(),
             Phase::Receive(Some(staged)) => staged.left > 0 && staged.is_ready(),
-            Phase::Receive(None) | Phase::Offered | Phase::Sent => false,
+            Phase::Receive(None) | Phase::Offered | Phase::Sent { .. } => false,
         }
     }
 
@@ -223,9 +224,11 @@ impl Flow {
             self.advance(len as usize);
         }
         if len == 0 || self.left == 0 {
-            match self.id {
-                FlowId::Ours(_) => self.phase = Phase::Sent,
-                FlowId::Theirs(_) => return FlowStatus::Finished,
+            match (self.id, &mut self.phase) {
+                (FlowId::Ours(_), Phase::Send(staging)) => {
+                    self.phase = Phase::Sent { _chunks: staging.take() }
+                }
+                _ => return FlowStatus::Finished,
             }
         }
         FlowStatus::Unfinished

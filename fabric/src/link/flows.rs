@@ -270,7 +270,7 @@ impl Flows {
             Control::End { flow: id, fault } => {
                 let can_end = |flow: &Flow| match flow.phase {
                     Phase::Receive(_) => fault.is_some() || flow.left == 0,
-                    Phase::Offered | Phase::Sent => true,
+                    Phase::Offered | Phase::Sent { .. } => true,
                     Phase::Read(_) | Phase::Send(_) => false,
                 };
                 let index = self.running.iter().position(|flow| flow.id == id && can_end(flow));

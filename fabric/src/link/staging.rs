@@ -40,7 +40,7 @@ impl Staging {
         let is_wanted =
             if has_any { left > 0 && self.chunks.len() < DEPTH } else { left >= MIN_LEN };
         let pool = domain.staging().filter(|_| is_wanted);
-        let Some(mut buffer) = pool.and_then(|pool| pool.take(&outbox.staging, has_any)) else {
+        let Some(mut buffer) = pool.and_then(|pool| pool.take(&outbox.staging, false)) else {
             self.is_waiting = has_any;
             return Ok(has_any.then_some(0));
         };

@@ -8,6 +8,8 @@ use std::sync::{Arc, Weak};
 
 /// Beyond so many, the ranges of broken pushes are merged into one that covers them.
 const MAX_BROKEN: usize = 64;
+/// With so many ranges in doubt, a success splits none of them.
+const MAX_SPLIT: usize = 4 * MAX_BROKEN;
 
 /// A peer's push. It is *broken* once it has been dropped without success.
 pub(crate) struct Push {
@@ -50,8 +52,12 @@ impl Damage {
         let is_over = |it: &&mut Doubt| {
             it.last_write <= push.began && it.push.upgrade().is_none_or(is_at_rest)
         };
+        let may_split = self.doubts.len() < MAX_SPLIT;
         for doubt in self.doubts.iter_mut().filter(is_over) {
             let Range { start, end } = doubt.range;
+            if !may_split && start < push.range.start && push.range.end < end {
+                continue;
+            }
             let range = start.max(push.range.end)..end;
             rests.push(Doubt { range, push: doubt.push.clone(), ..*doubt });
             doubt.range.end = end.min(push.range.start);
@@ -112,5 +118,18 @@ fn a_push_mends_only_what_was_written_before_it_began() {
     }
     assert!(damage.doubts.len() <= MAX_BROKEN + 3);
     [&early, &late, &damage.begin(1000..3000)].into_iter().for_each(|push| damage.on_success(push));
+    assert_eq!(damage.ranges(), []);
+}
+
+#[test]
+fn many_pushes_into_the_range_of_a_stalled_one_keep_the_list_short() {
+    let mut damage = Damage::default();
+    let stalled = damage.begin(0..20_000);
+    damage.on_write(&stalled);
+    for start in (1..20_000).step_by(2) {
+        damage.on_success(&damage.begin(start..start + 1));
+    }
+    assert_eq!(damage.doubts.len(), MAX_SPLIT);
+    damage.on_success(&damage.begin(0..20_000));
     assert_eq!(damage.ranges(), []);
 }

@@ -192,9 +192,11 @@ impl Exposure {
     }
 
     /// Revokes, and tells what was written even if a device may still write to the damaged ranges.
+    /// In a forked child, which lacks library buffers, nothing was.
     #[doc(hidden)]
     pub fn revoke_now(&self) -> Writes {
-        Writes::of(&self.withdraw())
+        let writes = Writes::of(&self.withdraw());
+        if self.domain.has_forked() { Writes { extent: 0..0, ..writes } } else { writes }
     }
 
     /// Bytes for a descriptor, with which a peer's device can read it sooner.

@@ -228,6 +228,8 @@ impl Drop for Hold {
         // The span still has it, and is dropped where that can take its time.
         self.registration = None;
         let mut private = self.domain.inner.table.allocated(self.slot).1.lock();
+        // The device may have written just now, over what another push began later.
+        self.push.iter().for_each(|(push, _)| private.damage.on_write(push));
         private.holds -= 1;
         if private.holds > 0 || private.generation != 0 {
             return;

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::{Arena, Device, Region};
 
 const MAX_BUFFERS: usize = 128;
-/// Beyond so many for one link and direction, each transfer gets only one.
+/// Beyond so many for one link and direction, a transfer gets one only if it cannot do without.
 const QUOTA: usize = 8;
 
 pub(crate) struct StagingPool {
@@ -23,6 +23,8 @@ struct State {
     free: Vec<Registered>,
     /// How many more may be made. None are, once the device has refused one.
     allowance: usize,
+    /// Those that have been made, and the allowance.
+    capacity: usize,
 }
 
 /// The region goes before its memory.
@@ -45,16 +47,19 @@ pub(crate) struct StagingQuota(Arc<()>);
 
 impl StagingPool {
     pub(super) fn new(device: Arc<dyn Device>) -> Arc<Self> {
-        let state = Mutex::new(State { free: Vec::new(), allowance: MAX_BUFFERS });
+        let state =
+            Mutex::new(State { free: Vec::new(), allowance: MAX_BUFFERS, capacity: MAX_BUFFERS });
         Arc::new(Self { device, state })
     }
 
-    /// A buffer for a transfer, which `has_one` already or not. It may block to register it.
-    pub fn take(self: &Arc<Self>, quota: &StagingQuota, has_one: bool) -> Option<StagingBuffer> {
-        if has_one && Arc::strong_count(&quota.0) > QUOTA {
+    /// A buffer for a transfer. The last quarter are kept for one that `needs_it` to go on by itself,
+    /// since stopped peers may hold the others. It may block to register it.
+    pub fn take(self: &Arc<Self>, quota: &StagingQuota, needs_it: bool) -> Option<StagingBuffer> {
+        let mut state = self.state.lock();
+        let is_scarce = state.free.len() + state.allowance <= state.capacity / 4;
+        if !needs_it && (is_scarce || Arc::strong_count(&quota.0) > QUOTA) {
             return None;
         }
-        let mut state = self.state.lock();
         let mut buffer = state.free.pop();
         if buffer.is_none() {
             state.allowance = state.allowance.checked_sub(1)?;
@@ -79,7 +84,8 @@ impl StagingPool {
             tracing::info!(
                 "no further staging buffer can be registered, so transfers may be slower"
             );
-            self.state.lock().allowance = 0;
+            let state = &mut *self.state.lock();
+            state.capacity -= 1 + std::mem::take(&mut state.allowance);
         }
         made
     }

@@ -163,7 +163,7 @@ impl LinkReads {
         let landing = match can_land && holdable >= len.min(MIN_READ) {
             true => into.hold(skip, len).map(Landing::InPlace),
             false => staging
-                .and_then(|pool| pool.take(&self.staging, !pipeline.is_empty()))
+                .and_then(|pool| pool.take(&self.staging, pipeline.is_empty()))
                 .map(|buffer| Landing::Staged(buffer, len.min(StagingBuffer::LEN))),
         };
         let landing = landing.ok_or(Step::Unavailable)?;

@@ -29,8 +29,26 @@ struct Buffer {
     /// The bytes, and then the context, which stays the provider's for as long as any packet does.
     memory: Chunk,
     state: State,
-    /// The bytes of the packets that have completed in it.
-    received: usize,
+    received: Received,
+}
+
+/// The packets that have completed in a buffer.
+#[derive(Default)]
+struct Received {
+    bytes: usize,
+    /// Where the furthest ends.
+    end: usize,
+}
+
+impl Received {
+    fn add(&mut self, offset: usize, len: usize) {
+        (self.bytes, self.end) = (self.bytes.saturating_add(len), self.end.max(offset + len));
+    }
+
+    /// Whether the last that fits is among them, and none before it is still arriving.
+    fn is_all(&self) -> bool {
+        self.bytes == self.end && self.end > LEN - LEAST_ROOM
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +79,8 @@ impl MultiReceives {
                 None if self.buffers.len() == MAX_BUFFERS => return Ok(false),
                 None => {
                     let memory = Chunk::new(domain, LEN + size_of::<fi_context2>())?;
-                    self.buffers.push_mut(Buffer { memory, state: State::Free, received: 0 })
+                    let received = Received::default();
+                    self.buffers.push_mut(Buffer { memory, state: State::Free, received })
                 }
             };
             let bytes = libc::iovec { iov_base: buffer.memory.start().cast(), iov_len: LEN };
@@ -72,7 +91,7 @@ impl MultiReceives {
             // SAFETY: the memory and the context live as long as the port, and are not in use.
             let receive = || unsafe { ((*(*all.ep).msg).recvmsg)(all.ep, &message, FI_MULTI_RECV) };
             match posted(domain.serialise(receive)) {
-                Ok(()) => (buffer.state, buffer.received) = (State::Posted, 0),
+                Ok(()) => (buffer.state, buffer.received) = (State::Posted, Received::default()),
                 Err(PostError::TryAgain) => break,
                 Err(PostError::Failed(code)) => return Err(code),
             }
@@ -91,23 +110,35 @@ impl MultiReceives {
         let buffer = self.buffers.iter_mut().find(|buffer| buffer.context() == entry.op_context)?;
         let was_posted = buffer.state == State::Posted;
         let len = if entry.flags & FI_RECV != 0 && !has_failed { entry.len } else { 0 };
-        buffer.received = buffer.received.saturating_add(len);
+        let offset = entry.buf.addr().wrapping_sub(buffer.memory.start().addr());
+        let has_packet = len > 0 && offset <= LEN && len <= LEN - offset;
+        if has_packet {
+            buffer.received.add(offset, len);
+        }
         if entry.flags & FI_MULTI_RECV != 0 {
             buffer.state = State::Released;
         } else if has_failed && was_posted {
             buffer.state = State::Failed;
         }
-        let is_complete = trust == MultiReceive::Sound || buffer.received > LEN - LEAST_ROOM;
+        let is_complete = trust == MultiReceive::Sound || buffer.received.is_all();
         if buffer.state == State::Released && is_complete {
             buffer.state = State::Free;
         }
         self.posted -= usize::from(was_posted && buffer.state != State::Posted);
-        let offset = entry.buf.addr().wrapping_sub(buffer.memory.start().addr());
-        if len == 0 || offset > LEN || len > LEN - offset {
+        if !has_packet {
             return Some(&[]);
         }
         // SAFETY: the range lies in the buffer, the provider is done with it, and it is not posted
         // again while `self` is borrowed.
         Some(unsafe { std::slice::from_raw_parts(buffer.memory.start().add(offset), len) })
     }
+}
+
+#[test]
+fn a_full_buffer_is_not_complete_while_a_short_packet_is_still_arriving() {
+    let mut received = Received::default();
+    received.add(100, LEN - 200);
+    assert!(!received.is_all());
+    received.add(0, 100);
+    assert!(received.is_all());
 }
