@@ -104,8 +104,9 @@ impl Error {
         &self.0.damaged
     }
 
+    /// An error of any kind, as for [`raw::Failure::before_running`](crate::raw::Failure::before_running).
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Box::new(Details {
             kind,
             message: Printable(message).to_string(),

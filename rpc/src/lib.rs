@@ -42,7 +42,7 @@ pub use self::api::inspect::{
 pub use self::api::peer::Peer;
 pub use self::api::rpc::Rpc;
 pub use self::api::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
-pub use self::api::{builtin, raw};
+pub use self::api::{builtin, margo, raw};
 pub use self::codec::{EncodesAs, Value};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::node::{

@@ -124,6 +124,17 @@ impl RemoteBulk {
         Some(part)
     }
 
+    /// Has `bytes` travel inside it, as those of short read-only memory do by themselves, or with `None`
+    /// takes such a copy out. A pull then delivers the copy, whatever has become of the memory.
+    ///
+    /// # Panics
+    /// If they are not as long as the range.
+    #[must_use]
+    pub fn with_copy(self, bytes: Option<&[u8]>) -> Self {
+        assert!(bytes.is_none_or(|bytes| bytes.len() as u64 == self.len()), "the lengths differ");
+        self.with_snapshot(bytes.unwrap_or_default().into())
+    }
+
     #[inline]
     pub(crate) fn snapshot(&self) -> Option<&[u8]> {
         Some(&*self.wire.snapshot).filter(|bytes| bytes.len() as u64 == self.len())

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use caloris_fabric::__private::backed_len;
-use caloris_fabric::{Access, Error, Exposure, Registration, Span, Writes};
+use caloris_fabric::{Access, Domain, Error, Exposure, Registration, Span, Writes};
 use smallvec::SmallVec;
 
 use super::copy::StagedCopy;
-use crate::memory::{Piece, is_backed, scatter, sealed, write_range};
+use crate::memory::{Piece, is_backed, is_raw, scatter, sealed, write_range};
 use crate::{Bulk, Memory, MemoryError, MemoryMut};
 
 /// Forgetting it leaks the memory, which leaves the exposure valid.
@@ -43,6 +43,12 @@ impl From<Vec<Option<Arc<Registration>>>> for Registered {
     fn from(registrations: Vec<Option<Arc<Registration>>>) -> Self {
         Self { ahead: registrations.into_iter(), is_for_push: false }
     }
+}
+
+/// Whether a device may write to `memory` directly, and so keep it past its revocation. The owner of raw
+/// memory has to wait for that, so only a device that needs no peer in order to finish may.
+fn may_be_held<M: Memory>(domain: &Domain, memory: &M) -> bool {
+    !(M::IS_BORROWED || domain.has_software_device() && is_raw(memory))
 }
 
 /// Gathers the spans of some memory, registering each.
@@ -150,9 +156,9 @@ impl<M: Memory> MemoryGuard<M> {
         // successful `revoke` or through `keep_until_released`, and before that lends it out only
         // by shared reference, to an exposure for reading.
         let expose = |spans| unsafe {
-            match M::IS_BORROWED {
-                true => bulk.0.domain.expose_all_borrowed(spans, access),
-                false => bulk.0.domain.expose(spans, access),
+            match may_be_held(&bulk.0.domain, &memory) {
+                true => bulk.0.domain.expose(spans, access),
+                false => bulk.0.domain.expose_all_borrowed(spans, access),
             }
         };
         match spans.and_then(expose) {
@@ -161,6 +167,10 @@ impl<M: Memory> MemoryGuard<M> {
             }
             Err(error) => Err(MemoryError::new(error, memory)),
         }
+    }
+
+    pub fn may_be_held(&self, domain: &Domain) -> bool {
+        self.memory.as_ref().is_some_and(|memory| may_be_held(domain, memory))
     }
 
     pub fn exposure(&self) -> Option<&Exposure> {

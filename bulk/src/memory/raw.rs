@@ -12,6 +12,9 @@ use super::{Memory, MemoryMut, Piece, Region, part_of, sealed};
 /// It is registered at its first use, and stays so until its last clone goes. Clones can be exposed,
 /// and be in any number of transfers, at once. It is never copied ahead of a transfer, so a peer gets
 /// what it holds then.
+///
+/// Only a network card can make it [`Busy`](crate::ErrorKind::Busy), and that ends without a peer's help.
+/// What a provider in software reads for it lands in a library buffer first.
 #[derive(Clone)]
 pub struct RawMemory {
     bytes: NonNull<[u8]>,

@@ -71,12 +71,18 @@ impl Destination {
     ///
     /// # Safety
     /// As for [`Domain::expose`], of the memory that was registered.
-    pub unsafe fn expose(&self) -> Result<Exposure, Error> {
+    pub unsafe fn expose(&self, may_be_held: bool) -> Result<Exposure, Error> {
         let span = |segment: &Segment| {
             Span::new(segment.bytes, None, segment.registration.clone())
                 .may_be_file(segment.may_be_file)
         };
+        let spans = self.segments.iter().map(span);
         // SAFETY: passed on to the caller.
-        unsafe { self.domain.expose(self.segments.iter().map(span), Access::Landing) }
+        unsafe {
+            match may_be_held {
+                true => self.domain.expose(spans, Access::Landing),
+                false => self.domain.expose_all_borrowed(spans, Access::Landing),
+            }
+        }
     }
 }

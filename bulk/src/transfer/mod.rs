@@ -266,9 +266,10 @@ impl<M: Memory> Transfer<M> {
         let link = plan.contact.link(plan.rest.owner, endpoint, now)?;
         let (mut guard, mut rest) = (self.guard.lock(), plan.rest);
         if let (Some(destination), None) = (&plan.destination, guard.exposure()) {
+            let may_be_held = guard.may_be_held(endpoint.domain());
             // SAFETY: the pieces are those of the guard's memory, which it lets go of only once the
             // exposure allows it. `read_step` leaves exposed memory alone.
-            guard.set_exposure(unsafe { destination.expose() }?);
+            guard.set_exposure(unsafe { destination.expose(may_be_held) }?);
         }
         rest.local.key = guard.exposure().expect("the memory is exposed by now").key();
         // The link leads elsewhere if the owner has restarted.

@@ -56,6 +56,13 @@ impl Domain {
         self.device_for(len).is_some()
     }
 
+    /// Whether its device works in software, so that a read ends only if the peer is running.
+    #[doc(hidden)]
+    #[inline]
+    pub fn has_software_device(&self) -> bool {
+        self.inner.device.as_ref().is_some_and(|device| !device.pins_pages())
+    }
+
     #[inline]
     fn device_for(&self, len: usize) -> Option<&Arc<dyn Device>> {
         self.inner.device.as_ref().filter(|device| len >= device.min_len())

@@ -1,6 +1,6 @@
 //! The public handles, which name each other.
 //!
-//! Typed calls and handlers are built on [`raw`], and use nothing of it that is not public.
+//! Typed calls and handlers, and [`margo`], are built on [`raw`], and use nothing of it that is not public.
 
 pub mod builtin;
 pub(crate) mod bulk;
@@ -10,6 +10,7 @@ pub(crate) mod config;
 pub(crate) mod engine;
 pub(crate) mod handler;
 pub(crate) mod inspect;
+pub mod margo;
 pub(crate) mod peer;
 pub mod raw;
 pub(crate) mod rpc;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use crate::shard::{Shard, Target};
-use crate::{Call, EncodesAs, Engine, Result, Rpc, Value};
+use crate::{Call, EncodesAs, Engine, PeerId, Result, Rpc, Value};
 
 /// Another engine, or this one. Clones share a connection, as do peers with the same address.
 #[derive(Clone)]
@@ -53,6 +53,14 @@ impl Peer {
     #[inline]
     pub fn engine(&self) -> &Engine {
         &self.0.engine
+    }
+
+    /// Which life of which engine it is, as in [`Request::caller_id`](crate::Request::caller_id).
+    /// For one that was named by its address, that is known only while it is connected.
+    pub fn id(&self) -> Option<PeerId> {
+        let Inner { engine, target, .. } = &*self.0;
+        engine.node().check_process().ok()?;
+        target.id.or_else(|| engine.shards().find_map(|shard| target.connected_id(&shard)))
     }
 
     /// The peer on the shard that this thread's calls to it go through.

@@ -4,7 +4,7 @@
 //!
 //! | for | how much | beyond it |
 //! |---|---|---|
-//! | large arguments, and large replies that wait to be fetched | all of it | arguments wait |
+//! | large arguments, all requests of budgeted handlers, and large replies that wait to be fetched | all of it | arguments wait |
 //! | large arguments of nested calls that find no room there | an eighth for each level | they wait, or at the last level fail |
 //! | large replies that this side fetches | all of it again, or an engine that calls itself could wait for itself | they wait |
 //! | requests whose callers have gone | half | new requests for the same RPCs wait |
@@ -12,12 +12,13 @@
 
 use std::cell::LazyCell;
 use std::sync::Arc;
+use std::time::Duration;
 
 use caloris_bulk::__private::{
     Account, ExposedMemory, Holding, Loan, Monitor, Review, Semaphore, Share, Stuck, WeakBufferPool,
 };
 use caloris_bulk::{BufferPool, Bulk};
-use caloris_fabric::Bell;
+use caloris_fabric::{Bell, Time};
 use parking_lot::Mutex;
 
 use super::Settings;
@@ -25,6 +26,8 @@ use super::orphans::Orphans;
 use crate::Result;
 use crate::protocol::{QueueBudget, ReplyBudget};
 use crate::wire::Nesting;
+
+const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) struct Shares {
     pub monitor: Arc<Monitor>,
@@ -37,6 +40,7 @@ pub(crate) struct Shares {
     /// The requests that come before their handlers are registered.
     pub early_requests: Arc<QueueBudget>,
     buffer_pools: Mutex<Vec<WeakBufferPool>>,
+    next_warning: Mutex<Time>,
 }
 
 impl Shares {
@@ -58,12 +62,27 @@ impl Shares {
             queued_calls: Arc::new(QueueBudget::new(settings.max_queued_bytes)),
             early_requests: Arc::new(QueueBudget::new(settings.max_queued_bytes)),
             buffer_pools: Mutex::default(),
+            next_warning: Mutex::default(),
             monitor,
         }
     }
 
     pub fn arguments(&self, nesting: Nesting) -> &Arc<Semaphore> {
         &self.arguments[nesting.level()]
+    }
+
+    /// A request has begun to wait for a budget.
+    pub fn warn_of_wait(&self, now: Time) {
+        let mut next = self.next_warning.lock();
+        if now >= *next {
+            *next = now + WARN_EVERY;
+            drop(next);
+            let limit = self.replies.limit;
+            tracing::warn!(
+                "requests wait until others are answered: those that are held have used up \
+                 `max_buffered_bytes`, which is {limit}"
+            );
+        }
     }
 
     pub fn new_buffer_pool(&self, bulk: &Bulk, classes: &[(usize, usize)]) -> Result<BufferPool> {

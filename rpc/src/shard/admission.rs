@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use caloris_bulk::__private::{Charge, Claim, Semaphore};
@@ -10,6 +11,7 @@ use futures_util::future::{Either, select};
 
 use super::io::LargeReply;
 use super::{RequestState, Shard, WaitTimer, large};
+use crate::protocol::Envelope;
 use crate::wire::{Nesting, Resource};
 use crate::{Bytes, Error, ErrorKind, RemoteBulk, Result};
 
@@ -31,6 +33,7 @@ pub(super) async fn take_room(
             "the peer's `max_buffered_bytes` is used up",
         ));
     }
+    shard.node.shares.warn_of_wait(shard.node.now());
     let mut acquire = pin!(budget.acquire(claim));
     let (deadline, served) = (request.envelope.deadline, Some(Arc::clone(request) as _));
     let mut timer = WaitTimer::new(shard, deadline, Some(request), served, Resource::Budget);
@@ -39,6 +42,26 @@ pub(super) async fn take_room(
         Poll::Pending => timer.poll(Some(request), cx).map(Err),
     });
     charge.await.inspect(|_| timer.finish())
+}
+
+/// Charges a request to the budget for arguments, unless it has a charge. Returns false if it has to wait.
+#[inline]
+pub(crate) fn try_charge(shard: &Shard, request: &RequestState) -> bool {
+    let acquire = || {
+        let claim = Claim::new(Some(&request.caller.account), request.envelope.cost);
+        shard.node.shares.arguments(Nesting::NONE).try_acquire(claim)
+    };
+    request.is_charged() || acquire().map(|charge| request.set_charge(Box::new(charge))).is_some()
+}
+
+/// Waits for what [`try_charge`] could not get.
+pub(crate) async fn charge(shard: &Arc<Shard>, request: &Arc<RequestState>) -> Result<()> {
+    let Envelope { nesting, cost, .. } = request.envelope;
+    request.is_held.store(true, Relaxed);
+    let charge = take_room(shard, request, shard.node.shares.arguments(nesting), cost).await?;
+    request.set_charge(Box::new(charge));
+    request.is_held.store(false, Relaxed);
+    Ok(())
 }
 
 /// Pulls a request's large arguments, which stay charged to its caller until it is answered.

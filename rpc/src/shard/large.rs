@@ -9,7 +9,7 @@ use caloris_bulk::__private::{Charge, without_address};
 use caloris_bulk::Extent;
 use caloris_fabric::Time;
 
-use super::{Operation, RequestState, Shard, TransferOptions};
+use super::{Copying, Operation, RequestState, Shard, TransferOptions};
 use crate::node::Node;
 use crate::protocol::LargeValue;
 use crate::wire::{MAX_INLINE, Payload, encoding};
@@ -65,7 +65,7 @@ pub(super) async fn fetch(
     let buffer = bulk.uncleared_buffer(SKEW + remote.len() as usize)?;
     let mut transfer = bulk.pull(remote, buffer, extent).map_err(|failed| failed.into_error())?;
     let deadline = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
-    let options = TransferOptions { deadline, parent, may_copy: false };
+    let options = TransferOptions { deadline, parent, copying: Copying::Never };
     let mut operation = Operation::transfer(shard, &mut transfer, options);
     let result = poll_fn(|cx| operation.poll_done(cx)).await;
     let failed = match transfer.finish(result) {

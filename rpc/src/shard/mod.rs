@@ -51,13 +51,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use caloris_fabric::{Bell, Endpoint, Events, PeerId, Time, Wait};
 use parking_lot::{Mutex, MutexGuard};
 
+pub(crate) use self::admission::{charge, try_charge};
 pub(crate) use self::batch::Batch;
 use self::batch::BatchKey;
 pub(crate) use self::dispatch::catching;
 pub(crate) use self::election::Role;
 use self::mailbox::Mailbox;
 pub(crate) use self::meter::{Counts, Meter};
-pub(crate) use self::operation::{Lease, Operation, TransferOptions};
+pub(crate) use self::operation::{Copying, Lease, Operation, TransferOptions};
 pub(crate) use self::operations::Outcome;
 pub(crate) use self::outgoing::CallRequest;
 pub(crate) use self::reply::PendingReply;

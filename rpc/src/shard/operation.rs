@@ -44,8 +44,16 @@ pub(crate) struct Lease {
 pub(crate) struct TransferOptions<'a> {
     pub deadline: Time,
     pub parent: Option<&'a RequestState>,
-    /// Whether this thread is about to wait for it anyway, and so may do the copying.
-    pub may_copy: bool,
+    pub copying: Copying,
+}
+
+/// When the thread that starts a pull does the copying, if the peer's memory allows it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Copying {
+    Never,
+    /// It is about to wait anyway, but may be the driver.
+    IfShortOrWorker,
+    Always,
 }
 
 /// Starts a call, and returns the shard still locked.
@@ -94,15 +102,15 @@ impl Operation {
 fn start_transfer<M: Memory>(
     shard: &Shard,
     transfer: &mut Transfer<M>,
-    TransferOptions { deadline, parent, may_copy }: TransferOptions<'_>,
+    TransferOptions { deadline, parent, copying }: TransferOptions<'_>,
 ) -> Result<Option<OpId>> {
     shard.node.check_process()?;
     let (mut now, mut locked) = (shard.node.now(), shard.lock());
     locked.outgoing.check(parent, deadline, now)?;
     let is_short = |len| len <= LONGEST_DIRECT_PULL && locked.copied_directly < DIRECT_PER_POLL;
     if let Some((owner, len)) = transfer.source()
-        && may_copy
-        && (is_short(len) || is_worker())
+        && copying != Copying::Never
+        && (is_short(len) || copying == Copying::Always || is_worker())
         && let Some(reader) = locked.io.endpoint.reader(owner, now)
     {
         locked.copied_directly += len.max(4 << 10);

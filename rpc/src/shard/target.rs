@@ -127,12 +127,23 @@ impl Target {
         LinkId::from_bits(self.links[shard].load(Relaxed))
     }
 
+    /// The link that `shard`, whose endpoint it is, has to it.
+    fn existing_link(&self, shard: &Shard, endpoint: &mut Endpoint) -> Option<LinkId> {
+        let last = self.last_link(shard.index);
+        let usable = endpoint.is_usable(last, shard.node.now()).then_some(last);
+        usable.or_else(|| endpoint.link_at(&self.address()?))
+    }
+
+    pub fn connected_id(&self, shard: &Shard) -> Option<PeerId> {
+        let endpoint = &mut shard.lock().io.endpoint;
+        let link = self.existing_link(shard, endpoint)?;
+        endpoint.peer(link).map(|peer| peer.id)
+    }
+
     /// Closes the link that `shard` has to it.
     pub fn disconnect(&self, shard: &Shard) {
-        let (now, last) = (shard.node.now(), self.last_link(shard.index));
         let endpoint = &mut shard.lock().io.endpoint;
-        let usable = endpoint.is_usable(last, now).then_some(last);
-        if let Some(link) = usable.or_else(|| endpoint.link_at(&self.address()?)) {
+        if let Some(link) = self.existing_link(shard, endpoint) {
             let why = fabric::Error::new(fabric::ErrorKind::PeerLost, "this side disconnected");
             endpoint.close(link, why);
         }

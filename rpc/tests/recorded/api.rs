@@ -143,11 +143,18 @@ fn public_names(folder: &Path, modules: &[&str]) -> BTreeSet<String> {
 fn listing(layer: &str) -> BTreeSet<String> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(layer).join("src");
     let names = public_names(&folder, &["lib.rs", "api/builtin.rs", "transport/sim/mod.rs"]);
-    let raw_names = public_names(&folder, &["api/raw/mod.rs"]);
-    let in_raw = |line: &String| format!("raw::{line}");
-    let mut listing: BTreeSet<_> = raw_names.iter().map(in_raw).chain(names.clone()).collect();
+    // Their types have the same names as some in the root.
+    let modules =
+        [("raw", &["api/raw", "wire"][..]), ("margo", &["api/margo"])].map(|(name, parts)| {
+            (name, parts, public_names(&folder, &[&format!("api/{name}/mod.rs")]))
+        });
+    let mut listing = names.clone();
+    for (module, _, names) in &modules {
+        listing.extend(names.iter().map(|name| format!("{module}::{name}")));
+    }
     for path in sources(&folder) {
-        let is_raw = ["api/raw", "wire"].iter().any(|part| path.starts_with(folder.join(part)));
+        let is_in = |parts: &[&str]| parts.iter().any(|part| path.starts_with(folder.join(part)));
+        let module = modules.iter().find(|(_, parts, _)| is_in(parts));
         let items = parse(&path);
         let namesake = |item: &Item| match item {
             Item::Struct(it) if !is_public(&it.vis, &it.attrs) => Some(it.ident.to_string()),
@@ -155,8 +162,8 @@ fn listing(layer: &str) -> BTreeSet<String> {
         };
         let private: Vec<_> = items.iter().filter_map(namesake).collect();
         for line in items.iter().flat_map(lines).filter(|line| !private.contains(&owner(line))) {
-            if is_raw && raw_names.contains(&owner(&line)) {
-                listing.insert(in_raw(&line));
+            if let Some((module, ..)) = module.filter(|(.., names)| names.contains(&owner(&line))) {
+                listing.insert(format!("{module}::{line}"));
             } else if names.contains(&owner(&line)) {
                 listing.insert(line);
             }

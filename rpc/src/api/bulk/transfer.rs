@@ -11,7 +11,7 @@ use caloris_bulk::{self as bulk, Bulk, Extent};
 
 use super::lift;
 use crate::node::check_may_block;
-use crate::shard::{Operation, RequestState, Shard, TransferOptions};
+use crate::shard::{Copying, Operation, RequestState, Shard, TransferOptions};
 use crate::{Engine, Error, Memory, MemoryError, MemoryMut, Ranges, RemoteBulk, Request, Result};
 
 type Prepare<M> = fn(
@@ -166,14 +166,20 @@ impl<'a, M: Memory> Transfer<'a, M> {
 
     /// Starts the transfer, to be waited for or awaited later.
     pub fn start(self) -> Result<PendingTransfer<M>, MemoryError<M>> {
-        let mut pending = self.begin(false);
+        let mut pending = self.begin(Copying::Never);
         match pending.operation.refusal() {
             Some(error) => Err(pending.fail(error)),
             None => Ok(pending),
         }
     }
 
-    fn begin(self, may_copy: bool) -> PendingTransfer<M> {
+    /// Like `into_future`, but on `sm` this thread copies a pull of any length before it returns, so that
+    /// several threads copy at once. The driver has other work, and should not use it.
+    pub fn copy_on_this_thread(self) -> PendingTransfer<M> {
+        self.begin(Copying::Always)
+    }
+
+    fn begin(self, copying: Copying) -> PendingTransfer<M> {
         let Self {
             shard,
             verb,
@@ -195,7 +201,7 @@ impl<'a, M: Memory> Transfer<'a, M> {
                 if is_patient {
                     transfer.set_patient();
                 }
-                let options = TransferOptions { deadline, parent, may_copy };
+                let options = TransferOptions { deadline, parent, copying };
                 Operation::transfer(&shard, transfer, options)
             }
             Err(failed) => Operation::new(shard.into_owned(), Err(failed.error().clone())),
@@ -209,7 +215,7 @@ impl<M: Memory> IntoFuture for Transfer<'_, M> {
     type IntoFuture = PendingTransfer<M>;
 
     fn into_future(self) -> PendingTransfer<M> {
-        self.begin(true)
+        self.begin(Copying::IfShortOrWorker)
     }
 }
 

@@ -21,6 +21,15 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// An error names the file.
+fn with_text<T>(path: &Path, interpret: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let not_utf8 = |cause| invalid(format_args!("the file is not UTF-8: {cause}"));
+    read(path)
+        .and_then(|bytes| String::from_utf8(bytes).map_err(not_utf8))
+        .and_then(|text| interpret(&text))
+        .map_err(|error: Error| error.during(path.display()))
+}
+
 /// Reads JSON that may have comments and trailing commas. Empty text is null.
 pub(super) fn parse(text: &str) -> Result<Value> {
     let text = text.trim_start_matches('\u{feff}');
@@ -85,6 +94,11 @@ impl Config {
     /// Reads settings from JSON, which may have comments and trailing commas. Each key is a setter's
     /// name, and each may be left out. What is valid but doubtful gets a warning through `tracing`.
     pub fn from_json(text: &str) -> Result<Self> {
+        Self::unchecked(text).and_then(|config| config.check_file().map(|()| config))
+    }
+
+    /// The keys are known, but the values may not go together.
+    fn unchecked(text: &str) -> Result<Self> {
         let given = match parse(text)? {
             Value::Object(given) => given,
             Value::Null => return Err(invalid("it is empty, and `{}` gives the defaults")),
@@ -106,17 +120,26 @@ impl Config {
         // From the text, so that a key that is given twice is noticed.
         let Keyed(config) = deserialize(text).map_err(|error| invalid(error.kind()))?;
         warn_of_months(&given);
-        config.check_file().map(|()| config)
+        Ok(config)
     }
 
     /// Reads settings from a JSON file. Blocks.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let not_utf8 = |cause| invalid(format_args!("the file is not UTF-8: {cause}"));
-        read(path)
-            .and_then(|bytes| String::from_utf8(bytes).map_err(not_utf8))
-            .and_then(|text| Self::from_json(&text))
-            .map_err(|error: Error| error.during(path.display()))
+        with_text(path.as_ref(), Self::from_json)
+    }
+
+    /// Takes the settings that a JSON file has, and keeps the others as they are. Blocks.
+    pub fn overridden_by(self, path: impl AsRef<Path>) -> Result<Self> {
+        with_text(path.as_ref(), |text| {
+            let as_json = |config| serde_json::to_value(config).map_err(invalid);
+            let (mut merged, file) = (as_json(&self)?, as_json(&Self::unchecked(text)?)?);
+            for key in parse(text)?.as_object().into_iter().flat_map(Map::keys) {
+                merged[key] = file[key].clone();
+            }
+            let merged: Self = serde_json::from_value(merged).map_err(invalid)?;
+            merged.check_file()?;
+            Ok(Self { spawner: self.spawner, network: self.network, ..merged })
+        })
     }
 
     /// Every setting, as JSON that [`Config::from_json`] reads again.

@@ -50,6 +50,11 @@ impl Request {
         self.state.caller.peer.credentials
     }
 
+    /// Whether it is a [one-way call](Peer::notify), whose reply is dropped.
+    pub fn is_one_way(&self) -> bool {
+        self.state.envelope.is_one_way
+    }
+
     /// The time until the caller's deadline, or `None` if it has none.
     ///
     /// Give calls to others a little less, and there is time left to report which of them failed.

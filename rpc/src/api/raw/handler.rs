@@ -10,8 +10,8 @@ use caloris_fabric::Time;
 use super::responder::checked;
 use super::{Arguments, Failure, Payload, Responder};
 use crate::node::Serving;
-use crate::shard::{Body, PendingReply, catching};
-use crate::wire::Input;
+use crate::shard::{Body, PendingReply, catching, charge, try_charge};
+use crate::wire::{Input, Received};
 use crate::{Request, Result, ThreadPool};
 
 /// What [`Engine::handle_raw`](crate::Engine::handle_raw) registers. One that panics fails its call,
@@ -44,6 +44,31 @@ impl Handler {
         Self::of(Body::Deferred(Box::new(move |input, reply| {
             let (request, arguments) = open(input, &reply);
             handler(request, arguments, Responder(reply));
+        })))
+    }
+
+    /// Like [`Handler::deferred`], for one that may keep its requests for long.
+    ///
+    /// Even a short request then counts against `max_buffered_bytes` until it is answered, and waits for
+    /// room there before the handler gets it. That bounds what is kept, however large the window is.
+    pub fn budgeted(
+        handler: impl Fn(Request, Arguments<'_>, Responder) + Send + Sync + 'static,
+    ) -> Self {
+        let run = Arc::new(move |input: Input<'_>, reply: PendingReply| {
+            let (request, arguments) = open(input, &reply);
+            handler(request, arguments, Responder(reply));
+        });
+        Self::of(Body::Deferred(Box::new(move |input, reply| {
+            if try_charge(&reply.shard, reply.request()) {
+                return run(input, reply);
+            }
+            let (run, arguments) = (Arc::clone(&run), Received::copy(input.bytes()));
+            Arc::clone(&reply.shard).tasks.spawn_and_poll(Box::pin(async move {
+                match charge(&reply.shard, reply.request()).await {
+                    Ok(()) => run(arguments.as_input(), reply),
+                    Err(why) => reply.send(Err(why)),
+                }
+            }));
         })))
     }
 

@@ -1,0 +1,177 @@
+//! `hg_op_id_t`: a transfer, from its start to its callback.
+//!
+//! Its waker or its entry in the queue keeps it alive until then. An entry may be stale, and then
+//! triggering it does nothing.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{self, Poll, Wake, Waker};
+
+use caloris::{MemoryError, PendingTransfer, RawMemory};
+use parking_lot::Mutex;
+
+use super::{Bulk, Place};
+use crate::abi::{Callback, Direction, Opaque, Subject};
+use crate::class::Context;
+use crate::code::{Code, Result};
+use crate::queue::{Completion, discard};
+
+type Memory = Vec<RawMemory>;
+
+/// Where a transfer starts in one of its handles.
+pub struct Side<'a> {
+    pub bulk: &'a Arc<Bulk>,
+    pub offset: u64,
+}
+
+pub struct Transfer {
+    context: Arc<Context>,
+    callback: Callback,
+    direction: Direction,
+    origin: Arc<Bulk>,
+    local: Arc<Bulk>,
+    len: u64,
+    phase: Mutex<Phase>,
+}
+
+#[allow(clippy::large_enum_variant, reason = "it lies in the transfer's one allocation")]
+enum Phase {
+    /// Before the start, and from the callback on.
+    Idle,
+    Running(PendingTransfer<Memory>),
+    /// It has failed, but a network card may still write to the memory.
+    Releasing(Code, Pin<Box<dyn Future<Output = Memory> + Send>>),
+    Ended(Code),
+}
+
+impl Side<'_> {
+    fn check(&self, name: &str, len: u64, is_written: bool) -> Result {
+        let Bulk { access, len: size, .. } = **self.bulk;
+        if self.offset.checked_add(len).is_none_or(|end| end > size) {
+            let why =
+                format_args!("{len} bytes at {} are past the {size} of the {name}", self.offset);
+            return Err(Code::INVALID_ARG.because(why));
+        }
+        match is_written {
+            true if !access.can_write() => Err("written"),
+            false if !access.can_read() => Err("read"),
+            _ => Ok(()),
+        }
+        .map_err(|verb| Code::PERMISSION.because(format_args!("the {name} may not be {verb}")))
+    }
+}
+
+impl Phase {
+    fn failed(code: Code, failure: MemoryError<Memory>) -> Self {
+        Self::Releasing(code, Box::pin(failure.released()))
+    }
+}
+
+impl Transfer {
+    /// `publish` gets the transfer before its callback can run.
+    pub fn start(
+        context: &Arc<Context>,
+        callback: Callback,
+        direction: Direction,
+        (origin, local): (Side<'_>, Side<'_>),
+        len: u64,
+        publish: impl FnOnce(*const Self),
+    ) -> Result {
+        origin.check("origin handle", len, direction == Direction::Push)?;
+        local.check("local handle", len, direction == Direction::Pull)?;
+        let memory: Memory = local.bulk.local()?.parts(local.offset..local.offset + len).collect();
+        let (engine, descriptor) = (&context.class.engine, origin.bulk.descriptor()?);
+        if let (Direction::Push, Place::Remote(remote)) = (direction, &origin.bulk.place) {
+            remote.was_pushed_to.store(true, Relaxed);
+        }
+        [origin.bulk, local.bulk].iter().for_each(|bulk| bulk.add_user());
+        let transfer = Arc::new(Self {
+            context: Arc::clone(context),
+            callback,
+            direction,
+            origin: Arc::clone(origin.bulk),
+            local: Arc::clone(local.bulk),
+            len,
+            phase: Mutex::new(Phase::Idle),
+        });
+        let phase = &mut *transfer.phase.lock();
+        publish(Arc::as_ptr(&transfer));
+        let prepared = match direction {
+            Direction::Pull => engine.pull(&descriptor, memory),
+            Direction::Push => engine.push(&descriptor, memory),
+        };
+        let prepared = prepared.remote_offset(origin.offset).len(len as usize);
+        *phase = Phase::Running(prepared.copy_on_this_thread());
+        if transfer.advance(phase) {
+            transfer.wake_by_ref();
+        }
+        Ok(())
+    }
+
+    pub fn cancel(self: &Arc<Self>) {
+        let phase = &mut *self.phase.lock();
+        *phase = match std::mem::replace(phase, Phase::Idle) {
+            Phase::Running(pending) if !pending.has_ended() => {
+                self.wake_by_ref();
+                Phase::failed(Code::CANCELED, pending.cancel())
+            }
+            other => other,
+        };
+    }
+
+    /// Looks whether it has ended. If not, it is queued when that may have changed.
+    fn advance(self: &Arc<Self>, phase: &mut Phase) -> bool {
+        let waker = Waker::from(Arc::clone(self));
+        let cx = &mut task::Context::from_waker(&waker);
+        loop {
+            let next = match phase {
+                Phase::Running(pending) => Pin::new(pending).poll(cx).map(|result| match result {
+                    Ok(_) => Phase::Ended(Code::SUCCESS),
+                    Err(failure) => Phase::failed(failure.error().clone().into(), failure),
+                }),
+                Phase::Releasing(code, memory) => {
+                    memory.as_mut().poll(cx).map(|_| Phase::Ended(*code))
+                }
+                Phase::Ended(_) => return true,
+                Phase::Idle => return false,
+            };
+            let Poll::Ready(next) = next else { return false };
+            *phase = next;
+        }
+    }
+
+    #[inline(never)]
+    fn take_end(self: &Arc<Self>) -> Option<Code> {
+        let phase = &mut *self.phase.lock();
+        self.advance(phase);
+        let Phase::Ended(code) = *phase else { return None };
+        *phase = Phase::Idle;
+        Some(code)
+    }
+}
+
+impl Completion for Transfer {
+    fn trigger(self: Arc<Self>) -> bool {
+        let end = self.take_end();
+        if let Some(code) = end {
+            // The callback may free the memory.
+            [&self.origin, &self.local].iter().for_each(|bulk| bulk.remove_user());
+            let [handle, local] = [&self.origin, &self.local].map(|it| Opaque::of(Arc::as_ptr(it)));
+            self.callback
+                .run(Subject { handle, local, direction: self.direction, len: self.len }, code);
+        }
+        discard(self);
+        end.is_some()
+    }
+}
+
+impl Wake for Transfer {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.context.push(Arc::clone(self) as _);
+    }
+}
