@@ -133,6 +133,10 @@ impl Cache {
             {
                 Some(Arc::clone(it))
             }
+            // It may be one of thousands of segments that are used once.
+            Some(region) if piece.is_raw() && !self.domain.pins(region.bytes.len()) => {
+                return Lookup::NotNeeded;
+            }
             Some(region) => self.of_region(region),
             None => self.in_scope(piece),
         };

@@ -30,12 +30,13 @@ impl RawMemory {
     /// `owner` is dropped once no clone is left and no device writes to the bytes, on any thread.
     ///
     /// # Safety
-    /// Until then the bytes must stay allocated and initialised, and be writable if they are pulled
-    /// into or exposed for writing. While a transfer of either side writes to some of them, nothing
+    /// Until then the bytes must stay allocated and initialised, within their file if they map one, and
+    /// be writable if they are pulled into or exposed for writing.
+    /// While a transfer of either side writes to some of them, nothing
     /// else in this process may touch those, and while one reads them, nothing may write to them.
     pub unsafe fn new(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Self {
         let mut region = Region::adopt(owner, |_| bytes);
-        (region.may_be_file, region.raw_registrations) = (true, Some(Box::default()));
+        (region.may_be_file, region.raw_registrations) = (false, Some(Default::default()));
         Self { bytes, region: region.into() }
     }
 

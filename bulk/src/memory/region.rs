@@ -28,7 +28,7 @@ pub(crate) struct Region {
     /// A pool's registration, which needs no cache.
     pub pool_registration: Option<Registered>,
     /// Those of raw memory, one for each domain, which need none either.
-    pub raw_registrations: Option<Box<Mutex<Vec<Registered>>>>,
+    pub raw_registrations: Option<Mutex<Vec<Registered>>>,
     /// A pool's record of who has it.
     pub loan: LoanId,
     pub bytes: NonNull<[u8]>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::flow::{Flow, FlowStatus, Phase};
 use super::frame::{Control, FlowId};
 use super::outbox::{Mark, Outbox};
+use super::staging::MIN_STAGED;
 use super::waiting::Waiting;
 use super::{Context, RangeIter};
 use crate::error::Fault;
@@ -157,9 +158,13 @@ impl Flows {
             let phase = match direction {
                 Direction::Pull => Phase::read(remote, len),
                 Direction::Push => {
-                    let source = (len > capabilities.max_eager_push).then_some(local);
-                    let is_for_device = source.is_some() && cx.transport.has_device(cx.link);
+                    let is_long = len > capabilities.max_eager_push;
+                    let is_for_device = is_long && cx.transport.has_device(cx.link);
                     let hint = is_for_device.then(|| cx.local.domain.hint(local.key)).flatten();
+                    // An offer of what can be neither read nor staged would only cost a trip.
+                    let is_futile = len < MIN_STAGED && hint.is_some_and(|it| it.at.is_none());
+                    let source = (is_long && !is_futile).then_some(local);
+                    let hint = source.and(hint);
                     outbox.control(Control::Push { serial, target: remote, len, source, hint });
                     if source.is_some() { Phase::Offered } else { Phase::Send(None) }
                 }

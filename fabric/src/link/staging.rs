@@ -16,7 +16,7 @@ use crate::{Domain, Place};
 const DEPTH: usize = 4;
 pub(super) const MAX_DEPTH: usize = 16;
 /// Less goes faster in messages.
-const MIN_LEN: u64 = 128 << 10;
+pub(super) const MIN_STAGED: u64 = 128 << 10;
 
 /// The sender's side.
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl Staging {
     ) -> Result<Option<u64>, Fault> {
         let has_any = !self.chunks.is_empty();
         let is_wanted =
-            if has_any { left > 0 && self.chunks.len() < DEPTH } else { left >= MIN_LEN };
+            if has_any { left > 0 && self.chunks.len() < DEPTH } else { left >= MIN_STAGED };
         let pool = domain.staging().filter(|_| is_wanted);
         let Some(mut buffer) = pool.and_then(|pool| pool.take(&outbox.staging, false)) else {
             self.is_waiting = has_any;

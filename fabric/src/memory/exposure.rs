@@ -130,12 +130,17 @@ impl Domain {
 
     #[inline]
     pub(crate) fn hint(&self, key: Key) -> Option<Hint> {
-        let is_ordered = self.inner.device.as_ref()?.orders_reads();
+        let device = self.inner.device.as_ref()?;
         let (made_at, private) = (self.hint_clock(), self.live(key)?);
-        let [only] = &private.pieces[..] else { return None };
-        let region = only.span.region()?;
-        let at = region.key_at(only.span.address()).filter(|_| region.try_promise())?;
-        Some(Hint { at, len: private.len, made_at, is_ordered })
+        let key_of = |piece: &Piece| piece.span.region()?.key_at(piece.span.address());
+        let at = match &private.pieces[..] {
+            // No reader looks at the slot of so few bytes.
+            _ if private.len < device.min_len() as u64 => return None,
+            pieces if pieces.iter().all(|piece| key_of(piece).is_none()) => None,
+            [only] if only.span.region()?.try_promise() => key_of(only),
+            _ => return None,
+        };
+        Some(Hint { at, len: private.len, made_at, is_ordered: device.orders_reads() })
     }
 
     pub(super) fn free_slots(&self, head: SlotIndex, pieces: &[Piece]) {

@@ -8,12 +8,14 @@ use bytes::{Buf, BufMut};
 
 use super::DeviceKey;
 
-const TAG: u8 = 1;
+const READABLE: u8 = 1;
+const UNREADABLE: u8 = 2;
 
 /// The exposure was live at `made_at`, and its one segment of `len` bytes could be read `at` that key.
+/// Without a key no device could read any of it, so that the owner has to be asked for the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hint {
-    pub at: DeviceKey,
+    pub at: Option<DeviceKey>,
     pub len: u64,
     pub made_at: u64,
     /// The owner's device copies the bytes of one read before those of the next.
@@ -22,17 +24,18 @@ pub(crate) struct Hint {
 
 impl Hint {
     pub fn encode(self, out: &mut Vec<u8>) {
-        out.put_u8(TAG);
-        let words = [self.at.key, self.at.address, self.len, self.made_at];
+        out.put_u8(if self.at.is_some() { READABLE } else { UNREADABLE });
+        let at = self.at.unwrap_or(DeviceKey { key: 0, address: 0 });
+        let words = [at.key, at.address, self.len, self.made_at];
         words.into_iter().for_each(|word| out.put_u64_le(word));
         out.put_u8(self.is_ordered.into());
     }
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        bytes.try_get_u8().ok().filter(|tag| *tag == TAG)?;
+        let tag = bytes.try_get_u8().ok().filter(|tag| [READABLE, UNREADABLE].contains(tag))?;
         let [key, address, len, made_at] = [(); 4].map(|()| bytes.try_get_u64_le().ok());
         let (at, is_ordered) =
             (DeviceKey { key: key?, address: address? }, bytes.try_get_u8().ok()? == 1);
-        Some(Self { at, len: len?, made_at: made_at?, is_ordered })
+        Some(Self { at: (tag == READABLE).then_some(at), len: len?, made_at: made_at?, is_ordered })
     }
 }

@@ -135,9 +135,10 @@ impl SlotCopy {
         Self(std::array::from_fn(|word| words.get(word).copied().map_or(0, u64::from_le_bytes)))
     }
 
-    /// That of an exposure with one segment, which only a device can read.
-    pub fn for_device(generation: u64, len: u64, at: DeviceKey) -> Self {
-        Self([generation, len, 0, len, 0, HAS_KEY, at.key, at.address])
+    /// That of an exposure with one segment, which only a device can read, and only with a key.
+    pub fn for_device(generation: u64, len: u64, at: Option<DeviceKey>) -> Self {
+        let (flags, key, address) = at.map_or((0, 0, 0), |at| (HAS_KEY, at.key, at.address));
+        Self([generation, len, 0, len, 0, flags, key, address])
     }
 
     /// Whether that exposure allows such a read.

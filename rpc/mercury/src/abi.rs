@@ -2,6 +2,10 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crossbeam::atomic::AtomicCell;
 
 use crate::code::Code;
 
@@ -11,7 +15,7 @@ pub type CallbackFn = unsafe extern "C" fn(info: *const CallbackInfo) -> Code;
 pub type FreeFn = unsafe extern "C" fn(data: *mut c_void);
 
 /// A pointer that is only handed back to C.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Opaque(pub *mut c_void);
 
@@ -111,32 +115,30 @@ impl Callback {
 }
 
 /// What the user has attached to a handle or an RPC. Dropping it does not free it.
+#[derive(Default)]
 pub struct UserData {
-    pointer: Opaque,
-    free: Option<FreeFn>,
+    pointer: AtomicPtr<c_void>,
+    free: AtomicCell<Option<FreeFn>>,
 }
 
 impl UserData {
-    pub const NONE: Self = Self { pointer: Opaque::NULL, free: None };
-
+    /// What it replaces is not freed.
+    ///
     /// # Safety
-    /// `free` must accept `pointer` once, on any thread.
-    pub unsafe fn new(pointer: Opaque, free: Option<FreeFn>) -> Self {
-        Self { pointer, free }
+    /// `free` must accept `pointer` once, on any thread. No other thread may set it meanwhile.
+    pub unsafe fn set(&self, pointer: Opaque, free: Option<FreeFn>) {
+        self.free.store(free);
+        self.pointer.store(pointer.0, Release);
     }
 
     pub fn pointer(&self) -> Opaque {
-        self.pointer
+        Opaque(self.pointer.load(Acquire))
     }
 
-    pub fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::NONE)
-    }
-
-    pub fn free(self) {
-        if let Some(free) = self.free {
-            // SAFETY: `new` was promised this, and `self` is used up.
-            unsafe { free(self.pointer.0) };
+    pub fn free(&self) {
+        if let Some(free) = self.free.load().and_then(|_| self.free.take()) {
+            // SAFETY: `set` was promised this, and the function has been taken out.
+            unsafe { free(self.pointer().0) };
         }
     }
 }

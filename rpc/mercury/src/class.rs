@@ -1,8 +1,8 @@
 //! `hg_class_t`, which is an engine, and `hg_context_t`, which is a part of its queue.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use caloris::raw::{self, Failure};
 use caloris::{Engine, Error, ErrorKind, Request};
@@ -114,9 +114,8 @@ pub fn shutting_down() -> Error {
 
 impl Context {
     pub fn new(class: Arc<Class>) -> Arc<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
         class.contexts.fetch_add(1, Relaxed);
-        Arc::new(Self { class, id: ContextId(NEXT.fetch_add(1, Relaxed)) })
+        Arc::new(Self { id: class.queue.add_context(), class })
     }
 
     pub fn push(&self, completion: Arc<dyn Completion>) {

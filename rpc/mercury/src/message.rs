@@ -14,37 +14,41 @@ const LONGEST_KEPT: usize = 1024;
 pub struct Message {
     copied: Vec<u8>,
     /// If it is there, it takes the place of the copy.
-    shared: Option<Bytes>,
+    shared: Option<Box<Shared>>,
+}
+
+struct Shared {
+    bytes: Bytes,
     /// A Rust server keeps the memory that its reply names while this lives.
-    pub lease: Option<raw::Lease>,
+    lease: Option<raw::Lease>,
 }
 
 impl Message {
     pub fn of_request(arguments: raw::Arguments<'_>) -> Self {
+        let share = || Box::new(Shared { bytes: arguments.to_bytes(), lease: None });
         match arguments.len() {
-            ..=LONGEST_INLINE => Self { copied: arguments.to_vec(), ..Self::default() },
-            _ => Self { shared: Some(arguments.to_bytes()), ..Self::default() },
+            ..=LONGEST_INLINE => Self { copied: arguments.to_vec(), shared: None },
+            _ => Self { copied: Vec::new(), shared: Some(share()) },
         }
     }
 
     /// It must be empty.
     pub fn set_reply(&mut self, reply: raw::Reply) {
-        self.lease = reply.lease();
-        match reply.len() {
-            ..=LONGEST_KEPT => self.copied.extend_from_slice(&reply),
-            _ => self.shared = Some(reply.into_bytes()),
+        match reply.lease() {
+            None if reply.len() <= LONGEST_KEPT => self.copied.extend_from_slice(&reply),
+            lease => self.shared = Some(Box::new(Shared { bytes: reply.into_bytes(), lease })),
         }
     }
 
     pub fn clear(&mut self) {
         self.copied.clear();
-        (self.shared, self.lease) = (None, None);
+        self.shared = None;
     }
 
-    pub fn bytes(&mut self) -> NonNull<[u8]> {
+    pub fn contents(&self) -> (NonNull<[u8]>, Option<&raw::Lease>) {
         match &self.shared {
-            Some(shared) => NonNull::from(&shared[..]),
-            None => NonNull::from(&mut self.copied[..]),
+            Some(shared) => (NonNull::from(&shared.bytes[..]), shared.lease.as_ref()),
+            None => (NonNull::from(&self.copied[..]), None),
         }
     }
 }

@@ -2,151 +2,127 @@
 //!
 //! The layout is that of caloris's own values, so that a struct of C's is one of serde's.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::slice;
 use std::sync::Arc;
 
 use caloris::raw::Lease;
-use smallvec::SmallVec;
 
 use crate::abi::{Opaque, ProcFn, ProcOp};
 use crate::bulk::{Bulk, wire};
 use crate::code::{Code, Result};
 
-/// Most messages need no allocation.
-pub type Encoded = SmallVec<[u8; 256]>;
+/// Room on the stack, so that most messages need no allocation.
+pub type Scratch = MaybeUninit<[u8; 1024]>;
 
-#[allow(clippy::large_enum_variant, reason = "it lies on the stack so that it allocates nothing")]
-pub enum Proc {
-    Encode(Encoder),
-    Decode(Decoder),
-    Free,
-}
-
-pub struct Encoder {
-    bytes: Encoded,
+/// The header's inline functions use the first three fields.
+///
+/// `left` bytes at `next` are room to write to, or the rest of the message to read. When it encodes, the
+/// bytes from `start` to `next` have been written, and lie in `spilled` if that has any capacity.
+#[repr(C)]
+pub struct Proc<'a> {
+    next: *mut u8,
+    left: usize,
+    pub op: ProcOp,
+    /// A proc may overlook a failure, but the message as a whole must not.
+    pub failure: Option<Code>,
+    start: *mut u8,
+    spilled: Vec<u8>,
     /// See [`EagerBytes`](crate::config::EagerBytes).
     eager_bytes: usize,
-    /// A proc may overlook a failure, but the message must not be sent.
-    failure: Option<Code>,
+    lease: Option<&'a Lease>,
+    scratch: PhantomData<&'a mut Scratch>,
 }
 
-pub struct Decoder {
-    rest: NonNull<[u8]>,
-    lease: Option<Lease>,
-    failure: Option<Code>,
-}
+impl<'a> Proc<'a> {
+    fn new(op: ProcOp, start: *mut u8, left: usize) -> Self {
+        let (failure, spilled, eager_bytes, lease, scratch) = Default::default();
+        Self { next: start, left, op, failure, start, spilled, eager_bytes, lease, scratch }
+    }
 
-impl Proc {
-    pub fn encoder(eager_bytes: usize) -> Self {
-        Self::Encode(Encoder { bytes: Encoded::new(), eager_bytes, failure: None })
+    pub fn encoder(scratch: &'a mut Scratch, eager_bytes: usize) -> Self {
+        let start = scratch.as_mut_ptr().cast();
+        Self { eager_bytes, ..Self::new(ProcOp::Encode, start, size_of::<Scratch>()) }
     }
 
     /// # Safety
-    /// `message` must stay readable and unchanged while this lives.
-    pub unsafe fn decoder(message: NonNull<[u8]>, lease: Option<Lease>) -> Self {
-        Self::Decode(Decoder { rest: message, lease, failure: None })
+    /// `message` must stay readable and unchanged while this is in use.
+    pub unsafe fn decoder(message: NonNull<[u8]>, lease: Option<&'a Lease>) -> Self {
+        Self { lease, ..Self::new(ProcOp::Decode, message.cast().as_ptr(), message.len()) }
     }
 
-    pub fn op(&self) -> ProcOp {
-        match self {
-            Self::Encode(_) => ProcOp::Encode,
-            Self::Decode(_) => ProcOp::Decode,
-            Self::Free => ProcOp::Free,
-        }
+    pub fn freer() -> Self {
+        Self::new(ProcOp::Free, NonNull::dangling().as_ptr(), 0)
     }
 
     /// # Safety
     /// `function` must be the proc of `value`.
     pub unsafe fn run(&mut self, function: ProcFn, value: Opaque) -> Result {
-        // SAFETY: promised by the caller. C only hands the proc back.
-        unsafe { function(std::ptr::from_mut(self).cast::<c_void>(), value.0) }.into_result()?;
-        self.failure().map_or(Ok(()), Err)
+        // SAFETY: promised by the caller.
+        unsafe { function(std::ptr::from_mut(self).cast(), value.0) }.into_result()?;
+        self.failure.map_or(Ok(()), Err)
     }
 
-    pub fn failure(&self) -> Option<Code> {
-        match self {
-            Self::Encode(Encoder { failure, .. }) | Self::Decode(Decoder { failure, .. }) => {
-                *failure
-            }
-            Self::Free => None,
+    /// The bytes that it has written, or read.
+    pub fn passed(&self) -> &[u8] {
+        // SAFETY: they lie in one allocation, and a proc has written them or a peer has sent them.
+        unsafe { slice::from_raw_parts(self.start, self.next.offset_from_unsigned(self.start)) }
+    }
+
+    /// Takes them out, without a copy if they are many.
+    pub fn take_passed(&mut self) -> Vec<u8> {
+        let (len, mut bytes) = (self.passed().len(), std::mem::take(&mut self.spilled));
+        match bytes.capacity() {
+            0 => bytes = self.passed().to_vec(),
+            // SAFETY: so many have been written there.
+            _ => unsafe { bytes.set_len(len) },
         }
+        let nowhere = NonNull::dangling().as_ptr();
+        (self.start, self.next, self.left) = (nowhere, nowhere, 0);
+        bytes
     }
 
-    pub fn encoded(&mut self) -> Option<&mut Encoded> {
-        if let Self::Encode(encoder) = self { Some(&mut encoder.bytes) } else { None }
-    }
-}
-
-impl Encoder {
-    /// Adds `len` bytes, and returns where they lie until the next are added.
+    /// Passes over the next `len` bytes, and tells where they lie until it goes on.
     ///
     /// # Safety
-    /// `fill` must initialise them.
-    #[inline(always)]
-    unsafe fn append(&mut self, len: usize, fill: impl FnOnce(*mut u8)) -> Result<*mut u8> {
-        if self.bytes.try_reserve(len).is_err() {
-            let why = format_args!("there is no room to encode {len} more bytes");
-            return Err(*self.failure.insert(Code::NOMEM.because(why)));
+    /// If it encodes, they must be written before it goes on.
+    pub unsafe fn advance(&mut self, len: usize) -> Result<*mut u8> {
+        if len > self.left {
+            self.grow(len).inspect_err(|code| self.failure = Some(*code))?;
         }
-        let start = self.bytes.len();
-        // SAFETY: so many are reserved, and they are written before they count.
-        unsafe {
-            fill(self.bytes.as_mut_ptr().add(start));
-            self.bytes.set_len(start + len);
-            Ok(self.bytes.as_mut_ptr().add(start))
-        }
+        let place = self.next;
+        // SAFETY: so many are left.
+        (self.next, self.left) = (unsafe { place.add(len) }, self.left - len);
+        Ok(place)
     }
 
-    /// # Safety
-    /// `len` bytes must be readable at `source`. A struct's padding travels as it is.
-    pub unsafe fn write_from(&mut self, source: *const u8, len: usize) -> Result {
-        // SAFETY: promised by the caller.
-        unsafe { self.append(len, |end| end.copy_from(source, len)) }.map(drop)
+    #[cold]
+    fn grow(&mut self, more: usize) -> Result {
+        if self.op != ProcOp::Encode {
+            let why = format_args!("a proc wants {more} bytes, but {} are left", self.left);
+            return Err(Code::OVERFLOW.because(why));
+        }
+        let mut bytes = self.take_passed();
+        let result = bytes.try_reserve(more);
+        (self.start, self.left) = (bytes.as_mut_ptr(), bytes.capacity() - bytes.len());
+        (self.next, self.spilled) = (self.start.wrapping_add(bytes.len()), bytes);
+        result.map_err(|_| Code::NOMEM.because(format_args!("no room to encode {more} more bytes")))
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result {
-        // SAFETY: they are those of a slice.
-        unsafe { self.write_from(bytes.as_ptr(), bytes.len()) }
+        assert!(self.op == ProcOp::Encode);
+        // SAFETY: it writes all of them, where there is room.
+        unsafe { self.advance(bytes.len())?.copy_from(bytes.as_ptr(), bytes.len()) };
+        Ok(())
     }
 
-    /// Zeroed bytes for a proc to fill.
-    pub fn lend(&mut self, len: usize) -> Result<*mut u8> {
-        // SAFETY: it writes all of them.
-        unsafe { self.append(len, |end| end.write_bytes(0, len)) }
-    }
-
-    pub fn write_string(&mut self, string: Option<&CStr>) -> Result {
-        self.write(&[string.is_some().into()])?;
-        string.map_or(Ok(()), |string| {
-            self.write(&(string.count_bytes() as u64).to_le_bytes())?;
-            self.write(string.to_bytes())
-        })
-    }
-
-    pub fn write_bulk(&mut self, bulk: Option<&Arc<Bulk>>) -> Result {
-        self.write(&[bulk.is_some().into()])?;
-        let room = self.eager_bytes.saturating_sub(self.bytes.len());
-        bulk.map_or(Ok(()), |bulk| self.write(&wire::encode(bulk, room)?))
-    }
-}
-
-impl Decoder {
-    pub fn lend(&mut self, len: usize) -> Result<NonNull<u8>> {
-        let (start, available) = (self.rest.cast::<u8>(), self.rest.len());
-        let Some(left) = available.checked_sub(len) else {
-            let why =
-                format_args!("a proc wants {len} bytes, but the message has {available} left");
-            return Err(*self.failure.insert(Code::OVERFLOW.because(why)));
-        };
-        // SAFETY: it stays within the message.
-        self.rest = NonNull::slice_from_raw_parts(unsafe { start.add(len) }, left);
-        Ok(start)
-    }
-
-    pub fn read(&mut self, len: usize) -> Result<&[u8]> {
-        // SAFETY: `Proc::decoder` was promised that the message is readable.
-        Ok(unsafe { NonNull::slice_from_raw_parts(self.lend(len)?, len).as_ref() })
+    fn read(&mut self, len: usize) -> Result<&[u8]> {
+        assert!(self.op == ProcOp::Decode);
+        // SAFETY: they are a part of the message.
+        Ok(unsafe { slice::from_raw_parts(self.advance(len)?, len) })
     }
 
     fn read_is_some(&mut self) -> Result<bool> {
@@ -155,6 +131,14 @@ impl Decoder {
             [1] => Ok(true),
             _ => Err(Code::PROTOCOL_ERROR.because("the message has no string or handle there")),
         }
+    }
+
+    pub fn write_string(&mut self, string: Option<&CStr>) -> Result {
+        self.write(&[string.is_some().into()])?;
+        string.map_or(Ok(()), |string| {
+            self.write(&(string.count_bytes() as u64).to_le_bytes())?;
+            self.write(string.to_bytes())
+        })
     }
 
     /// Its bytes, without a NUL.
@@ -166,12 +150,19 @@ impl Decoder {
         self.read(len as usize).map(Some)
     }
 
+    pub fn write_bulk(&mut self, bulk: Option<&Arc<Bulk>>) -> Result {
+        self.write(&[bulk.is_some().into()])?;
+        let room = self.eager_bytes.saturating_sub(self.passed().len());
+        bulk.map_or(Ok(()), |bulk| self.write(&wire::encode(bulk, room)?))
+    }
+
     pub fn read_bulk(&mut self) -> Result<Option<Arc<Bulk>>> {
         if !self.read_is_some()? {
             return Ok(None);
         }
-        // SAFETY: as in `read`.
-        let (bulk, len) = wire::decode(unsafe { self.rest.as_ref() }, self.lease.clone())?;
-        self.lend(len).map(|_| Some(bulk))
+        // SAFETY: they are the rest of the message.
+        let rest = unsafe { slice::from_raw_parts(self.next, self.left) };
+        let (bulk, len) = wire::decode(rest, self.lease.cloned())?;
+        self.read(len).map(|_| Some(bulk))
     }
 }

@@ -4,13 +4,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use caloris::{Error, raw};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::address::Address;
 use crate::message::Message;
@@ -38,7 +38,7 @@ pub struct Arrival {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct ContextId(pub u64);
+pub struct ContextId(u64);
 
 pub enum Entry {
     /// It is for any context.
@@ -51,6 +51,8 @@ pub struct Queue {
     state: Mutex<State>,
     /// That of the entries, so that finding none takes no lock.
     len: AtomicUsize,
+    /// How many contexts there have been. Until the second, every entry is for the first.
+    contexts: AtomicU64,
     /// For the threads that wait in `HG_Trigger`.
     has_grown: Condvar,
 }
@@ -68,26 +70,44 @@ impl Arrival {
     }
 }
 
+impl Entry {
+    fn is_for(&self, context: ContextId) -> bool {
+        !matches!(self, Self::Completion(id, _) if *id != context)
+    }
+}
+
 impl State {
+    #[cold]
     fn find(&self, context: ContextId) -> Option<usize> {
-        let is_for = |entry: &Entry| !matches!(entry, Entry::Completion(id, _) if *id != context);
-        self.entries.iter().position(is_for)
+        self.entries.iter().position(|entry| entry.is_for(context))
     }
 }
 
 impl Queue {
+    pub fn add_context(&self) -> ContextId {
+        ContextId(self.contexts.fetch_add(1, Relaxed))
+    }
+
+    #[inline(always)]
     pub fn push(&self, entry: Entry) {
         let mut state = self.state.lock();
         state.entries.push_back(entry);
         self.len.store(state.entries.len(), Release);
-        let wakers = (!state.wakers.is_empty()).then(|| std::mem::take(&mut state.wakers));
-        drop(state);
+        if state.wakers.is_empty() {
+            drop(state);
+        } else {
+            wake_all(state);
+        }
         self.has_grown.notify_all();
-        wakers.into_iter().flatten().for_each(Waker::wake);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len.load(Acquire) == 0
     }
 
     pub fn has_any(&self, context: ContextId) -> bool {
-        self.len.load(Acquire) > 0 && self.state.lock().find(context).is_some()
+        !self.is_empty()
+            && (self.contexts.load(Relaxed) == 1 || self.state.lock().find(context).is_some())
     }
 
     pub fn poll_any(&self, context: ContextId, waker: &Waker) -> Poll<()> {
@@ -101,25 +121,23 @@ impl Queue {
         Poll::Pending
     }
 
-    /// Waits for one until the `deadline`, if there is one.
-    #[inline(never)]
-    pub fn pop(&self, context: ContextId, deadline: Option<Instant>) -> Option<Entry> {
-        if deadline.is_none() && self.len.load(Acquire) == 0 {
-            return None;
-        }
+    #[inline(always)]
+    pub fn pop(&self, context: ContextId) -> Option<Entry> {
         let mut state = self.state.lock();
-        loop {
-            if let Some(index) = state.find(context) {
-                self.len.store(state.entries.len() - 1, Release);
-                return match index {
-                    0 => state.entries.pop_front(),
-                    _ => state.entries.remove(index),
-                };
-            }
-            if self.has_grown.wait_until(&mut state, deadline?).timed_out() {
-                return None;
-            }
+        let is_first = state.entries.front()?.is_for(context);
+        let index = if is_first { None } else { Some(state.find(context)?) };
+        self.len.store(state.entries.len() - 1, Release);
+        match index {
+            None => state.entries.pop_front(),
+            Some(index) => state.entries.remove(index),
         }
+    }
+
+    /// Returns whether an entry has come in time.
+    #[cold]
+    pub fn wait(&self, context: ContextId, deadline: Instant) -> bool {
+        let (mut state, is_idle) = (self.state.lock(), |it: &mut State| it.find(context).is_none());
+        !self.has_grown.wait_while_until(&mut state, is_idle, deadline).timed_out()
     }
 
     pub fn take_all(&self) -> VecDeque<Entry> {
@@ -127,4 +145,11 @@ impl Queue {
         self.len.store(0, Release);
         std::mem::take(&mut state.entries)
     }
+}
+
+#[cold]
+fn wake_all(mut state: MutexGuard<'_, State>) {
+    let wakers = std::mem::take(&mut state.wakers);
+    drop(state);
+    wakers.into_iter().for_each(Waker::wake);
 }

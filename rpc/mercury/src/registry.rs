@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use caloris::{margo, raw};
+use crossbeam::atomic::AtomicCell;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::abi::{HandlerFn, Opaque, ProcFn, UserData};
+use crate::abi::{HandlerFn, ProcFn, UserData};
 use crate::code::{Code, Result};
 
 #[derive(Clone, Copy)]
@@ -22,7 +23,9 @@ pub struct Functions {
 pub struct Registration {
     pub id: u64,
     pub rpc: raw::Rpc,
-    functions: Mutex<Functions>,
+    input: AtomicCell<Option<ProcFn>>,
+    output: AtomicCell<Option<ProcFn>>,
+    handler: AtomicCell<Option<HandlerFn>>,
     is_one_way: AtomicBool,
     is_removed: AtomicBool,
 }
@@ -41,7 +44,11 @@ struct Entry {
 
 impl Registration {
     pub fn functions(&self) -> Functions {
-        *self.functions.lock()
+        Functions {
+            input: self.input.load(),
+            output: self.output.load(),
+            handler: self.handler.load(),
+        }
     }
 
     pub fn is_one_way(&self) -> bool {
@@ -66,16 +73,16 @@ impl Registry {
         serve: impl FnOnce(&Arc<Registration>) -> Result,
     ) -> Result {
         let _changing = self.changing.lock();
-        let mut entries = self.entries.lock();
-        let entry = entries.entry(id).or_insert_with(|| {
-            let (rpc, functions) = (margo::raw_rpc(id), Mutex::new(functions));
-            let (is_one_way, is_removed) = Default::default();
-            let registration = Registration { id, rpc, functions, is_one_way, is_removed };
-            Entry { registration: Arc::new(registration), data: UserData::NONE }
+        let registration = self.get(id).unwrap_or_else(|_| {
+            let (input, output, handler, is_one_way, is_removed) = Default::default();
+            let rpc = margo::raw_rpc(id);
+            Arc::new(Registration { id, rpc, input, output, handler, is_one_way, is_removed })
         });
-        let registration = Arc::clone(&entry.registration);
-        drop(entries);
-        *registration.functions.lock() = functions;
+        registration.input.store(functions.input);
+        registration.output.store(functions.output);
+        registration.handler.store(functions.handler);
+        let entry = || Entry { registration: Arc::clone(&registration), data: UserData::default() };
+        self.entries.lock().entry(id).or_insert_with(entry);
         serve(&registration)
     }
 
@@ -100,16 +107,11 @@ impl Registry {
         self.with(id, |entry| Arc::clone(&entry.registration))
     }
 
-    pub fn data(&self, id: u64) -> Result<Opaque> {
-        self.with(id, |entry| entry.data.pointer())
+    pub fn with_data<T>(&self, id: u64, visit: impl FnOnce(&UserData) -> T) -> Result<T> {
+        self.with(id, |entry| visit(&entry.data))
     }
 
-    /// What it replaces is not freed.
-    pub fn set_data(&self, id: u64, data: UserData) -> Result {
-        self.with(id, |entry| entry.data = data)
-    }
-
-    fn with<T>(&self, id: u64, visit: impl FnOnce(&mut Entry) -> T) -> Result<T> {
-        self.entries.lock().get_mut(&id).map(visit).ok_or(Code::NOENTRY)
+    fn with<T>(&self, id: u64, visit: impl FnOnce(&Entry) -> T) -> Result<T> {
+        self.entries.lock().get(&id).map(visit).ok_or(Code::NOENTRY)
     }
 }

@@ -44,9 +44,20 @@ pub(super) async fn take_room(
     charge.await.inspect(|_| timer.finish())
 }
 
+/// The first few short requests of each RPC are not charged. That makes the usual call cheaper, and lets
+/// one in that would release those which fill the budget.
+const FREE_REQUESTS: usize = 8;
+const LONGEST_FREE: usize = 1024;
+
 /// Charges a request to the budget for arguments, unless it has a charge. Returns false if it has to wait.
 #[inline]
 pub(crate) fn try_charge(shard: &Shard, request: &RequestState) -> bool {
+    // The route holds the meter, and so does each of its requests.
+    if request.envelope.size <= LONGEST_FREE
+        && Arc::strong_count(&request.meter) <= 1 + FREE_REQUESTS
+    {
+        return true;
+    }
     let acquire = || {
         let claim = Claim::new(Some(&request.caller.account), request.envelope.cost);
         shard.node.shares.arguments(Nesting::NONE).try_acquire(claim)

@@ -161,7 +161,11 @@ fn listing(layer: &str) -> BTreeSet<String> {
             _ => None,
         };
         let private: Vec<_> = items.iter().filter_map(namesake).collect();
-        for line in items.iter().flat_map(lines).filter(|line| !private.contains(&owner(line))) {
+        let is_private = |line: &String| {
+            let is_for = |name: &String| line.contains(&format!(" for {name}<"));
+            private.contains(&owner(line)) || module.is_some() && private.iter().any(is_for)
+        };
+        for line in items.iter().flat_map(lines).filter(|line| !is_private(line)) {
             if let Some((module, ..)) = module.filter(|(.., names)| names.contains(&owner(&line))) {
                 listing.insert(format!("{module}::{line}"));
             } else if names.contains(&owner(&line)) {

@@ -120,7 +120,7 @@ impl SlotCache {
 
 #[test]
 fn a_hint_counts_only_while_it_is_known_to_be_fresh() {
-    let (mut cache, at) = (SlotCache::default(), DeviceKey { key: 1, address: 2 });
+    let (mut cache, at) = (SlotCache::default(), Some(DeviceKey { key: 1, address: 2 }));
     let (time, second) = (|seconds| Time::ZERO + Duration::from_secs(seconds), 1_000_000_000);
     let mut is_taken = |clock: bool, made_at: u64, now: u64| {
         let key = Key { slot: SlotIndex(0), generation: now };

@@ -8,10 +8,26 @@
 extern "C" {
 #endif
 
-hg_proc_op_t hg_proc_get_op(hg_proc_t proc);
+/* The start of the library's struct, so that a field costs no call. Leave it to these functions. */
+struct hg_proc {
+    unsigned char *next_;
+    size_t left_;
+    hg_proc_op_t op_;
+};
+hg_return_t hg_proc_bytes_out_of_line(hg_proc_t proc, void *data, hg_size_t size);
+
+static HG_INLINE hg_proc_op_t hg_proc_get_op(hg_proc_t proc) { return proc ? proc->op_ : HG_FREE; }
 
 /* Moves bytes as they are. Decoding past the end of the message is HG_OVERFLOW. */
-hg_return_t hg_proc_bytes(hg_proc_t proc, void *data, hg_size_t size);
+static HG_INLINE hg_return_t hg_proc_bytes(hg_proc_t proc, void *data, hg_size_t size) {
+    if (proc && proc->op_ == HG_FREE) return HG_SUCCESS;
+    if (!proc || !data || size > proc->left_) return hg_proc_bytes_out_of_line(proc, data, size);
+    unsigned char *place = proc->next_;
+    proc->next_ += size, proc->left_ -= size;
+    if (proc->op_ == HG_ENCODE) memcpy(place, data, size);
+    else memcpy(data, place, size);
+    return HG_SUCCESS;
+}
 #define hg_proc_raw hg_proc_bytes
 #define hg_proc_memcpy hg_proc_bytes
 

@@ -6,9 +6,10 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{self, Poll, Wake, Waker};
+use std::task::{self, Poll};
 
 use caloris::{MemoryError, PendingTransfer, RawMemory};
+use futures_util::task::{ArcWake, waker_ref};
 use parking_lot::Mutex;
 
 use super::{Bulk, Place};
@@ -104,7 +105,7 @@ impl Transfer {
         let prepared = prepared.remote_offset(origin.offset).len(len as usize);
         *phase = Phase::Running(prepared.copy_on_this_thread());
         if transfer.advance(phase) {
-            transfer.wake_by_ref();
+            ArcWake::wake_by_ref(&transfer);
         }
         Ok(())
     }
@@ -113,7 +114,7 @@ impl Transfer {
         let phase = &mut *self.phase.lock();
         *phase = match std::mem::replace(phase, Phase::Idle) {
             Phase::Running(pending) if !pending.has_ended() => {
-                self.wake_by_ref();
+                ArcWake::wake_by_ref(self);
                 Phase::failed(Code::CANCELED, pending.cancel())
             }
             other => other,
@@ -122,7 +123,7 @@ impl Transfer {
 
     /// Looks whether it has ended. If not, it is queued when that may have changed.
     fn advance(self: &Arc<Self>, phase: &mut Phase) -> bool {
-        let waker = Waker::from(Arc::clone(self));
+        let waker = waker_ref(self);
         let cx = &mut task::Context::from_waker(&waker);
         loop {
             let next = match phase {
@@ -166,12 +167,8 @@ impl Completion for Transfer {
     }
 }
 
-impl Wake for Transfer {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.context.push(Arc::clone(self) as _);
+impl ArcWake for Transfer {
+    fn wake_by_ref(transfer: &Arc<Self>) {
+        transfer.context.push(Arc::clone(transfer) as _);
     }
 }

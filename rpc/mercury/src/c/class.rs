@@ -2,7 +2,6 @@
 
 use std::ffi::c_uint;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::{Object, Out, Text, catch, status};
 use crate::abi::{InitOptions, Opaque, UserData};
@@ -68,7 +67,7 @@ unsafe extern "C" fn HG_Finalize(class: Object<Class>) -> Code {
         if let Some(class) = unsafe { class.take() } {
             // A free function may still call the class.
             for id in class.registry.ids() {
-                class.deregister(id).into_iter().for_each(UserData::free);
+                class.deregister(id).iter().for_each(UserData::free);
             }
             class.close();
         }
@@ -113,7 +112,7 @@ extern "C" fn HG_Context_get_class(context: Object<Context>) -> Opaque {
 #[unsafe(no_mangle)]
 extern "C" fn HG_Progress(context: Object<Context>, timeout_ms: c_uint) -> Code {
     let Ok(context) = context.get() else { return Code::INVALID_ARG };
-    match catch(|| Ok(progress::progress(&context, Duration::from_millis(timeout_ms.into())))) {
+    match catch(|| Ok(progress::progress(&context, timeout_ms))) {
         Ok(true) => Code::SUCCESS,
         _ => Code::TIMEOUT,
     }
@@ -127,8 +126,7 @@ extern "C" fn HG_Trigger(
     count: Out<c_uint>,
 ) -> Code {
     status(|| {
-        let ran =
-            progress::trigger(&*context.get()?, Duration::from_millis(timeout_ms.into()), max);
+        let ran = progress::trigger(&*context.get()?, timeout_ms, max);
         count.map(|count| count.write(ran));
         if ran > 0 { Ok(()) } else { Err(Code::TIMEOUT) }
     })

@@ -4,7 +4,7 @@ use std::ptr::null;
 use std::sync::Arc;
 
 use super::{Object, Out, give, status};
-use crate::abi::{Callback, CallbackFn, FreeFn, Info, Opaque, Operation, UserData};
+use crate::abi::{Callback, CallbackFn, FreeFn, Info, Opaque, Operation};
 use crate::address::Address;
 use crate::class::Context;
 use crate::code::{Code, Result};
@@ -31,8 +31,9 @@ unsafe extern "C" fn HG_Destroy(handle: Object<Handle>) -> Code {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn HG_Reset(handle: Object<Handle>, address: Object<Address>, id: u64) -> Code {
-    status(|| handle.get()?.reset(address.get().ok().as_deref(), id))
+unsafe extern "C" fn HG_Reset(handle: Object<Handle>, address: Object<Address>, id: u64) -> Code {
+    // SAFETY: by the contract.
+    status(|| unsafe { handle.get()?.reset(address.get().ok().as_deref(), id) })
 }
 
 #[unsafe(no_mangle)]
@@ -57,12 +58,12 @@ unsafe extern "C" fn HG_Set_data(
     free: Option<FreeFn>,
 ) -> Code {
     // SAFETY: by the contract.
-    Code::of(handle.get().map(|handle| handle.set_data(unsafe { UserData::new(data, free) })))
+    Code::of(handle.get().map(|handle| unsafe { handle.data.set(data, free) }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn HG_Get_data(handle: Object<Handle>) -> Opaque {
-    handle.get().map_or(Opaque::NULL, |handle| handle.data())
+    handle.get().map_or(Opaque::NULL, |handle| handle.data.pointer())
 }
 
 #[unsafe(no_mangle)]
@@ -74,7 +75,11 @@ unsafe extern "C" fn HG_Forward(
 ) -> Code {
     // SAFETY: by the contract.
     status(|| unsafe {
-        handle.get()?.forward(Callback::new(Operation::Forward, callback, argument), input)
+        handle.get()?.send(
+            Side::Input,
+            Callback::new(Operation::Forward, callback, argument),
+            input,
+        )
     })
 }
 
@@ -87,7 +92,11 @@ unsafe extern "C" fn HG_Respond(
 ) -> Code {
     // SAFETY: by the contract.
     status(|| unsafe {
-        handle.get()?.respond(Callback::new(Operation::Respond, callback, argument), output)
+        handle.get()?.send(
+            Side::Output,
+            Callback::new(Operation::Respond, callback, argument),
+            output,
+        )
     })
 }
 

@@ -11,39 +11,40 @@ use crate::code::{Code, Result};
 use crate::proc::Proc;
 
 #[unsafe(no_mangle)]
-extern "C" fn hg_proc_get_op(proc: Option<&Proc>) -> ProcOp {
-    proc.map_or(ProcOp::Free, Proc::op)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn hg_proc_bytes(proc: Option<&mut Proc>, data: *mut u8, size: u64) -> Code {
+unsafe extern "C" fn hg_proc_bytes_out_of_line(
+    proc: Option<&mut Proc>,
+    data: *mut u8,
+    size: u64,
+) -> Code {
     let len = size as usize;
-    status(|| match proc.ok_or(Code::INVALID_ARG)? {
-        Proc::Free => Ok(()),
-        _ if len == 0 => Ok(()),
-        _ if data.is_null() => Err(Code::INVALID_ARG),
-        // SAFETY: by the contract.
-        Proc::Encode(encoder) => unsafe { encoder.write_from(data, len) },
-        Proc::Decode(decoder) => {
-            // SAFETY: by the contract.
-            decoder.read(len).map(|bytes| unsafe { data.copy_from(bytes.as_ptr(), len) })
+    let Some(proc) = proc.filter(|_| !data.is_null() || len == 0) else { return Code::INVALID_ARG };
+    // SAFETY: by the contract. A struct's padding travels as it is.
+    status(|| unsafe {
+        match proc.op {
+            ProcOp::Encode => proc.advance(len).map(|place| place.copy_from(data, len)),
+            ProcOp::Decode => proc.advance(len).map(|place| place.copy_to(data, len)),
+            ProcOp::Free => Ok(()),
         }
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hg_proc_save_ptr(proc: Option<&mut Proc>, size: u64) -> *mut u8 {
-    let lend = || match proc.ok_or(Code::INVALID_ARG)? {
-        Proc::Encode(encoder) => encoder.lend(size as usize),
-        Proc::Decode(decoder) => decoder.lend(size as usize).map(|bytes| bytes.as_ptr()),
-        Proc::Free => Ok(null_mut()),
-    };
-    catch(lend).unwrap_or(null_mut())
+    let (Some(proc), len) = (proc, size as usize) else { return null_mut() };
+    // SAFETY: what is lent for writing is zeroed first.
+    let lent = catch(|| unsafe {
+        match proc.op {
+            ProcOp::Encode => proc.advance(len).inspect(|place| place.write_bytes(0, len)),
+            ProcOp::Decode => proc.advance(len),
+            ProcOp::Free => Ok(null_mut()),
+        }
+    });
+    lent.unwrap_or(null_mut())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hg_proc_restore_ptr(proc: Option<&Proc>, _data: *mut u8, _size: u64) -> Code {
-    proc.map_or(Code::INVALID_ARG, |proc| proc.failure().unwrap_or(Code::SUCCESS))
+    proc.map_or(Code::INVALID_ARG, |proc| proc.failure.unwrap_or(Code::SUCCESS))
 }
 
 #[unsafe(no_mangle)]
@@ -54,12 +55,12 @@ unsafe extern "C" fn hg_proc_hg_string_t(
     let Some(proc) = proc.filter(|_| !string.is_null()) else { return Code::INVALID_ARG };
     // SAFETY: by the contract. The struct around it may be packed.
     status(|| unsafe {
-        let new = match proc {
-            Proc::Encode(encoder) => {
-                return encoder.write_string(Text(string.read_unaligned()).bytes());
+        let new = match proc.op {
+            ProcOp::Encode => {
+                return proc.write_string(Text(string.read_unaligned()).bytes());
             }
-            Proc::Decode(decoder) => decoder.read_string()?.map_or(Ok(null_mut()), duplicate)?,
-            Proc::Free => {
+            ProcOp::Decode => proc.read_string()?.map_or(Ok(null_mut()), duplicate)?,
+            ProcOp::Free => {
                 libc::free(string.read_unaligned().cast());
                 null_mut()
             }
@@ -89,12 +90,12 @@ unsafe extern "C" fn hg_proc_hg_bulk_t(proc: Option<&mut Proc>, bulk: *mut Objec
     let Some(proc) = proc.filter(|_| !bulk.is_null()) else { return Code::INVALID_ARG };
     // SAFETY: by the contract. The struct around it may be packed.
     status(|| unsafe {
-        let new = match proc {
-            Proc::Encode(encoder) => {
-                return encoder.write_bulk(bulk.read_unaligned().get().ok().as_deref());
+        let new = match proc.op {
+            ProcOp::Encode => {
+                return proc.write_bulk(bulk.read_unaligned().get().ok().as_deref());
             }
-            Proc::Decode(decoder) => decoder.read_bulk()?.map_or(Object::NULL, Object::new),
-            Proc::Free => {
+            ProcOp::Decode => proc.read_bulk()?.map_or(Object::NULL, Object::new),
+            ProcOp::Free => {
                 HG_Bulk_free(bulk.read_unaligned()).into_result().map(|()| Object::NULL)?
             }
         };

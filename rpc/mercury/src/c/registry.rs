@@ -51,7 +51,7 @@ unsafe extern "C" fn HG_Register_name(
 
 #[unsafe(no_mangle)]
 extern "C" fn HG_Deregister(class: Object<Class>, id: u64) -> Code {
-    status(|| class.get()?.deregister(id).map(UserData::free))
+    status(|| class.get()?.deregister(id).map(|data| data.free()))
 }
 
 #[unsafe(no_mangle)]
@@ -67,12 +67,12 @@ unsafe extern "C" fn HG_Register_data(
     free: Option<FreeFn>,
 ) -> Code {
     // SAFETY: by the contract.
-    status(|| class.get()?.registry.set_data(id, unsafe { UserData::new(data, free) }))
+    status(|| class.get()?.registry.with_data(id, |it| unsafe { it.set(data, free) }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn HG_Registered_data(class: Object<Class>, id: u64) -> Opaque {
-    catch(|| class.get()?.registry.data(id)).unwrap_or(Opaque::NULL)
+    catch(|| class.get()?.registry.with_data(id, UserData::pointer)).unwrap_or(Opaque::NULL)
 }
 
 #[unsafe(no_mangle)]

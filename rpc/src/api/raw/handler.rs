@@ -51,6 +51,7 @@ impl Handler {
     ///
     /// Even a short request then counts against `max_buffered_bytes` until it is answered, and waits for
     /// room there before the handler gets it. That bounds what is kept, however large the window is.
+    /// Only eight requests of up to 1 KiB are exempt, for each RPC and shard.
     pub fn budgeted(
         handler: impl Fn(Request, Arguments<'_>, Responder) + Send + Sync + 'static,
     ) -> Self {
