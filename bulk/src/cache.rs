@@ -133,8 +133,10 @@ impl Cache {
             {
                 Some(Arc::clone(it))
             }
-            // It may be one of thousands of segments that are used once.
-            Some(region) if piece.is_raw() && !self.domain.pins(region.bytes.len()) => {
+            // A provider in software neither reads raw memory nor writes to it.
+            Some(Region { bytes, raw_registrations: Some(_), .. })
+                if bytes.is_empty() || !self.domain.pins(bytes.len()) =>
+            {
                 return Lookup::NotNeeded;
             }
             Some(region) => self.of_region(region),

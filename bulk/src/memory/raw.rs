@@ -3,22 +3,40 @@
 use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::{Memory, MemoryMut, Piece, Region, part_of, sealed};
 
+/// A C program may have thousands of such segments for one call, and no device would read them.
+const LONGEST_UNREGISTERED: usize = 4096;
+
+/// The region of those, so that they allocate none. It has no bytes to register.
+static UNREGISTERED: LazyLock<Box<Region>> =
+    LazyLock::new(|| raw_region(NonNull::from(&[][..]), ()));
+
+fn raw_region(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Box<Region> {
+    let mut region = Region::adopt(owner, |_| bytes);
+    (region.may_be_file, region.raw_registrations) = (false, Some(Default::default()));
+    region
+}
+
+fn needs_drop_of<T>(_: &T) -> bool {
+    std::mem::needs_drop::<T>()
+}
+
 /// Memory that is known only by its address, as a C program's is.
 ///
-/// It is registered at its first use, and stays so until its last clone goes. Clones can be exposed,
-/// and be in any number of transfers, at once. It is never copied ahead of a transfer, so a peer gets
-/// what it holds then.
+/// It is registered at its first use, if it is long enough for a device, and stays so until its last
+/// clone goes. Clones can be exposed, and be in any number of transfers, at once. It is never copied ahead
+/// of a transfer, so a peer gets what it holds then.
 ///
 /// Only a network card can make it [`Busy`](crate::ErrorKind::Busy), and that ends without a peer's help.
 /// What a provider in software reads for it lands in a library buffer first.
 #[derive(Clone)]
 pub struct RawMemory {
     bytes: NonNull<[u8]>,
-    region: Arc<Region>,
+    /// Absent if it stands for nothing but [`UNREGISTERED`].
+    region: Option<Arc<Region>>,
 }
 
 // SAFETY: it is only an address; `RawMemory::new` states what its use requires.
@@ -35,9 +53,8 @@ impl RawMemory {
     /// While a transfer of either side writes to some of them, nothing
     /// else in this process may touch those, and while one reads them, nothing may write to them.
     pub unsafe fn new(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Self {
-        let mut region = Region::adopt(owner, |_| bytes);
-        (region.may_be_file, region.raw_registrations) = (false, Some(Default::default()));
-        Self { bytes, region: region.into() }
+        let is_needed = bytes.len() > LONGEST_UNREGISTERED || needs_drop_of(&owner);
+        Self { bytes, region: is_needed.then(|| raw_region(bytes, owner).into()) }
     }
 
     /// A part of it, under the same registration.
@@ -46,7 +63,7 @@ impl RawMemory {
     /// If `range` is not within it.
     #[must_use]
     pub fn slice(&self, range: Range<usize>) -> Self {
-        Self { bytes: part_of(self.bytes, range), region: Arc::clone(&self.region) }
+        Self { bytes: part_of(self.bytes, range), region: self.region.clone() }
     }
 
     /// Where it lies.
@@ -58,7 +75,7 @@ impl RawMemory {
 impl Memory for RawMemory {}
 impl sealed::Read for RawMemory {
     fn pieces(&self, visit: &mut impl FnMut(Piece<'_>)) {
-        visit(Piece::of(Some(&self.region), self.bytes));
+        visit(Piece::of(Some(self.region.as_deref().unwrap_or(&UNREGISTERED)), self.bytes));
     }
 }
 
