@@ -293,3 +293,20 @@ fn the_manual_lists_every_setting_with_its_default() {
         assert!(manual.contains(&format!("| `{key}` | `{default}` |")), "{key} is {default}");
     }
 }
+
+#[test]
+fn a_file_overrides_only_the_keys_that_it_has() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let over = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        Config::default().shards(3).auto_sm(true).max_value_bytes(1000).overridden_by(&file)
+    };
+    let merged = over(
+        "\u{feff}{ \"auto_sm\": false, // back to its default\r\n \"max_buffered_bytes\": \"2kB\", }",
+    );
+    let expected = Config::default().shards(3).max_value_bytes(1000).max_buffered_bytes(2000);
+    assert_eq!(value(&merged.unwrap()), value(&expected));
+    let name = file.path().to_str().unwrap();
+    fails(over(r#"{"max_buffered_bytes": 999}"#), ErrorKind::InvalidConfig, &[name, "at least"]);
+    fails(over(r#"{"shard": 1}"#), ErrorKind::InvalidConfig, &[name, "`shards`"]);
+}

@@ -11,6 +11,7 @@ mod deadlines;
 mod driving;
 mod flow_control;
 mod inspecting;
+mod margo;
 mod panics;
 mod provider_failures;
 mod publishing;

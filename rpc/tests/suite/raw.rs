@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use caloris::raw::{self, Failure, Fingerprints, Handler, Payload};
 use caloris::{Bytes, Config, Error, ErrorKind, Provider, RemoteBulk, Rpc};
@@ -154,4 +155,44 @@ fn no_call_misses_a_handler_that_is_being_replaced() {
     });
     let echo = server.statistics().rpcs.into_iter().find(|rpc| rpc.name == "echo").unwrap();
     assert_eq!(echo.count, calls);
+}
+
+#[test]
+fn a_budgeted_handler_holds_no_more_than_the_budget_and_lets_other_rpcs_pass() {
+    let sim = Sim::with(Config::default().max_value_bytes(100_000).max_buffered_bytes(100_000));
+    let (hold, release) = (raw::Rpc::new("hold"), raw::Rpc::new("release"));
+    let held = Arc::new(Mutex::new(Vec::new()));
+    let kept = Arc::clone(&held);
+    let keep = Handler::budgeted(move |_, _, responder| kept.lock().unwrap().push(responder));
+    sim.server.handle_raw(&hold, keep).unwrap();
+    let answer = Handler::budgeted(|_, _, responder| responder.send(Ok(Payload::default())));
+    sim.server.handle_raw(&release, answer).unwrap();
+
+    let start = |_| sim.peer.call_raw(&hold, &[0; 9000][..]).start().unwrap();
+    let mut calls = Vec::from_iter((0..50).map(start));
+    sim.settle();
+    assert_eq!(held.lock().unwrap().len(), 10);
+    sim.finish(sim.peer.call_raw(&release, Payload::default())).unwrap();
+
+    // Those that are given up while they wait never reach the handler.
+    calls.truncate(30);
+    let mut served = 0;
+    for _ in 0..5 {
+        sim.settle();
+        let responders = std::mem::take(&mut *held.lock().unwrap());
+        served += responders.len();
+        responders.into_iter().for_each(|responder| responder.send(Ok(Payload::default())));
+    }
+    calls.into_iter().for_each(|call| drop(sim.finish(call).unwrap()));
+    assert_eq!((served, sim.server.statistics().usage.buffered_bytes), (30, 0));
+}
+
+#[test]
+fn a_peer_has_an_id_while_it_is_connected() {
+    let sim = Sim::new();
+    assert_eq!(sim.peer.id(), Some(sim.server.id()));
+    assert_eq!(sim.client.peer("sim://server").unwrap().id(), Some(sim.server.id()));
+    sim.peer.disconnect();
+    sim.settle();
+    assert_eq!(sim.peer.id(), None);
 }

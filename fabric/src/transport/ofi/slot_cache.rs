@@ -134,3 +134,14 @@ fn a_hint_counts_only_while_it_is_known_to_be_fresh() {
     assert!(!is_taken(true, 120, 110), "it is made up");
     assert!(!is_taken(true, 90_000, 90_001), "the clock may have drifted");
 }
+
+#[test]
+fn a_hint_without_a_key_spares_the_look() {
+    let (mut cache, mut bytes) = (SlotCache::default(), Vec::new());
+    let key = Key { slot: SlotIndex(0), generation: 1 };
+    Hint { at: None, len: 9, made_at: 0, is_ordered: false }.encode(&mut bytes);
+    cache.set_clock(0, Time::ZERO);
+    cache.on_hint(key, Hint::decode(&bytes).unwrap(), Time::ZERO);
+    let found = cache.look_up(Place { key, offset: 0 }, 0..9, Time::ZERO);
+    assert!(matches!(found, Lookup::End(Step::Unavailable)));
+}
