@@ -134,7 +134,8 @@ hg_return_t HG_Bulk_deserialize(hg_class_t *hg_class, hg_bulk_t *bulk, const voi
 hg_return_t HG_Bulk_transfer(hg_context_t *context, hg_cb_t callback, void *arg, hg_bulk_op_t op,
                              hg_addr_t origin_address, hg_bulk_t origin, hg_size_t origin_offset,
                              hg_bulk_t local, hg_size_t local_offset, hg_size_t size, hg_op_id_t *id);
-/* The callback gets HG_CANCELED, or HG_SUCCESS with all the data. Nothing is written after it. */
+/* The callback gets HG_CANCELED, or HG_SUCCESS with all the data. Nothing writes to local memory after
+ * it. What a cancelled transfer leaves in its destination is undefined. */
 hg_return_t HG_Bulk_cancel(hg_op_id_t id);
 
 #ifdef __cplusplus

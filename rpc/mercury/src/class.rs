@@ -55,7 +55,7 @@ impl Class {
         self.registry.add(id, functions, |registration| {
             let (class, held) = (Arc::clone(self), Arc::clone(registration));
             let handler = raw::Handler::budgeted(move |request, arguments, responder| {
-                class.on_request(&held, &request, arguments, responder);
+                class.on_request(&held, request, arguments, responder);
             });
             let rpc = registration.rpc.clone().replacing();
             Ok(self.engine.handle_raw(&rpc, handler.signature(label))?)
@@ -70,11 +70,11 @@ impl Class {
     fn on_request(
         &self,
         registration: &Arc<Registration>,
-        request: &Request,
+        request: Request,
         arguments: raw::Arguments<'_>,
         responder: raw::Responder,
     ) {
-        let Some(caller) = self.addresses.admit(request) else {
+        let Some(caller) = self.addresses.admit(&request) else {
             let why = "the peer does not listen, so it serves only those that it has called";
             return responder
                 .send(Err(Failure::before_running(Error::new(ErrorKind::Denied, why))));
@@ -84,7 +84,7 @@ impl Class {
             caller,
             arguments: Message::of_request(arguments),
             responder,
-            is_one_way: request.is_one_way(),
+            request,
         }));
     }
 

@@ -40,7 +40,7 @@ impl Code {
     #[cold]
     #[inline(never)]
     pub fn because(self, why: impl fmt::Display) -> Self {
-        tracing::error!("{}: {why}", self.name().to_string_lossy());
+        tracing::error!(target: "caloris", "{}: {why}", self.name().to_string_lossy());
         self
     }
 

@@ -15,8 +15,9 @@ use crate::abi::{Opaque, ProcFn, ProcOp};
 use crate::bulk::{Bulk, wire};
 use crate::code::{Code, Result};
 
-/// Room on the stack, so that most messages need no allocation.
-pub type Scratch = MaybeUninit<[u8; 1024]>;
+/// Room on the stack, so that most messages need no allocation. What is lent from a message stays in
+/// place until that outgrows this, as it does on Mercury.
+pub type Scratch = MaybeUninit<[u8; 4096]>;
 
 /// The header's inline functions use the first three fields.
 ///

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use caloris::{Error, raw};
+use caloris::{Error, Request, raw};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::address::Address;
@@ -34,7 +34,7 @@ pub struct Arrival {
     pub caller: Arc<Address>,
     pub arguments: Message,
     pub responder: raw::Responder,
-    pub is_one_way: bool,
+    pub request: Request,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

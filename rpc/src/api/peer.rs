@@ -63,6 +63,13 @@ impl Peer {
         target.id.or_else(|| engine.shards().find_map(|shard| target.connected_id(&shard)))
     }
 
+    /// The bytes of messages that wait here until the peer reads those before them. If this process
+    /// ends, they are lost; a [`PING`](crate::builtin::PING) is answered only once they have arrived.
+    pub fn unsent_bytes(&self) -> usize {
+        let PeerOnShard { engine, target } = &**self.for_this_thread();
+        engine.shard.unsent_bytes(target.last_link(engine.shard.index))
+    }
+
     /// The peer on the shard that this thread's calls to it go through.
     #[inline]
     pub(super) fn for_this_thread(&self) -> &Arc<PeerOnShard> {

@@ -48,7 +48,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
-use caloris_fabric::{Bell, Endpoint, Events, PeerId, Time, Wait};
+use caloris_fabric::{Bell, Endpoint, Events, LinkId, PeerId, Time, Wait};
 use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::admission::{charge, try_charge};
@@ -166,6 +166,10 @@ impl Shard {
             true => self.index,
             false => self.node.directory.find(peer).unwrap_or(self.index),
         }
+    }
+
+    pub fn unsent_bytes(&self, link: LinkId) -> usize {
+        if self.node.domain.has_forked() { 0 } else { self.lock().io.endpoint.backlog(link) }
     }
 
     /// Whether any peer has to read some replies before more of its requests run.

@@ -123,7 +123,7 @@ impl Target {
     }
 
     #[inline]
-    pub(super) fn last_link(&self, shard: usize) -> LinkId {
+    pub fn last_link(&self, shard: usize) -> LinkId {
         LinkId::from_bits(self.links[shard].load(Relaxed))
     }
 

@@ -31,8 +31,8 @@ static HG_INLINE hg_return_t hg_proc_bytes(hg_proc_t proc, void *data, hg_size_t
 #define hg_proc_raw hg_proc_bytes
 #define hg_proc_memcpy hg_proc_bytes
 
-/* Lends the next `size` bytes of the message: to write until the next proc runs, or to read until the
- * handle is used again. If they are not there, it gives NULL and the whole message fails. */
+/* Lends the next `size` bytes of the message: to read until the handle is used again, or to write until
+ * a later proc takes the message past 4 KiB. If they are not there, it gives NULL and the message fails. */
 void *hg_proc_save_ptr(hg_proc_t proc, hg_size_t size);
 hg_return_t hg_proc_restore_ptr(hg_proc_t proc, void *data, hg_size_t size);
 

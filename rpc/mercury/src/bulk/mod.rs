@@ -4,6 +4,7 @@ mod local;
 mod transfer;
 pub mod wire;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -55,6 +56,20 @@ impl Access {
     }
 }
 
+impl Remote {
+    fn descriptor(&self) -> Cow<'_, RemoteBulk> {
+        match self.was_pushed_to.load(Relaxed) {
+            true => Cow::Owned(self.descriptor.clone().with_copy(None)),
+            false => Cow::Borrowed(&self.descriptor),
+        }
+    }
+
+    fn for_push(&self) -> &RemoteBulk {
+        self.was_pushed_to.store(true, Relaxed);
+        &self.descriptor
+    }
+}
+
 impl Bulk {
     /// It has one user.
     pub fn of_local(local: Local, access: Access) -> Arc<Self> {
@@ -76,14 +91,7 @@ impl Bulk {
     fn descriptor(&self) -> Result<RemoteBulk> {
         match &self.place {
             Place::Local(local) => local.descriptor(self.access.can_write()),
-            Place::Remote(Remote { descriptor, was_pushed_to, .. }) => {
-                let descriptor = descriptor.clone();
-                Ok(if was_pushed_to.load(Relaxed) {
-                    descriptor.with_copy(None)
-                } else {
-                    descriptor
-                })
-            }
+            Place::Remote(remote) => Ok(remote.descriptor().into_owned()),
         }
     }
 

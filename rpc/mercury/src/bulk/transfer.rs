@@ -4,8 +4,8 @@
 //! triggering it does nothing.
 
 use std::pin::Pin;
+use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll};
 
 use caloris::{MemoryError, PendingTransfer, RawMemory};
@@ -63,6 +63,25 @@ impl Side<'_> {
     }
 }
 
+/// Both have the same length.
+fn copy(from: Memory, to: Memory) {
+    let (mut targets, mut target) = (to.iter().map(RawMemory::as_ptr), (null_mut::<u8>(), 0));
+    for source in from.iter().map(RawMemory::as_ptr) {
+        let (mut next, mut left) = (source.cast::<u8>().as_ptr(), source.len());
+        while left > 0 {
+            while target.1 == 0 {
+                let bytes = targets.next().expect("they have the same length");
+                target = (bytes.cast().as_ptr(), bytes.len());
+            }
+            let len = left.min(target.1);
+            // SAFETY: so many are left of both pieces, and this is a transfer between them.
+            unsafe { target.0.copy_from(next, len) };
+            (next, left) = (next.wrapping_add(len), left - len);
+            target = (target.0.wrapping_add(len), target.1 - len);
+        }
+    }
+}
+
 impl Phase {
     fn failed(code: Code, failure: MemoryError<Memory>) -> Self {
         Self::Releasing(code, Box::pin(failure.released()))
@@ -81,11 +100,7 @@ impl Transfer {
     ) -> Result {
         origin.check("origin handle", len, direction == Direction::Push)?;
         local.check("local handle", len, direction == Direction::Pull)?;
-        let memory: Memory = local.bulk.local()?.parts(local.offset..local.offset + len).collect();
-        let (engine, descriptor) = (&context.class.engine, origin.bulk.descriptor()?);
-        if let (Direction::Push, Place::Remote(remote)) = (direction, &origin.bulk.place) {
-            remote.was_pushed_to.store(true, Relaxed);
-        }
+        let memory = local.bulk.local()?.parts(local.offset..local.offset + len).collect();
         [origin.bulk, local.bulk].iter().for_each(|bulk| bulk.add_user());
         let transfer = Arc::new(Self {
             context: Arc::clone(context),
@@ -98,16 +113,31 @@ impl Transfer {
         });
         let phase = &mut *transfer.phase.lock();
         publish(Arc::as_ptr(&transfer));
-        let prepared = match direction {
-            Direction::Pull => engine.pull(&descriptor, memory),
-            Direction::Push => engine.push(&descriptor, memory),
-        };
-        let prepared = prepared.remote_offset(origin.offset).len(len as usize);
-        *phase = Phase::Running(prepared.copy_on_this_thread());
+        *phase = transfer.begin(memory, origin.offset);
         if transfer.advance(phase) {
             ArcWake::wake_by_ref(&transfer);
         }
         Ok(())
+    }
+
+    fn begin(&self, memory: Memory, offset: u64) -> Phase {
+        let (engine, is_push) = (&self.context.class.engine, self.direction == Direction::Push);
+        let descriptor = match &self.origin.place {
+            Place::Local(origin) => {
+                let origin = origin.parts(offset..offset + self.len).collect();
+                if is_push {
+                    copy(memory, origin)
+                } else {
+                    copy(origin, memory)
+                }
+                return Phase::Ended(Code::SUCCESS);
+            }
+            Place::Remote(remote) if is_push => remote.for_push(),
+            Place::Remote(remote) => &remote.descriptor(),
+        };
+        let prepared =
+            if is_push { engine.push(descriptor, memory) } else { engine.pull(descriptor, memory) };
+        Phase::Running(prepared.remote_offset(offset).len(self.len as usize).copy_on_this_thread())
     }
 
     pub fn cancel(self: &Arc<Self>) {

@@ -13,9 +13,9 @@ use crate::code::{Code, Result};
 /// The descriptor, the number of segments, and the flags.
 type Fields = (RemoteBulk, u32, u8);
 
-/// What Mercury's headers and handle may take of a message.
-const OVERHEAD: u64 = 256;
-const OVERHEAD_PER_SEGMENT: u64 = 64;
+/// About what Mercury's headers and handle take of a message.
+const OVERHEAD: u64 = 96;
+const OVERHEAD_PER_SEGMENT: u64 = 32;
 
 fn encoding() -> impl Options {
     bincode::options().with_fixint_encoding().allow_trailing_bytes()

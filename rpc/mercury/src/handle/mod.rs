@@ -65,10 +65,10 @@ pub fn serve(context: &Arc<Context>, arrival: Arrival) -> bool {
         refuse(arrival);
         return false;
     };
-    let Arrival { registration, caller, arguments, responder, is_one_way } = arrival;
+    let Arrival { registration, caller, arguments, responder, request } = arrival;
     let target = Target::new(context, Some(caller), Some(registration));
     let handle =
-        Handle::with(context, target, arguments, Operation::of_request(responder, is_one_way));
+        Handle::with(context, target, arguments, Operation::of_request(request, responder));
     // SAFETY: it was registered as a handler, and gets the handle's one reference.
     unsafe { handler(handle.cast()) };
     true
@@ -231,8 +231,10 @@ impl Handle {
         operation.check_idle()?;
         self.context.class.addresses.note_call(address);
         let call = address.peer.call_raw(&registration.rpc, payload);
-        let call = if registration.is_one_way() { call.one_way() } else { call };
-        operation.call(callback, call.into_future());
+        match registration.is_one_way() {
+            true => operation.notify(callback, call, &address.peer),
+            false => operation.call(callback, call),
+        }
         // SAFETY: the caller of `send` promises that nothing reads it, and the lock is held.
         unsafe { (*self.output.get()).clear() };
         self.begin(operation);

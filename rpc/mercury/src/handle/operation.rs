@@ -4,17 +4,22 @@
 //! |---|---|---|
 //! | `Idle` | the start, and just before each callback | a forward or a response |
 //! | `Calling` | a forward | it is polled with its reply, or cancelled |
+//! | `Notifying` | a one-way forward | the engine has taken its message, or it is cancelled |
 //! | `Responding` | a response that its caller has to pull | it has been pulled, or is cancelled |
-//! | `Ended` | one of those, or a short response | its callback is taken |
+//! | `Flushing` | a message that waits for its peer to read others | a ping behind it ends, or it is cancelled |
+//! | `Ended` | one of those, or a response that has left | its callback is taken |
+//!
+//! A callback tells the program that it may end. So none comes while this process still has the message.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
-use caloris::Bytes;
+use caloris::builtin::PING;
 use caloris::raw::{self, Failure, Payload};
+use caloris::{Bytes, Peer, PendingCall, Request};
 
 use crate::abi::Callback;
 use crate::code::{Code, Result};
@@ -24,9 +29,8 @@ use crate::proc::Proc;
 #[derive(Default)]
 pub struct Operation {
     phase: Phase,
-    responder: Option<raw::Responder>,
-    /// Such a request needs no response, but counts against the budget until its handle goes.
-    is_one_way: bool,
+    /// A one-way request needs no response, but counts against the budget until its handle goes.
+    unanswered: Option<(Request, raw::Responder)>,
 }
 
 #[derive(Default)]
@@ -34,6 +38,8 @@ enum Phase {
     #[default]
     Idle,
     Calling(Callback, raw::PendingCall),
+    Notifying(Callback, raw::PendingCall, Peer),
+    Flushing(Callback, PendingCall<u64>),
     /// The flag is set once the reply has been pulled, or its caller has gone.
     Responding(Callback, Arc<AtomicBool>),
     Ended(Callback, Code),
@@ -47,8 +53,8 @@ struct LongReply {
 }
 
 impl Operation {
-    pub fn of_request(responder: raw::Responder, is_one_way: bool) -> Self {
-        Self { phase: Phase::Idle, responder: Some(responder), is_one_way }
+    pub fn of_request(request: Request, responder: raw::Responder) -> Self {
+        Self { phase: Phase::Idle, unanswered: Some((request, responder)) }
     }
 
     pub fn check_idle(&self) -> Result {
@@ -59,23 +65,32 @@ impl Operation {
     }
 
     /// It must be idle.
-    pub fn call(&mut self, callback: Callback, call: raw::PendingCall) {
-        self.phase = Phase::Calling(callback, call);
+    #[inline(always)]
+    pub fn call(&mut self, callback: Callback, call: raw::Call<'_>) {
+        self.phase = Phase::Calling(callback, call.into_future());
+    }
+
+    /// It must be idle.
+    pub fn notify(&mut self, callback: Callback, call: raw::Call<'_>, peer: &Peer) {
+        self.phase = Phase::Notifying(callback, call.one_way().into_future(), peer.clone());
     }
 
     pub fn respond(&mut self, callback: Callback, reply: &mut Proc<'_>, waker: &Waker) -> Result {
         self.check_idle()?;
-        let Some(responder) = self.responder.take_if(|_| !self.is_one_way) else {
-            return Err(match self.responder {
+        let Some((request, responder)) = self.unanswered.take_if(|(it, _)| !it.is_one_way()) else {
+            return Err(match self.unanswered {
                 Some(_) => Code::OPNOTSUPPORTED.because("the caller wants no response"),
                 None => Code::INVALID_ARG.because("the handle has no request to answer"),
             });
         };
-        self.phase = if reply.passed().len() <= LONGEST_INLINE.min(responder.max_bytes()) {
-            responder.send(Ok(reply.passed().into()));
-            Phase::Ended(callback, Code::SUCCESS)
-        } else {
-            send_long(responder, callback, reply.take_passed(), waker.clone())
+        if reply.passed().len() > LONGEST_INLINE.min(responder.max_bytes()) {
+            self.phase = send_long(responder, callback, reply.take_passed(), waker.clone());
+            return Ok(());
+        }
+        responder.send(Ok(reply.passed().into()));
+        self.phase = match request.unsent_bytes() {
+            0 => Phase::Ended(callback, Code::SUCCESS),
+            _ => flush(callback, &request.caller()),
         };
         Ok(())
     }
@@ -83,27 +98,47 @@ impl Operation {
     /// Returns whether it has ended. If not, `waker` is woken when that may have changed.
     #[inline(always)]
     pub fn poll(&mut self, waker: &Waker, output: impl FnOnce(raw::Reply)) -> bool {
-        let (callback, code) = match &mut self.phase {
+        let cx = &mut Context::from_waker(waker);
+        match &mut self.phase {
             Phase::Calling(callback, call) => {
-                match Pin::new(call).poll(&mut Context::from_waker(waker)) {
-                    Poll::Ready(reply) => {
-                        (*callback, Code::of(reply.map(output).map_err(Code::from)))
-                    }
-                    Poll::Pending => return false,
+                let Poll::Ready(reply) = Pin::new(call).poll(cx) else { return false };
+                self.phase =
+                    Phase::Ended(*callback, Code::of(reply.map(output).map_err(Code::from)));
+                true
+            }
+            Phase::Ended(..) => true,
+            _ => self.poll_delivery(cx).is_ready(),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_delivery(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        loop {
+            self.phase = match &mut self.phase {
+                Phase::Notifying(callback, call, peer) => match ready!(Pin::new(call).poll(cx)) {
+                    Ok(_) if peer.unsent_bytes() > 0 => flush(*callback, peer),
+                    sent => Phase::Ended(*callback, Code::of(sent.map(drop).map_err(Code::from))),
+                },
+                // A peer that has gone wants nothing more.
+                Phase::Flushing(callback, ping) => {
+                    let _ = ready!(Pin::new(ping).poll(cx));
+                    Phase::Ended(*callback, Code::SUCCESS)
                 }
-            }
-            Phase::Responding(callback, is_gone) if is_gone.load(Acquire) => {
-                (*callback, Code::SUCCESS)
-            }
-            Phase::Responding(..) | Phase::Idle => return false,
-            Phase::Ended(..) => return true,
-        };
-        self.phase = Phase::Ended(callback, code);
-        true
+                Phase::Responding(callback, is_gone) if is_gone.load(Acquire) => {
+                    Phase::Ended(*callback, Code::SUCCESS)
+                }
+                Phase::Ended(..) => return Poll::Ready(()),
+                _ => return Poll::Pending,
+            };
+        }
     }
 
     pub fn cancel(&mut self) {
-        if let Phase::Calling(callback, _) | Phase::Responding(callback, _) = self.phase {
+        if let Phase::Calling(callback, _)
+        | Phase::Notifying(callback, ..)
+        | Phase::Flushing(callback, _)
+        | Phase::Responding(callback, _) = self.phase
+        {
             self.phase = Phase::Ended(callback, Code::CANCELED);
         }
     }
@@ -116,8 +151,8 @@ impl Operation {
 
     /// Ends a request that has had no response.
     pub fn abandon(&mut self) {
-        if let Some(responder) = self.responder.take() {
-            responder.send(match self.is_one_way {
+        if let Some((request, responder)) = self.unanswered.take() {
+            responder.send(match request.is_one_way() {
                 true => Ok(Payload::default()),
                 false => Err(Failure::handler("it destroyed its handle without responding")),
             });
@@ -125,7 +160,11 @@ impl Operation {
     }
 }
 
-/// The callback tells the program that it may end, so it has to wait for the caller.
+#[cold]
+fn flush(callback: Callback, peer: &Peer) -> Phase {
+    Phase::Flushing(callback, peer.call(PING, &0).timeout(None).into_future())
+}
+
 #[cold]
 fn send_long(responder: raw::Responder, callback: Callback, bytes: Vec<u8>, waker: Waker) -> Phase {
     let (len, max, is_gone) = (bytes.len(), responder.max_bytes(), Arc::<AtomicBool>::default());

@@ -140,12 +140,12 @@ TEST(a_kept_handle_sees_what_its_owner_writes_later) {
 }
 
 TEST(a_small_handle_is_copied_when_it_is_encoded) {
-    char bytes[100] = {0};
+    char bytes[3900] = {0};
     server_t *server = start(move);
-    hg_bulk_t bulk = expose(bytes, 100, HG_BULK_READ_ONLY);
-    refill(bytes, 100, 1), OK(ask(server, PULL, 1, bulk));
-    refill(bytes, 100, 2), OK(ask(server, KEEP, 0, bulk));
-    refill(bytes, 100, 3), OK(HG_Bulk_free(bulk));
+    hg_bulk_t bulk = expose(bytes, 3900, HG_BULK_READ_ONLY);
+    refill(bytes, 3900, 1), OK(ask(server, PULL, 1, bulk));
+    refill(bytes, 3900, 2), OK(ask(server, KEEP, 0, bulk));
+    refill(bytes, 3900, 3), OK(HG_Bulk_free(bulk));
     OK(ask(server, PULL, 2, HG_BULK_NULL)), OK(ask(server, FORGET, 0, HG_BULK_NULL));
 }
 
@@ -178,6 +178,19 @@ TEST(access_and_ranges_are_checked_at_once) {
     CHECK(outcome.info.type == HG_CB_BULK && outcome.info.info.bulk.op == HG_BULK_PULL);
     CHECK(outcome.info.info.bulk.origin_handle == r && outcome.info.info.bulk.local_handle == w);
     CHECK(outcome.info.info.bulk.size == 4), OK(HG_Addr_free(class, self));
+}
+
+TEST(two_local_handles_need_no_progress) {
+    char a[] = "abc", b[] = "defgh", c[] = "....", d[] = "....";
+    outcome_t outcome = {0};
+    hg_addr_t self;
+    hg_bulk_t from, to;
+    open_class(HG_TRUE, NULL), OK(HG_Addr_self(class, &self));
+    OK(HG_Bulk_create(class, 2, (void *[]){a, b}, (hg_size_t[]){3, 5}, HG_BULK_READ_ONLY, &from));
+    OK(HG_Bulk_create(class, 3, (void *[]){c, NULL, d}, (hg_size_t[]){4, 0, 4}, HG_BULK_WRITE_ONLY, &to));
+    OK(HG_Bulk_transfer(context, record, &outcome, HG_BULK_PUSH, self, to, 2, from, 2, 5, NULL));
+    OK(HG_Trigger(context, 0, 1, NULL)), OK(outcome.info.ret), CHECK(!strcmp(c, "..cd") && !strcmp(d, "efg."));
+    HG_Bulk_free(from), HG_Bulk_free(to), HG_Addr_free(class, self);
 }
 
 TEST(two_handles_are_in_many_transfers_in_both_directions) {

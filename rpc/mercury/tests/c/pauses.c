@@ -1,4 +1,4 @@
-/* A client that computes for longer than any of caloris's default time limits. */
+/* Peers that compute for longer than caloris's default time limits, or are stopped. */
 #include "harness.h"
 
 enum { SIZE = 4 << 20 };
@@ -37,3 +37,57 @@ TEST(a_client_computes_before_it_waits) {
     CHECK(has_pattern(bytes, SIZE, 2));
     HG_Bulk_free(inputs[1].bulk), free(bytes), reap(servers[3], 0);
 }
+
+enum { MANY = 200, LENGTH = 60000 };
+
+static hg_return_t end_after_the_last(const struct hg_cb_info *info) {
+    static int count;
+    return OK(info->ret), is_stopping = ++count == MANY, HG_SUCCESS;
+}
+
+static hg_return_t reply_to_all_and_end(hg_handle_t handle) {
+    static hg_handle_t held[MANY];
+    static int count;
+    held[count++] = handle;
+    for (int i = 0; count == MANY && i < MANY; i++) {
+        blob_t blob = {LENGTH, pattern(LENGTH, 0)};
+        OK(HG_Respond(held[i], end_after_the_last, NULL, MESSAGE(.blob = blob))), OK(HG_Destroy(held[i]));
+        free(blob.bytes);
+    }
+    return HG_SUCCESS;
+}
+
+static hg_return_t count_success(const struct hg_cb_info *info) { return OK(info->ret), record(info); }
+
+TEST(replies_that_fill_the_connection_outlast_a_server_that_ends_after_their_callbacks) {
+    outcome_t outcome = {0};
+    server_t *server = start(reply_to_all_and_end);
+    for (int i = 0; i < MANY; i++) {
+        hg_handle_t handle = create(server->address, RPC);
+        if (i == MANY - 1) call(server->address, ECHO, MESSAGE(0));
+        OK(HG_Forward(handle, count_success, &outcome, MESSAGE(0))), OK(HG_Destroy(handle));
+    }
+    sleep(8);
+    while (outcome.count < MANY) drive();
+    reap(server, 0);
+}
+
+#ifdef HG_CALORIS
+static hg_return_t discard(hg_handle_t handle) { return HG_Destroy(handle); }
+
+TEST(one_way_calls_that_fill_the_connection_have_their_callbacks_once_they_have_left) {
+    outcome_t outcome = {0};
+    server_t *server = start(discard);
+    blob_t blob = {LENGTH, pattern(LENGTH, 0)};
+    call(server->address, ECHO, MESSAGE(0)), freeze(server);
+    OK(HG_Registered_disable_response(class, RPC, HG_TRUE));
+    for (int i = 0; i < 5 * MANY; i++) {
+        hg_handle_t handle = create(server->address, RPC);
+        OK(HG_Forward(handle, count_success, &outcome, MESSAGE(.blob = blob))), OK(HG_Destroy(handle));
+    }
+    for (int i = 0; i < 6 * MANY; i++) HG_Progress(context, 0), HG_Trigger(context, 0, 1, NULL);
+    CHECK(outcome.count < 5 * MANY), kill(server->pid, SIGCONT);
+    while (outcome.count < 5 * MANY) drive();
+    free(blob.bytes);
+}
+#endif

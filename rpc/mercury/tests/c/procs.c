@@ -66,7 +66,7 @@ TEST(strings_may_be_null_or_empty_and_come_from_malloc) {
 
 TEST(values_of_any_size_are_encoded_before_forward_returns) {
     hg_handle_t handle = create(start(NULL)->address, ECHO);
-    uint64_t sizes[] = {1, 238, 239, 1100, 4096, (64 << 10) - 18, (64 << 10) - 17, 5 << 20};
+    uint64_t sizes[] = {1, 1100, 4096 - 18, 4096 - 17, 9000, (64 << 10) - 18, (64 << 10) - 17, 5 << 20};
     for (int i = 0; i < 8; i++) {
         outcome_t outcome = {0};
         message_t output, input = {.blob = {sizes[i], pattern(sizes[i], i)}};
@@ -101,6 +101,21 @@ TEST(a_proc_can_borrow_the_messages_bytes) {
         CHECK(output.blob.size == size && has_pattern(output.blob.bytes, size, 4));
         OK(HG_Free_output(handle, &output)), free(input.blob.bytes);
     }
+}
+
+static hg_return_t proc_number_last(hg_proc_t proc, void *value) {
+    message_t *message = value;
+    void *lent = hg_proc_save_ptr(proc, 8);
+    OK(hg_proc_hg_const_string_t(proc, &message->text)), OK(hg_proc_hg_bulk_t(proc, &message->bulk));
+    OK(hg_proc_blob_t(proc, &message->blob));
+    return hg_proc_restore_ptr(proc, memcpy(lent, &message->number, 8), 8);
+}
+
+TEST(borrowed_bytes_can_be_filled_in_after_later_fields) {
+    static unsigned char bytes[3900];
+    hg_addr_t server = start(NULL)->address;
+    OK(HG_Register(class, ECHO, proc_number_last, hg_proc_message_t, NULL));
+    CHECK(call(server, ECHO, MESSAGE(.number = 42, .blob = {sizeof bytes, bytes})) == 42);
 }
 
 TEST(decoding_may_stop_early_and_start_again) {

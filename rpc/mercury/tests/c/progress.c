@@ -157,7 +157,7 @@ static void *resume(void *unused) { return swapcontext(&scheduler, &user_thread)
 
 TEST(callbacks_and_procs_can_go_on_in_another_thread) {
     static char stack[1 << 20];
-    int resumed = 0;
+    static int resumed;
     callee = start(echo)->address, pause_here = yield;
     getcontext(&user_thread);
     user_thread.uc_stack = (stack_t){.ss_sp = stack, .ss_size = sizeof stack}, user_thread.uc_link = &scheduler;

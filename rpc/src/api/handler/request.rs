@@ -55,6 +55,11 @@ impl Request {
         self.state.envelope.is_one_way
     }
 
+    /// Like [`Peer::unsent_bytes`], on the connection that the reply takes.
+    pub fn unsent_bytes(&self) -> usize {
+        self.engine.shard.unsent_bytes(self.state.envelope.link)
+    }
+
     /// The time until the caller's deadline, or `None` if it has none.
     ///
     /// Give calls to others a little less, and there is time left to report which of them failed.
