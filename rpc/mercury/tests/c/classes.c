@@ -127,9 +127,9 @@ TEST(destroying_a_context_runs_the_callbacks_that_are_due) {
 }
 
 /* They stay reachable, so that valgrind minds only the library's own leaks. */
-static hg_handle_t leaked_handle;
-static hg_addr_t leaked_address;
-static hg_bulk_t leaked_bulk;
+hg_handle_t leaked_handle;
+hg_addr_t leaked_address;
+hg_bulk_t leaked_bulk;
 
 TEST(leaks_do_not_stop_a_class_from_ending) {
     static char memory[8];

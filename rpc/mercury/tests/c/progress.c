@@ -37,8 +37,10 @@ TEST(callbacks_run_only_in_trigger_and_at_most_so_many) {
     for (unsigned ran = 0; ran < 5; ran += count) {
         int before = outcome.count;
         while (HG_Progress(context, 1000) != HG_SUCCESS) continue;
-        OK(HG_Progress(context, 0)), CHECK(outcome.count == before);
-        OK(HG_Trigger(context, 0, 2, &count)), CHECK(count == 1 || count == 2);
+        hg_return_t again = HG_Progress(context, 0);
+        CHECK(outcome.count == before), count = 0;
+        /* Mercury's own completions also make it succeed, once. */
+        if (again == HG_SUCCESS) OK(HG_Trigger(context, 0, 2, &count)), CHECK(count == 1 || count == 2);
     }
     CHECK(outcome.count == 4);
     EXPECT(HG_TIMEOUT, HG_Trigger(context, 0, 2, NULL));

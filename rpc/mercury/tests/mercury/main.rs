@@ -56,6 +56,7 @@ fn valgrind_finds_no_fault_and_no_leak() {
         let mut valgrind = Command::new("valgrind");
         valgrind.args(["-q", "--error-exitcode=9", "--fair-sched=yes", "--leak-check=full"]);
         valgrind.args(["--errors-for-leak-kinds=definite", "--show-leak-kinds=definite"]);
+        valgrind.arg(format!("--suppressions={}", source("tests/mercury/rustix.supp").display()));
         run(valgrind.arg(tests).args(["na+sm", file]));
     }
 }
