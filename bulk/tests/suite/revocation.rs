@@ -19,10 +19,11 @@ on_every_backend!(
 
 /// Long enough to take several steps on every back end.
 fn length(backend: &Backend) -> usize {
+    const AT_ONCE: [&str; 3] = ["ofi+strict_offsets", "ofi+cxi", "ofi+verbs"];
     match backend.address.get(..3) {
         Some("sim") => 40_000,
         // These read that much at once.
-        _ if ["ofi+strict_offsets", "ofi+cxi"].contains(&&*backend.address) => 9 << 20,
+        _ if AT_ONCE.iter().any(|name| backend.address.starts_with(name)) => 9 << 20,
         Some("ofi") => 700_000,
         _ => 6 << 20,
     }

@@ -33,6 +33,8 @@ fn check(error: MemoryError<Buffer>, world: &mut World) {
 fn a_truncated_file_fails_only_its_own_transfer(backend: Backend) {
     let mut world = World::new(backend);
     let sound = world.owner.bulk.expose(noise(100_000, 1)).unwrap();
+    // A real card reads the pages that it has pinned, which outlast their file.
+    let has_card = world.backend.libfabric.is_none() && world.owner.endpoint.domain().pins(LEN);
     // The file is the source or the destination, on the owner's side or on the holder's.
     for case in 0..8 {
         let (is_pull, is_owners, is_late) = (case & 1 != 0, case & 2 != 0, case & 4 != 0);
@@ -51,7 +53,7 @@ fn a_truncated_file_fails_only_its_own_transfer(backend: Backend) {
         (0..if is_late { 3 } else { 0 }).for_each(|_| world.step());
         file.set_len(5000).unwrap();
         match world.finish(running) {
-            Ok(_) => assert!(is_late, "case {case}"),
+            Ok(_) => assert!(is_late || has_card && is_pull == is_owners, "case {case}"),
             Err(error) => check(error, &mut world),
         }
         assert!(world.finish(beside).unwrap() == *sound, "case {case}");

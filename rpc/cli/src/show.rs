@@ -148,7 +148,8 @@ pub fn info(info: &Info) -> String {
             .map(|times| format!("{:.1}/{:.1}", times.p50_us, times.p99_us));
         let (pool, types) = (
             rpc.thread_pool.as_deref().unwrap_or("-"),
-            if rpc.is_checked { "checked" } else { "unchecked" },
+            // It may be all that tells a C program's RPCs apart.
+            if rpc.is_checked { "checked".into() } else { format!("unchecked: {}", rpc.signature) },
         );
         row![
             rpc.provider,

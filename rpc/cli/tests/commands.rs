@@ -169,7 +169,10 @@ fn info_shows_names_of_any_length_and_escapes_them() {
     engine.start_progress_thread().unwrap();
     let address = engine.address().unwrap();
 
+    let untyped = caloris::raw::Handler::inline(|bytes| Ok(bytes.to_vec().into()));
+    engine.handle_raw(&caloris::raw::Rpc::new("raw"), untyped.signature("on_raw")).unwrap();
     let table = run(0, &["info", address, "--timeout", "1m"]);
+    assert!(table.contains("unchecked: on_raw"), "{table}");
     assert!(table.contains(long) && table.len() < 2 * long.len(), "only its own row is long");
     assert_eq!(table.matches(r"a\u{1b}\u{7f}\u{9b}\u{202e}\u{2028}\u{e0041}é").count(), 2);
 
