@@ -45,7 +45,7 @@ pub struct Info {
 /// `hg_cb_type_t`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub enum Operation {
+pub enum CallbackType {
     Forward = 1,
     Respond,
     Transfer,
@@ -82,7 +82,7 @@ pub struct Subject {
 pub struct CallbackInfo {
     subject: Subject,
     argument: Opaque,
-    operation: Operation,
+    kind: CallbackType,
     code: Code,
 }
 
@@ -91,25 +91,21 @@ pub struct CallbackInfo {
 pub struct Callback {
     function: Option<CallbackFn>,
     argument: Opaque,
-    operation: Operation,
+    kind: CallbackType,
 }
 
 impl Callback {
     /// # Safety
-    /// `function` must accept the end of this operation, with `argument`, on any thread.
-    pub unsafe fn new(
-        operation: Operation,
-        function: Option<CallbackFn>,
-        argument: Opaque,
-    ) -> Self {
-        Self { function, argument, operation }
+    /// `function` must accept the end of such an operation, with `argument`, on any thread.
+    pub unsafe fn new(kind: CallbackType, function: Option<CallbackFn>, argument: Opaque) -> Self {
+        Self { function, argument, kind }
     }
 
     pub fn run(self, subject: Subject, code: Code) {
-        let Self { function, argument, operation } = self;
+        let Self { function, argument, kind } = self;
         if let Some(function) = function {
             // SAFETY: `new` was promised this.
-            unsafe { function(&CallbackInfo { subject, argument, operation, code }) };
+            unsafe { function(&CallbackInfo { subject, argument, kind, code }) };
         }
     }
 }
@@ -136,6 +132,7 @@ impl UserData {
     }
 
     pub fn free(&self) {
+        // Most handles have none, and looking first spares those an atomic exchange.
         if let Some(free) = self.free.load().and_then(|_| self.free.take()) {
             // SAFETY: `set` was promised this, and the function has been taken out.
             unsafe { free(self.pointer().0) };

@@ -25,7 +25,7 @@ pub struct Class {
     pub registry: Registry,
     pub queue: Queue,
     /// How many have not been destroyed.
-    pub contexts: AtomicUsize,
+    pub live_contexts: AtomicUsize,
 }
 
 /// Each of its handles and transfers holds it.
@@ -39,9 +39,16 @@ impl Class {
         let Options { is_listening, eager, .. } = *options;
         let engine = start_engine(address, options)?;
         let addresses = Addresses::new(&engine, is_listening)?;
-        let (registry, queue, contexts) = Default::default();
-        let class =
-            Arc::new(Self { engine, is_listening, eager, addresses, registry, queue, contexts });
+        let (registry, queue, live_contexts) = Default::default();
+        let class = Arc::new(Self {
+            engine,
+            is_listening,
+            eager,
+            addresses,
+            registry,
+            queue,
+            live_contexts,
+        });
         let held = Arc::clone(&class);
         class.engine.on_peer_gone(move |peer| held.addresses.forget(peer));
         Ok(class)
@@ -114,7 +121,7 @@ pub fn shutting_down() -> Error {
 
 impl Context {
     pub fn new(class: Arc<Class>) -> Arc<Self> {
-        class.contexts.fetch_add(1, Relaxed);
+        class.live_contexts.fetch_add(1, Relaxed);
         Arc::new(Self { id: class.queue.add_context(), class })
     }
 

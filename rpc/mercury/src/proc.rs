@@ -67,17 +67,17 @@ impl<'a> Proc<'a> {
         self.failure.map_or(Ok(()), Err)
     }
 
-    /// The bytes that it has written, or read.
-    pub fn passed(&self) -> &[u8] {
+    /// The message so far.
+    pub fn encoded(&self) -> &[u8] {
         // SAFETY: they lie in one allocation, and a proc has written them or a peer has sent them.
         unsafe { slice::from_raw_parts(self.start, self.next.offset_from_unsigned(self.start)) }
     }
 
-    /// Takes them out, without a copy if they are many.
-    pub fn take_passed(&mut self) -> Vec<u8> {
-        let (len, mut bytes) = (self.passed().len(), std::mem::take(&mut self.spilled));
+    /// Takes the message out, without a copy if it is long.
+    pub fn take_encoded(&mut self) -> Vec<u8> {
+        let (len, mut bytes) = (self.encoded().len(), std::mem::take(&mut self.spilled));
         match bytes.capacity() {
-            0 => bytes = self.passed().to_vec(),
+            0 => bytes = self.encoded().to_vec(),
             // SAFETY: so many have been written there.
             _ => unsafe { bytes.set_len(len) },
         }
@@ -106,7 +106,7 @@ impl<'a> Proc<'a> {
             let why = format_args!("a proc wants {more} bytes, but {} are left", self.left);
             return Err(Code::OVERFLOW.because(why));
         }
-        let mut bytes = self.take_passed();
+        let mut bytes = self.take_encoded();
         let result = bytes.try_reserve(more);
         (self.start, self.left) = (bytes.as_mut_ptr(), bytes.capacity() - bytes.len());
         (self.next, self.spilled) = (self.start.wrapping_add(bytes.len()), bytes);
@@ -153,7 +153,7 @@ impl<'a> Proc<'a> {
 
     pub fn write_bulk(&mut self, bulk: Option<&Arc<Bulk>>) -> Result {
         self.write(&[bulk.is_some().into()])?;
-        let room = self.eager_bytes.saturating_sub(self.passed().len());
+        let room = self.eager_bytes.saturating_sub(self.encoded().len());
         bulk.map_or(Ok(()), |bulk| self.write(&wire::encode(bulk, room)?))
     }
 

@@ -76,7 +76,7 @@ fn run_next(context: &Arc<Context>) -> Option<bool> {
 /// Runs the callbacks of the operations that end soon enough.
 pub fn finish(context: Arc<Context>) {
     let (class, deadline) = (&*context.class, Instant::now() + GRACE);
-    let is_last = class.contexts.fetch_sub(1, Relaxed) == 1;
+    let is_last = class.live_contexts.fetch_sub(1, Relaxed) == 1;
     loop {
         let mut requests = Vec::new();
         while let Some(entry) = class.queue.pop(context.id) {

@@ -52,7 +52,7 @@ pub struct Queue {
     /// That of the entries, so that finding none takes no lock.
     len: AtomicUsize,
     /// How many contexts there have been. Until the second, every entry is for the first.
-    contexts: AtomicU64,
+    contexts_created: AtomicU64,
     /// For the threads that wait in `HG_Trigger`.
     has_grown: Condvar,
 }
@@ -85,7 +85,7 @@ impl State {
 
 impl Queue {
     pub fn add_context(&self) -> ContextId {
-        ContextId(self.contexts.fetch_add(1, Relaxed))
+        ContextId(self.contexts_created.fetch_add(1, Relaxed))
     }
 
     #[inline(always)]
@@ -107,7 +107,8 @@ impl Queue {
 
     pub fn has_any(&self, context: ContextId) -> bool {
         !self.is_empty()
-            && (self.contexts.load(Relaxed) == 1 || self.state.lock().find(context).is_some())
+            && (self.contexts_created.load(Relaxed) == 1
+                || self.state.lock().find(context).is_some())
     }
 
     pub fn poll_any(&self, context: ContextId, waker: &Waker) -> Poll<()> {

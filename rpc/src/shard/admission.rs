@@ -11,12 +11,11 @@ use futures_util::future::{Either, select};
 
 use super::io::LargeReply;
 use super::{RequestState, Shard, WaitTimer, large};
-use crate::protocol::Envelope;
 use crate::wire::{Nesting, Resource};
 use crate::{Bytes, Error, ErrorKind, RemoteBulk, Result};
 
 /// Waits for `bytes` of a budget, until the request's deadline or cancellation.
-pub(super) async fn take_room(
+async fn take_room(
     shard: &Arc<Shard>,
     request: &Arc<RequestState>,
     budget: &Arc<Semaphore>,
@@ -67,9 +66,17 @@ pub(crate) fn try_charge(shard: &Shard, request: &RequestState) -> bool {
 
 /// Waits for what [`try_charge`] could not get.
 pub(crate) async fn charge(shard: &Arc<Shard>, request: &Arc<RequestState>) -> Result<()> {
-    let Envelope { nesting, cost, .. } = request.envelope;
+    charge_to(shard, request, shard.node.shares.arguments(request.envelope.nesting)).await
+}
+
+/// Holds a request until `budget` has room for its cost, and charges it that.
+pub(super) async fn charge_to(
+    shard: &Arc<Shard>,
+    request: &Arc<RequestState>,
+    budget: &Arc<Semaphore>,
+) -> Result<()> {
     request.is_held.store(true, Relaxed);
-    let charge = take_room(shard, request, shard.node.shares.arguments(nesting), cost).await?;
+    let charge = take_room(shard, request, budget, request.envelope.cost).await?;
     request.set_charge(Box::new(charge));
     request.is_held.store(false, Relaxed);
     Ok(())

@@ -194,18 +194,14 @@ fn hold(shard: &Arc<Shard>, arrival: &mut Arrival) {
     let request = arrival.state.clone().expect("only inline requests go without a state");
     let mut waiting = Waiting::new(shard, arrival.take());
     shard.tasks.spawn_and_poll(Box::pin(async move {
-        let (shard, cost) = (&waiting.shard, request.envelope.cost);
+        let shard = &waiting.shard;
         let budget = match request.envelope.nesting {
             Nesting::NONE => &shard.node.shares.orphans.budget,
             // What fills that budget may be waiting for this request.
             nesting => shard.node.shares.arguments(nesting),
         };
-        match admission::take_room(shard, &request, budget, cost).await {
-            Ok(charge) => {
-                request.set_charge(Box::new(charge));
-                request.is_held.store(false, Relaxed);
-                waiting.resume(Place::Driver);
-            }
+        match admission::charge_to(shard, &request, budget).await {
+            Ok(()) => waiting.resume(Place::Driver),
             Err(why) => waiting.refuse(why),
         }
     }));

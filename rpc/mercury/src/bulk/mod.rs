@@ -13,7 +13,7 @@ use caloris::RemoteBulk;
 use caloris::raw::Lease;
 
 pub use self::local::Local;
-pub use self::transfer::{Side, Transfer};
+pub use self::transfer::{Position, Transfer};
 use crate::code::{Code, Result};
 
 /// `HG_BULK_READ_ONLY` and the like.

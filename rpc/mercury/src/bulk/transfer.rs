@@ -21,7 +21,7 @@ use crate::queue::{Completion, discard};
 type Memory = Vec<RawMemory>;
 
 /// Where a transfer starts in one of its handles.
-pub struct Side<'a> {
+pub struct Position<'a> {
     pub bulk: &'a Arc<Bulk>,
     pub offset: u64,
 }
@@ -46,7 +46,7 @@ enum Phase {
     Ended(Code),
 }
 
-impl Side<'_> {
+impl Position<'_> {
     fn check(&self, name: &str, len: u64, is_written: bool) -> Result {
         let Bulk { access, len: size, .. } = **self.bulk;
         if self.offset.checked_add(len).is_none_or(|end| end > size) {
@@ -94,7 +94,7 @@ impl Transfer {
         context: &Arc<Context>,
         callback: Callback,
         direction: Direction,
-        (origin, local): (Side<'_>, Side<'_>),
+        (origin, local): (Position<'_>, Position<'_>),
         len: u64,
         publish: impl FnOnce(*const Self),
     ) -> Result {

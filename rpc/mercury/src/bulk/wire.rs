@@ -30,6 +30,7 @@ pub fn encode(bulk: &Bulk, room: usize) -> Result<Vec<u8>> {
         {
             descriptor.with_copy(Some(&local.copy()))
         }
+        // A copy that came with a decoded handle is passed on, unless none may travel.
         (Place::Remote(_), descriptor) if room == 0 => descriptor.with_copy(None),
         (_, descriptor) => descriptor,
     };

@@ -5,9 +5,9 @@ use std::slice;
 use std::sync::Arc;
 
 use super::{Object, Out, catch, give, status};
-use crate::abi::{BulkAttributes, Callback, CallbackFn, Direction, Opaque, Operation};
+use crate::abi::{BulkAttributes, Callback, CallbackFn, CallbackType, Direction, Opaque};
 use crate::address::Address;
-use crate::bulk::{Access, Bulk, Local, Side, Transfer, wire};
+use crate::bulk::{Access, Bulk, Local, Position, Transfer, wire};
 use crate::class::{Class, Context};
 use crate::code::Code;
 
@@ -181,13 +181,13 @@ unsafe extern "C" fn HG_Bulk_transfer(
         let direction = direction.ok_or(Code::INVALID_ARG)?;
         // The handle names its owner, so the address is needed only to be there.
         let (_, origin, local) = (origin_address.pointer()?, origin.get()?, local.get()?);
-        let sides = (
-            Side { bulk: &origin, offset: origin_offset },
-            Side { bulk: &local, offset: local_offset },
+        let positions = (
+            Position { bulk: &origin, offset: origin_offset },
+            Position { bulk: &local, offset: local_offset },
         );
         // SAFETY: by the contract.
-        let callback = unsafe { Callback::new(Operation::Transfer, callback, argument) };
-        Transfer::start(&*context.get()?, callback, direction, sides, size, |transfer| {
+        let callback = unsafe { Callback::new(CallbackType::Transfer, callback, argument) };
+        Transfer::start(&*context.get()?, callback, direction, positions, size, |transfer| {
             if id.addr() > HG_OP_ID_IGNORE {
                 // SAFETY: by the contract.
                 unsafe { id.write(transfer) };

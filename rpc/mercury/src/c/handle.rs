@@ -4,7 +4,7 @@ use std::ptr::null;
 use std::sync::Arc;
 
 use super::{Object, Out, give, status};
-use crate::abi::{Callback, CallbackFn, FreeFn, Info, Opaque, Operation};
+use crate::abi::{Callback, CallbackFn, CallbackType, FreeFn, Info, Opaque};
 use crate::address::Address;
 use crate::class::Context;
 use crate::code::{Code, Result};
@@ -77,7 +77,7 @@ unsafe extern "C" fn HG_Forward(
     status(|| unsafe {
         handle.get()?.send(
             Side::Input,
-            Callback::new(Operation::Forward, callback, argument),
+            Callback::new(CallbackType::Forward, callback, argument),
             input,
         )
     })
@@ -94,7 +94,7 @@ unsafe extern "C" fn HG_Respond(
     status(|| unsafe {
         handle.get()?.send(
             Side::Output,
-            Callback::new(Operation::Respond, callback, argument),
+            Callback::new(CallbackType::Respond, callback, argument),
             output,
         )
     })

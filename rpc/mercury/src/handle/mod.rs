@@ -100,7 +100,7 @@ impl Target {
         Self { info, address, registration }
     }
 
-    fn both(&self) -> Result<(&Address, &Registration)> {
+    fn address_and_rpc(&self) -> Result<(&Address, &Registration)> {
         let both = self.address.as_deref().zip(self.registration.as_deref());
         both.ok_or_else(|| Code::INVALID_ARG.because("the handle has no address, or no id"))
     }
@@ -205,7 +205,7 @@ impl Handle {
             (self.target(), self.context.class.eager, Scratch::uninit());
         let eager_bytes = match side {
             // A call to oneself sees a bulk handle's memory itself, as on Mercury.
-            _ if target.both()?.0.is_own => 0,
+            _ if target.address_and_rpc()?.0.is_own => 0,
             Side::Input => eager.request,
             Side::Output => eager.reply,
         };
@@ -222,12 +222,12 @@ impl Handle {
 
     #[inline(never)]
     fn forward(self: &Arc<Self>, callback: Callback, input: &mut Proc<'_>) -> Result {
-        let payload = match input.passed() {
+        let payload = match input.encoded() {
             short if short.len() <= LONGEST_INLINE => Payload::from(short),
-            _ => input.take_passed().into(),
+            _ => input.take_encoded().into(),
         };
         let ((address, registration), operation) =
-            (self.target().both()?, &mut *self.operation.lock());
+            (self.target().address_and_rpc()?, &mut *self.operation.lock());
         operation.check_idle()?;
         self.context.class.addresses.note_call(address);
         let call = address.peer.call_raw(&registration.rpc, payload);

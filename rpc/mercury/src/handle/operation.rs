@@ -83,11 +83,11 @@ impl Operation {
                 None => Code::INVALID_ARG.because("the handle has no request to answer"),
             });
         };
-        if reply.passed().len() > LONGEST_INLINE.min(responder.max_bytes()) {
-            self.phase = send_long(responder, callback, reply.take_passed(), waker.clone());
+        if reply.encoded().len() > LONGEST_INLINE.min(responder.max_bytes()) {
+            self.phase = send_long(responder, callback, reply.take_encoded(), waker.clone());
             return Ok(());
         }
-        responder.send(Ok(reply.passed().into()));
+        responder.send(Ok(reply.encoded().into()));
         self.phase = match request.unsent_bytes() {
             0 => Phase::Ended(callback, Code::SUCCESS),
             _ => flush(callback, &request.caller()),
