@@ -6,14 +6,15 @@ use std::time::Duration;
 use caloris_fabric::{Endpoint, Event, Events};
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{Depth, decode, encode};
+use crate::codec::{self, Depth, Role, decode, encode};
 use crate::sim::Network;
+use crate::wire::Received;
 use crate::{Bytes, Config, Engine, Error, RemoteBulk, Rpc, Usage};
 
 const DEPTH: Depth = Depth(128);
 const LIMIT: usize = usize::MAX;
 const ECHO: Rpc<Bytes, Bytes> = Rpc::new("echo").unchecked();
-const SLOW: Rpc<Bytes, RemoteBulk> = Rpc::new("slow").unchecked();
+const SLOW: Rpc<Bytes, RemoteBulk> = Rpc::new("slow").evolving();
 
 fn assert_printable(error: &Error) {
     assert!(!error.to_string().contains(char::is_control), "{:?}", error.to_string());
@@ -55,6 +56,28 @@ pub fn codec(data: &[u8]) {
         ),
         Err(error) => assert_printable(&error),
     }
+}
+
+/// A shape, behind two bytes that give its length, and a value. Whatever the shape says, decoding ends
+/// soon, and a tree that it gives encodes again or fails cleanly.
+pub fn shapes(data: &[u8]) {
+    let Some((len, rest)) = data.split_first_chunk() else { return };
+    let Some((shape, value)) = rest.split_at_checked(u16::from_le_bytes(*len).into()) else {
+        return;
+    };
+    let (Ok(shape), value) = (codec::shape_from_bytes(shape), Received::copy(value)) else {
+        return;
+    };
+    assert!(!shape.to_string().contains(char::is_control) && shape.fingerprint() != 0);
+    let encode = |tree| codec::encode_dynamic(&shape, tree, LIMIT, &mut |_, part| Ok(part));
+    let written = Some(&shape);
+    let errors = [
+        codec::decode_received::<Anything>(&value, written, Role::Other, DEPTH).err(),
+        codec::decode_received::<(Anything, Option<u8>)>(&value, written, Role::Arguments, DEPTH)
+            .err(),
+        codec::decode_dynamic(&value, &shape, DEPTH).and_then(encode).err(),
+    ];
+    errors.iter().flatten().for_each(assert_printable);
 }
 
 fn on_sim(network: &Network, address: &str) -> Engine {
@@ -145,7 +168,10 @@ use caloris_testing::mutate;
 mod tests {
     use super::*;
     use crate::sim::Time;
-    use crate::wire::{CallId, Message, Nesting, ReplyFlags, RequestHeader, Resource, TimeLeft};
+    use crate::wire::{
+        CallId, Message, Nesting, Options, ReplyFlags, RequestHeader, Resource, ShapeNumber,
+        TimeLeft,
+    };
     use crate::{ErrorKind, ThreadPoolConfig};
 
     #[test]
@@ -164,20 +190,32 @@ mod tests {
         );
     }
 
-    #[test]
-    fn mutated_values_decode_or_fail_cleanly() {
+    fn value() -> Vec<u8> {
         use Anything::*;
         let plain =
             Plain(Some(('é', true, "bytes".into(), -1, Duration::MAX, [10, 0, 0, 1].into())));
         let named =
             Named { children: [("a".into(), plain), ("b".into(), Units(vec![(); 3]))].into() };
         let value = Pair(named.into(), List(vec![Swollen(vec![None; 2])]).into());
-        mutate::run(
-            "codec",
-            codec,
-            &[encode::<Anything>(&value, LIMIT).unwrap().tail().to_vec()],
-            3000,
-        );
+        encode::<Anything>(&value, LIMIT).unwrap().tail().to_vec()
+    }
+
+    #[test]
+    fn mutated_values_decode_or_fail_cleanly() {
+        mutate::run("codec", codec, &[value()], 3000);
+    }
+
+    #[test]
+    fn mutated_shapes_decode_their_values_or_fail_cleanly() {
+        let sample = |shape: crate::Result<_>, value: &[u8]| {
+            let shape = codec::shape_to_bytes(shape.unwrap()).unwrap();
+            [&(shape.len() as u16).to_le_bytes(), &shape[..], value].concat()
+        };
+        let samples = [
+            sample(codec::shape_of::<Anything>(), &value()),
+            sample(codec::shape_of::<(RemoteBulk, ())>(), &descriptors()[2]),
+        ];
+        mutate::run("shapes", shapes, &samples, 10_000);
     }
 
     fn descriptors() -> [Vec<u8>; 3] {
@@ -205,16 +243,24 @@ mod tests {
             is_one_way,
             nesting: if is_one_way { Nesting::LAST } else { Nesting::NONE },
             is_large,
+            options: Options::EVOLVING,
         };
+        let shape = codec::shape_to_bytes(codec::shape_of::<String>().unwrap()).unwrap();
         let mut sample = Vec::new();
         for message in [
             Message::Request(request(0, ECHO.untyped().name.id, false, true), &value),
             Message::Request(request(1, SLOW.untyped().name.id, false, false), &value),
             Message::Request(request(2, SLOW.untyped().name.id, true, false), &descriptor),
+            Message::Shape(0, &shape),
+            Message::ShapeWanted(codec::publish_type::<Bytes>().unwrap()),
             Message::Cancel(CallId(2)),
             Message::Waiting(CallId(1), Some(Resource::Budget)),
             Message::Fetched(CallId(1)),
-            Message::Reply(CallId(0), ReplyFlags { is_large: true, lends: true }, &carried),
+            Message::Reply(
+                CallId(0),
+                ReplyFlags { is_large: true, lends: true, shape: ShapeNumber(1) },
+                &carried,
+            ),
             Message::Failure {
                 call: CallId(1),
                 kind: ErrorKind::Handler,

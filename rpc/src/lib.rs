@@ -53,7 +53,7 @@ pub use self::wire::Provider;
 /// For `#[service]`, whose version is tied to this one. It is not part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::api::service::{Rollback, Twin, encoded_as};
+    pub use crate::api::service::{Defaulted, Rollback, Twin, encoded_as};
 }
 
 #[cfg(doctest)]

@@ -12,6 +12,7 @@ static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("TARGE
     Ok("ring") => caloris_fabric::fuzz::ring,
     Ok("config") => caloris::fuzz::config,
     Ok("codec") => caloris::fuzz::codec,
+    Ok("shapes") => caloris::fuzz::shapes,
     Ok("descriptor") => caloris::fuzz::descriptor,
     Ok("messages") => caloris::fuzz::messages,
     _ => panic!("set TARGET to the name of a folder in the corpus"),

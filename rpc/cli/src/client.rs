@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use caloris::builtin::{INFO, PING, SHUTDOWN};
-use caloris::{Config, Engine, Info, Peer};
+use anyhow::{Result, bail, ensure};
+use caloris::builtin::{DESCRIBE, INFO, PING, SHUTDOWN};
+use caloris::raw::Description;
+use caloris::{Config, Engine, ErrorKind, Info, Peer};
 
 #[derive(clap::Args)]
 pub struct Server {
@@ -15,8 +16,18 @@ pub struct Server {
     timeout: Duration,
 }
 
+/// The peer's RPCs of that name, or all.
+pub fn describe(peer: &Peer, name: Option<&str>) -> Result<Vec<Description>> {
+    match peer.call(DESCRIBE, &name.map(String::from)).wait() {
+        Err(why) if why.kind() == ErrorKind::UnknownRpc => {
+            bail!("{peer} runs caloris 0.1.0, which does not tell its types")
+        }
+        outcome => Ok(outcome?),
+    }
+}
+
 impl Server {
-    fn peer(&self) -> Result<Peer> {
+    pub fn peer(&self) -> Result<Peer> {
         Ok(Engine::new_with(&self.address, Config::default().call_timeout(self.timeout))?
             .peer(&self.address)?)
     }

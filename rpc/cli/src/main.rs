@@ -1,8 +1,11 @@
 //! The `caloris` command.
 
+mod call;
 mod check;
 mod client;
 mod config;
+mod describe;
+mod json;
 mod serve;
 mod show;
 
@@ -12,7 +15,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-/// Serves, pings and inspects caloris engines.
+/// Serves, calls and inspects caloris engines.
 #[derive(Parser)]
 #[command(name = "caloris", version)]
 struct Arguments {
@@ -48,6 +51,16 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show what each of a server's RPCs takes and returns
+    Describe {
+        #[command(flatten)]
+        server: client::Server,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Call an RPC with JSON, and print its reply as JSON
+    Call(call::Options),
     /// Check or convert a configuration file, and print the effective configuration
     Config(config::Options),
     /// Ask a server to shut down
@@ -66,6 +79,11 @@ fn run(command: Command) -> Result<String> {
         Command::Info { server, json } => {
             server.info().map(|info| if json { info.to_json() + "\n" } else { show::info(&info) })
         }
+        Command::Describe { server, json } => {
+            let rpcs = client::describe(&server.peer()?, None)?;
+            if json { describe::as_json(&rpcs) } else { describe::as_text(&rpcs) }
+        }
+        Command::Call(options) => call::call(&options),
         Command::Config(options) => Ok(config::effective(&options)?.to_json() + "\n"),
         Command::Shutdown(server) => server.shutdown(),
     }

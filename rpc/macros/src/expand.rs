@@ -3,13 +3,14 @@
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
-use syn::{Error, Ident, ItemTrait, Result, TraitItem, parse_quote};
+use syn::{Error, Ident, ItemTrait, LitStr, Result, TraitItem, parse_quote};
 
-use crate::method::{Method, Place};
+use crate::method::{Method, Parameter, Place};
 
 pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
-    if !options.is_empty() {
-        return Err(Error::new_spanned(options, "`service` takes no options"));
+    let is_evolving = syn::parse2::<Ident>(options.clone()).is_ok_and(|word| word == "evolving");
+    if !options.is_empty() && !is_evolving {
+        return Err(Error::new_spanned(options, "the only option of `service` is `evolving`"));
     }
     let mut service: ItemTrait =
         syn::parse2(item).map_err(|error| Error::new(error.span(), "`service` goes on a trait"))?;
@@ -20,7 +21,8 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
         TraitItem::Fn(method) => Method::extract(method),
         other => Err(Error::new_spanned(other, "a service holds only methods")),
     });
-    let methods = methods.collect::<Result<Vec<_>>>()?;
+    let mut methods = methods.collect::<Result<Vec<_>>>()?;
+    methods.iter_mut().for_each(|method| method.is_evolving |= is_evolving && !method.is_unchecked);
     let (visibility, name) = (service.vis.clone(), service.ident.clone());
     let client = format_ident!("{name}Client");
     let mut pools = Vec::new();
@@ -97,24 +99,30 @@ fn tuple(parts: Vec<TokenStream>) -> TokenStream {
 
 fn call(method: &Method, service: &Ident) -> TokenStream {
     let Method { name, docs, conditions, parameters, reply, .. } = method;
-    let (constant, wire_name) = (constant(method), format!("{service}.{}", name.unraw()));
-    let arguments = tuple(parameters.iter().map(|(_, kind)| quote!(#kind)).collect());
+    let (constant, given_name) = (constant(method), method.wire_name.as_ref().map(LitStr::value));
+    let wire_name = given_name.unwrap_or_else(|| format!("{service}.{}", name.unraw()));
+    let travels_as = |Parameter { kind, has_default, .. }: &Parameter| match has_default {
+        true => quote!(::caloris::__private::Defaulted<#kind>),
+        false => quote!(#kind),
+    };
+    let arguments = tuple(parameters.iter().map(travels_as).collect());
     let values = tuple(
         parameters
             .iter()
-            .map(|(name, kind)| quote!(::caloris::__private::encoded_as::<#kind, _>(#name)))
+            .map(|Parameter { name, kind, .. }| quote!(::caloris::__private::encoded_as::<#kind, _>(#name)))
             .collect(),
     );
     let inputs = parameters.iter().map(
-        |(name, kind)| quote!(#name: &(impl ::caloris::EncodesAs<#kind> + ?::core::marker::Sized)),
+        |Parameter { name, kind, .. }| quote!(#name: &(impl ::caloris::EncodesAs<#kind> + ?::core::marker::Sized)),
     );
     let (unchecked, doc) =
         (method.is_unchecked.then(|| quote!(.unchecked())), format!("The RPC `{wire_name}`."));
+    let evolving = method.is_evolving.then(|| quote!(.evolving()));
     let verb = if method.is_one_way { quote!(notify) } else { quote!(call) };
     quote! {
         #(#conditions)*
         #[doc = #doc]
-        pub const #constant: ::caloris::Rpc<#arguments, #reply> = ::caloris::Rpc::new(#wire_name) #unchecked;
+        pub const #constant: ::caloris::Rpc<#arguments, #reply> = ::caloris::Rpc::new(#wire_name) #unchecked #evolving;
 
         #(#conditions)*
         #(#docs)*
@@ -128,8 +136,13 @@ fn registration(method: &Method, client: &Ident) -> TokenStream {
     let (name, constant) = (&method.name, constant(method));
     let [engine, provider, rollback, service, request] =
         ["engine", "provider", "rollback", "service", "request"].map(hidden);
-    let names: Vec<_> = method.parameters.iter().map(|(name, _)| quote!(#name)).collect();
-    let pattern = tuple(names.clone());
+    let names: Vec<_> =
+        method.parameters.iter().map(|Parameter { name, .. }| quote!(#name)).collect();
+    let binding = |Parameter { name, has_default, .. }: &Parameter| match has_default {
+        true => quote!(::caloris::__private::Defaulted(#name)),
+        false => quote!(#name),
+    };
+    let pattern = tuple(method.parameters.iter().map(binding).collect());
     let (bound, passed) = if method.takes_request {
         (quote!(#request), Some(quote!(#request,)))
     } else {

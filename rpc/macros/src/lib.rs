@@ -20,6 +20,11 @@ use proc_macro::TokenStream;
 /// handler, and `#[unchecked]` leaves out the check of the types. Write a type of your own that is
 /// called `Request` as `self::Request`.
 ///
+/// `#[service(evolving)]` lets the types of all its methods change between versions, and `#[evolving]`
+/// those of one. Such a method may get more parameters at its end, each an `Option` or marked
+/// `#[serde(default)]`. `#[name("Store.put")]` sets a method's whole name on the wire, so that the method
+/// or the trait can be renamed.
+///
 /// `register` takes the engine, the provider, and the pools in the order in which the trait first
 /// names them. The method names `new`, `at`, `register`, `unregister`, `peer` and `provider` are
 /// reserved.

@@ -1,8 +1,8 @@
 //! Reading one method of a service.
 
 use syn::{
-    Error, FnArg, GenericArgument, Ident, Pat, PathArguments, Result, ReturnType, TraitItemFn,
-    Type, parse_quote,
+    Error, FnArg, GenericArgument, Ident, LitStr, Pat, PathArguments, Result, ReturnType,
+    TraitItemFn, Type, parse_quote,
 };
 
 /// The client and the trait have methods of these names, or may get them.
@@ -21,10 +21,30 @@ pub struct Method {
     pub conditions: Vec<syn::Attribute>,
     pub place: Place,
     pub takes_request: bool,
-    pub parameters: Vec<(Ident, Type)>,
+    pub parameters: Vec<Parameter>,
     pub reply: Type,
     pub is_one_way: bool,
     pub is_unchecked: bool,
+    pub is_evolving: bool,
+    /// Its whole name on the wire, if it is given one.
+    pub wire_name: Option<LitStr>,
+}
+
+pub struct Parameter {
+    pub name: Ident,
+    pub kind: Type,
+    /// A caller that does not have it gives it its default.
+    pub has_default: bool,
+}
+
+/// Takes `#[serde(default)]` off a parameter, and returns whether it was there.
+fn take_default(input: &mut FnArg) -> Result<bool> {
+    let FnArg::Typed(input) = input else { return Ok(false) };
+    match input.attrs.extract_if(.., |attribute| attribute.path().is_ident("serde")).last() {
+        None => Ok(false),
+        Some(it) if it.parse_args::<Ident>().is_ok_and(|word| word == "default") => Ok(true),
+        Some(it) => Err(Error::new_spanned(it, "a parameter takes only `#[serde(default)]`")),
+    }
 }
 
 fn last_segment(kind: &Type) -> Option<&syn::PathSegment> {
@@ -59,6 +79,10 @@ impl Method {
             |name| method.attrs.extract_if(.., |attribute| attribute.path().is_ident(name)).last();
         let (pool, is_one_way, is_unchecked) =
             (take("on"), take("one_way").is_some(), take("unchecked").is_some());
+        let is_evolving = take("evolving").is_some();
+        let wire_name = take("name").map(|attribute| attribute.parse_args()).transpose()?;
+        let defaults =
+            method.sig.inputs.iter_mut().map(take_default).collect::<Result<Vec<_>>>()?;
         let signature = &method.sig;
         let fault = |at: &dyn quote::ToTokens, why: &str| Err(Error::new_spanned(at, why));
         if TAKEN.iter().any(|taken| signature.ident == taken) {
@@ -81,6 +105,9 @@ impl Method {
                 &signature.ident,
                 "an RPC takes `&self`: calls share the service, so keep what changes in a `Mutex`",
             );
+        }
+        if is_evolving && is_unchecked {
+            return fault(&signature.ident, "a method is `evolving` or `unchecked`, not both");
         }
         let place = match (pool, signature.asyncness) {
             (Some(pool), Some(_)) => {
@@ -113,7 +140,11 @@ impl Method {
                         "an argument is an owned type, such as `String`; callers can still pass a `&str`",
                     );
                 }
-                (Pat::Ident(name), kind) => parameters.push((name.ident.clone(), kind.clone())),
+                (Pat::Ident(name), kind) => parameters.push(Parameter {
+                    name: name.ident.clone(),
+                    kind: kind.clone(),
+                    has_default: defaults[position],
+                }),
                 (pattern, _) => return fault(pattern, "give the argument a plain name"),
             }
         }
@@ -164,6 +195,8 @@ impl Method {
             reply,
             is_one_way,
             is_unchecked,
+            is_evolving,
+            wire_name,
         })
     }
 }

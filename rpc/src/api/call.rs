@@ -32,8 +32,12 @@ impl<'a, R: Value> Call<'a, R> {
         rpc: Rpc<A, R>,
         arguments: &(impl EncodesAs<A> + ?Sized),
     ) -> Self {
-        let arguments = raw::Payload::encode(arguments, peer.engine().max_value_bytes());
-        Self::of(raw::Call::new(peer, rpc.into(), arguments))
+        let encode = || raw::Payload::encode(arguments, peer.engine().max_value_bytes());
+        let (rpc, arguments) = match rpc.to_raw() {
+            Ok(rpc) => (rpc, encode()),
+            Err(why) => (rpc.untyped(), Err(why)),
+        };
+        Self::of(raw::Call::new(peer, rpc, arguments))
     }
 
     pub(super) fn of(raw: raw::Call<'a>) -> Self {

@@ -4,8 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::raw::{self, Fingerprints, Mode};
-use crate::wire::{Name, RpcId, Text};
-use crate::{Provider, Value};
+use crate::codec::publish_type;
+use crate::wire::{Name, Options, RpcId, Text};
+use crate::{Provider, Result, Value};
 
 /// A remote procedure that takes an `A` and returns an `R`. Declare it as a constant that both
 /// sides share.
@@ -18,15 +19,23 @@ use crate::{Provider, Value};
 pub struct Rpc<A, R> {
     name: &'static str,
     id: RpcId,
-    is_checked: bool,
+    check: Check,
     mode: Mode,
     types: PhantomData<fn(A) -> R>,
+}
+
+/// What happens if the two sides differ in their types.
+#[derive(Clone, Copy)]
+enum Check {
+    Equal,
+    None,
+    Evolving,
 }
 
 impl<A, R> Rpc<A, R> {
     /// The procedure of that name. Names that begin with `caloris.` are reserved.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, id: RpcId::of(name), is_checked: true, mode: Mode::Add, types: PhantomData }
+        Self { name, id: RpcId::of(name), check: Check::Equal, mode: Mode::Add, types: PhantomData }
     }
 
     /// The same procedure in another provider.
@@ -36,12 +45,24 @@ impl<A, R> Rpc<A, R> {
         self
     }
 
-    /// Leaves out the check that both sides agree on the types, for a rolling upgrade.
+    /// Lets the types differ between versions of a program, if both have marked the RPC so.
     ///
-    /// It is enough that one side opts out. Values must still decode.
+    /// Fields and variants then match by name, under serde's usual rules: an unknown field is skipped,
+    /// and a missing one takes its default. A type that has no [shape](raw::Shape::of) fails when a
+    /// handler is registered, or the RPC is called. Peers with equal types pay nothing for it.
+    #[must_use]
+    pub const fn evolving(mut self) -> Self {
+        self.check = Check::Evolving;
+        self
+    }
+
+    /// Leaves out the check that both sides agree on the types.
+    ///
+    /// It is enough that one side opts out. Values must still decode, field by field in their order.
+    /// For types that change, use [`evolving`](Self::evolving) instead.
     #[must_use]
     pub const fn unchecked(mut self) -> Self {
-        self.is_checked = false;
+        self.check = Check::None;
         self
     }
 
@@ -66,7 +87,12 @@ impl<A, R> Rpc<A, R> {
     /// Without fingerprints.
     pub(crate) fn untyped(self) -> raw::Rpc {
         let name = Name { text: Text::Static(self.name), id: self.id };
-        raw::Rpc { name, fingerprints: Fingerprints::default(), mode: self.mode }
+        raw::Rpc {
+            name,
+            fingerprints: Fingerprints::default(),
+            options: Options::NONE,
+            mode: self.mode,
+        }
     }
 }
 
@@ -84,10 +110,25 @@ impl<A, R> fmt::Debug for Rpc<A, R> {
     }
 }
 
+impl<A: Value, R: Value> Rpc<A, R> {
+    /// Fails if it is evolving, and a type has no shape.
+    #[inline(always)]
+    pub(crate) fn to_raw(self) -> Result<raw::Rpc> {
+        let (fingerprints, options) = match self.check {
+            Check::None => (Fingerprints::default(), Options::NONE),
+            Check::Equal => (Fingerprints::of::<A, R>(), Options::NONE),
+            Check::Evolving => {
+                (Fingerprints::new(publish_type::<A>()?, publish_type::<R>()?), Options::EVOLVING)
+            }
+        };
+        Ok(raw::Rpc { fingerprints, options, ..self.untyped() })
+    }
+}
+
+/// One that is evolving and lacks a shape becomes one whose types have to be equal.
 impl<A: Value, R: Value> From<Rpc<A, R>> for raw::Rpc {
     #[inline]
     fn from(rpc: Rpc<A, R>) -> Self {
-        let fingerprints = rpc.is_checked.then(Fingerprints::of::<A, R>).unwrap_or_default();
-        rpc.untyped().fingerprints(fingerprints)
+        rpc.to_raw().unwrap_or_else(|_| rpc.untyped().fingerprints(Fingerprints::of::<A, R>()))
     }
 }

@@ -1,9 +1,12 @@
 //! What the code that `#[service]` writes relies on. Not for direct use.
 
+use std::fmt;
 use std::marker::PhantomData;
 
-use serde::{Serialize, Serializer};
+use serde::de::{Error, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::codec::DEFAULTED;
 use crate::{EncodesAs, Engine, Rpc, raw};
 
 /// Removes the handlers that it has been told of, unless it is dismissed.
@@ -56,4 +59,33 @@ pub fn encoded_as<A, T: EncodesAs<A> + ?Sized>(value: &T) -> impl Serialize {
         }
     }
     As::<A, T>(value, PhantomData)
+}
+
+/// A parameter that takes its default if the caller does not have it. It is encoded as a `T`.
+#[derive(Debug, Serialize)]
+#[serde(transparent)]
+pub struct Defaulted<T>(pub T);
+
+impl<'de, T: Default + Deserialize<'de>> Deserialize<'de> for Defaulted<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_newtype_struct(DEFAULTED, OrDefault(PhantomData)).map(Self)
+    }
+}
+
+struct OrDefault<T>(PhantomData<T>);
+
+impl<'de, T: Default + Deserialize<'de>> Visitor<'de> for OrDefault<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a parameter")
+    }
+
+    fn visit_none<E: Error>(self) -> Result<T, E> {
+        Ok(T::default())
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, value: D) -> Result<T, D::Error> {
+        T::deserialize(value)
+    }
 }

@@ -90,6 +90,7 @@ impl Checker {
         index: u32,
         variant: &'static str,
     ) -> Result<u32, Failure> {
+        layout.numbering.note_written(layout.names, variant);
         match layout.numbering.number(layout.names, index, variant) {
             _ if layout.is_opaque() => {}
             Some(number) if number == index => {}

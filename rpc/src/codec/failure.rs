@@ -25,8 +25,8 @@ impl Failure {
         Self::new(ErrorKind::TypeMismatch, message)
     }
 
-    pub fn is_lack_of_memory(&self) -> bool {
-        self.0.kind == ErrorKind::Exhausted
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
     }
 
     /// Names the place, unless one further in has been named, or the cause is the value's size.

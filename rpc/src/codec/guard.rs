@@ -38,7 +38,7 @@ pub(super) struct Budget<'a> {
 
 /// The budget, as one level of the value sees it.
 #[derive(Clone, Copy)]
-struct Allowance<'a> {
+pub(super) struct Allowance<'a> {
     budget: &'a Budget<'a>,
     depth: Depth,
     /// The size of the enclosing value. A larger one inside it must be in a box of its own.
@@ -60,7 +60,12 @@ impl<'a> Budget<'a> {
 
     #[inline]
     pub fn guard<T>(&'a self, inner: T) -> Guarded<'a, T> {
-        Allowance { budget: self, depth: self.depth, paid: usize::MAX }.guard(inner)
+        self.allowance().guard(inner)
+    }
+
+    #[inline]
+    pub fn allowance(&'a self) -> Allowance<'a> {
+        Allowance { budget: self, depth: self.depth, paid: usize::MAX }
     }
 }
 
@@ -83,7 +88,7 @@ impl<'a> Allowance<'a> {
 
     /// Enters a `T`, which holds other values.
     #[inline]
-    fn descend<T, E: Error>(self) -> Result<Self, E> {
+    pub fn descend<T, E: Error>(self) -> Result<Self, E> {
         let Some(depth) = self.depth.0.checked_sub(1).map(Depth) else {
             let limit = self.budget.depth.0;
             return Err(refuse(format_args!("it nests deeper than `max_depth`, {limit}")));
@@ -100,30 +105,35 @@ impl<'a> Allowance<'a> {
 
     /// Pays for one element of a collection.
     #[inline]
-    fn charge<T, E: Error>(self) -> Result<Self, E> {
+    pub fn charge<T, E: Error>(self) -> Result<Self, E> {
         let paid = size_of::<T>();
         self.spend(if paid == 0 { EMPTY_ELEMENT } else { paid })?;
         Ok(Self { paid, ..self })
     }
 
     #[inline]
-    fn spend<E: Error>(self, bytes: usize) -> Result<(), E> {
+    pub fn spend<E: Error>(self, bytes: usize) -> Result<(), E> {
         let left = self.budget.bytes.get().checked_sub(bytes);
         self.budget.bytes.set(left.ok_or_else(|| refuse("it has far more elements than bytes"))?);
         Ok(())
     }
 
+    /// The next `len` bytes of the input.
+    #[inline]
+    pub fn take<E: Error>(self, len: usize) -> Result<&'a [u8], E> {
+        self.budget.input.next(len).ok_or_else(|| refuse(ENDS_TOO_EARLY))
+    }
+
     /// Takes a vector of `len` numbers from the input.
     #[inline]
-    fn numbers<T, E: Error>(self, builder: NumberVecBuilder<T>, len: usize) -> Result<T, E> {
-        let bytes = self.budget.input.next(len.saturating_mul(builder.width()));
-        let bytes = bytes.ok_or_else(|| refuse(ENDS_TOO_EARLY))?;
+    pub fn numbers<T, E: Error>(self, builder: NumberVecBuilder<T>, len: usize) -> Result<T, E> {
+        let bytes = self.take(len.saturating_mul(builder.width()))?;
         self.spend(bytes.len())?;
         Ok(builder.build(bytes))
     }
 
     /// Collections reserve room by the hint.
-    fn plausible(self, hint: Option<usize>) -> Option<usize> {
+    pub fn plausible(self, hint: Option<usize>) -> Option<usize> {
         hint.map(|claimed| claimed.min(self.budget.input_len))
     }
 }

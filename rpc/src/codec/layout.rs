@@ -5,12 +5,14 @@
 
 use std::any::TypeId;
 use std::hash::BuildHasher;
+use std::iter::successors;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use super::Names;
 use super::variants::Numbering;
+use crate::wire::Shape;
 
 /// Only an array is longer, and the rest of its elements share the last slot.
 const MAX_TUPLE_SLOTS: usize = 256;
@@ -64,6 +66,9 @@ pub(super) struct Root {
     pub slot: Slot,
     /// Set once the type has been traced.
     pub fingerprint: OnceLock<u32>,
+    pub shape: OnceLock<crate::Result<Shape>>,
+    /// Its fingerprint as the type of an evolving RPC, once peers can have its shape.
+    pub published: OnceLock<u32>,
     /// Whether its `Deserialize` has panicked on the start of a real value.
     pub has_panicked: AtomicBool,
 }
@@ -185,6 +190,12 @@ impl Layout {
         })
     }
 
+    /// That of an enum that has been recorded, if it has aliases.
+    pub fn of_enum_with_aliases(name: &str, names: Names) -> Option<&'static Self> {
+        let is_it = |it: &&Self| it.numbering.name == name && it.names == names;
+        LAYOUTS.values().filter(|it| it.numbering.has_aliases()).find(is_it)
+    }
+
     /// The slot of a field or an element. A map has its keys at 0 and its values at 1.
     #[inline(always)]
     pub fn element(&self, position: usize) -> &Slot {
@@ -238,6 +249,11 @@ impl<T> Table<T> {
     #[inline]
     fn get_if_first(&self, id: TypeId) -> Option<&T> {
         self.bucket(id).get().filter(|entry| entry.id == id).map(|entry| &entry.value)
+    }
+
+    fn values(&self) -> impl Iterator<Item = &T> {
+        let chains = self.0.iter().map(|first| successors(first.get(), |entry| entry.next.get()));
+        chains.flatten().map(|entry| &entry.value)
     }
 
     fn get_or_insert(&self, id: TypeId, is_it: impl Fn(&T) -> bool, make: impl Fn() -> T) -> &T {

@@ -2,14 +2,16 @@
 
 mod checker;
 mod cursor;
+mod draft;
 mod encoder;
 mod failure;
-mod fingerprint;
 mod guard;
 mod layout;
 mod output;
 mod recorder;
 mod round_trip;
+mod shaped;
+mod shapes;
 mod tracer;
 mod variants;
 
@@ -22,15 +24,21 @@ use serde::{Serialize, Serializer};
 
 use self::checker::Checker;
 use self::encoder::Encoder;
-pub(crate) use self::fingerprint::fingerprint_of;
 pub(crate) use self::guard::Depth;
 use self::layout::Root;
-use crate::wire::{Input, Payload, encoding};
+pub use self::shaped::Dynamic;
+pub(crate) use self::shaped::{DEFAULTED, Role, encode_dynamic};
+pub(crate) use self::shapes::{
+    decode_peer_shape, fingerprint_of, publish, publish_type, shape_from_bytes, shape_of,
+    shape_to_bytes,
+};
+use crate::wire::{Payload, Received, Shape, encoding};
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const NEEDS_DESCRIPTION: &str = "needs an encoding that describes itself, as serde's `flatten`, \
     `untagged` and `tag` and `serde_json::Value` do";
 const ENDS_TOO_EARLY: &str = "the bytes end too early";
+const BYTES_REMAIN: &str = "there are bytes remaining after its end";
 const TOO_DEEP_FOR_STACK: &str = "it nests too deeply for this thread's stack";
 
 /// Those of a struct's fields or an enum's variants.
@@ -98,17 +106,30 @@ pub(crate) fn warn_if_undecodable<T: Value>(rpc: &str) {
     }
 }
 
-#[inline]
-pub(crate) fn decode_input<T: DeserializeOwned>(input: Input<'_>, depth: Depth) -> Result<T> {
-    match input {
-        Input::Borrowed(bytes) => decode(bytes, depth),
-        Input::Shared(bytes) => decode_shared(bytes, depth),
-    }
+/// `written` is the shape that the value is written in, unless that is the one of `T`.
+#[inline(never)]
+pub(crate) fn decode_received<T: Value>(
+    value: &Received,
+    written: Option<&Shape>,
+    role: Role,
+    depth: Depth,
+) -> Result<T> {
+    sharing_if_pulled(value, || match written {
+        Some(shape) => shaped::decode(value, shape, role, depth),
+        None => decode(value, depth),
+    })
 }
 
-#[cold]
-fn decode_shared<T: DeserializeOwned>(bytes: &Bytes, depth: Depth) -> Result<T> {
-    sharing(bytes.clone(), || decode(bytes, depth))
+pub(crate) fn decode_dynamic(value: &Received, written: &Shape, depth: Depth) -> Result<Dynamic> {
+    sharing_if_pulled(value, || shaped::decode_dynamic(value, written, depth))
+}
+
+/// Lets long strings go on referring to a value that has a buffer of its own.
+fn sharing_if_pulled<T>(value: &Received, decode: impl FnOnce() -> T) -> T {
+    match value {
+        Received::Pulled(bytes) => sharing(bytes.clone(), decode),
+        Received::Copied(_) => decode(),
+    }
 }
 
 #[inline]
@@ -132,7 +153,7 @@ fn decode_seed<T>(
     let mut deserializer = bincode::Deserializer::with_bincode_read(&budget.input, encoding());
     let outcome = budget.guard(seed).deserialize(&mut deserializer);
     if outcome.is_ok() && !budget.input.is_empty() {
-        return Err(serde::de::Error::custom("there are bytes remaining after its end"));
+        return Err(serde::de::Error::custom(BYTES_REMAIN));
     }
     outcome
 }

@@ -216,7 +216,9 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Elements<V> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<V::Value, A::Error> {
-        self.inner.visit_map(Elements { inner: entries, layout: self.layout, position: 0 })
+        // A struct is given a map only to learn its aliases, and has no slot for keys.
+        let layout = if self.layout.names.is_empty() { self.layout } else { Layout::opaque() };
+        self.inner.visit_map(Elements { inner: entries, layout, position: 0 })
     }
 }
 

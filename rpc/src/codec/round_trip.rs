@@ -5,7 +5,7 @@ use super::checker::{Checker, Findings};
 use super::encoder::Encoder;
 use super::failure::Failure;
 use super::{EncodesAs, Value, record};
-use crate::Bytes;
+use crate::{Bytes, ErrorKind};
 
 #[cold]
 #[inline(never)]
@@ -36,7 +36,7 @@ fn is_written_alike<A: Value>(
 ) -> Result<bool, Failure> {
     let mut again = Checker::new::<A>(limit);
     match copy.serialize(Encoder::new(&mut again)) {
-        Err(failure) if failure.is_lack_of_memory() => return Err(failure),
+        Err(failure) if failure.kind() == ErrorKind::Exhausted => return Err(failure),
         Err(_) => return Ok(false),
         Ok(()) => {}
     }

@@ -21,7 +21,9 @@ enum Tree {
 }
 
 fn shape<T: DeserializeOwned>() -> String {
-    tracer::trace::<T>().expect("the type can be traced").to_string()
+    tracer::trace::<T>(tracer::Aliases::Ignore, &|_| {})
+        .expect("the type can be traced")
+        .canonical()
 }
 
 fn complaint<T: DeserializeOwned + std::fmt::Debug>(bytes: &[u8]) -> String {
@@ -189,7 +191,8 @@ fn a_long_string_is_neither_copied_out_nor_copied_in() {
     assert_eq!([pieces[1].as_ptr(), pieces[3].as_ptr()], [value.1.as_ptr(), value.3.as_ptr()]);
     let message = Bytes::from(pieces.concat());
     assert!(message == encoding().serialize(&value).unwrap());
-    let back: (u8, Bytes, Bytes, Bytes) = decode_input(Input::Shared(&message), DEPTH).unwrap();
+    let back: (u8, Bytes, Bytes, Bytes) =
+        decode_received(&Received::Pulled(message.clone()), None, Role::Other, DEPTH).unwrap();
     assert!(back == value);
     let is_shared = |part: &Bytes| message.as_ptr_range().contains(&part.as_ptr());
     assert!(is_shared(&back.3) && !is_shared(&back.1), "a small share must not keep it all");

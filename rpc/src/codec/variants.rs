@@ -6,6 +6,8 @@
 
 use std::fmt;
 use std::hash::BuildHasher;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::de::value::{StrDeserializer, U32Deserializer};
 use serde::de::{self, Deserialize};
@@ -20,6 +22,8 @@ pub(super) struct Numbering {
     identify: fn(Tag) -> Option<u64>,
     /// The names, if each has its position for its number. Otherwise it is empty.
     in_order: Names,
+    /// If it has aliases: for each name, whether `Serialize` has been seen to use it.
+    is_written: Vec<AtomicBool>,
 }
 
 #[derive(Clone, Copy)]
@@ -29,7 +33,8 @@ enum Tag {
 }
 
 impl Numbering {
-    pub const NONE: Self = Self { name: "", identify: |_| None, in_order: &[] };
+    pub const NONE: Self =
+        Self { name: "", identify: |_| None, in_order: &[], is_written: Vec::new() };
 
     /// For an enum that keeps its identifier type to itself.
     pub fn by_position(name: &'static str, variants: Names) -> Self {
@@ -52,7 +57,32 @@ impl Numbering {
         let is_in_order = (0..).zip(variants).all(|(number, name)| {
             identify(Tag::Name(name)).is_none_or(|it| identify(Tag::Number(number)) == Some(it))
         });
-        Self { name, identify, in_order: if is_in_order { variants } else { &[] } }
+        let meanings = Vec::from_iter(variants.iter().map(|name| identify(Tag::Name(name))));
+        let has_aliases = meanings.windows(2).any(|pair| pair[0].is_some() && pair[0] == pair[1]);
+        let is_written = variants.iter().filter(|_| has_aliases).map(|_| false.into()).collect();
+        Self { name, identify, in_order: if is_in_order { variants } else { &[] }, is_written }
+    }
+
+    pub fn has_aliases(&self) -> bool {
+        !self.is_written.is_empty()
+    }
+
+    pub fn note_written(&self, names: Names, variant: &str) {
+        let mut flags = names.iter().zip(&self.is_written);
+        let flag = flags.find(|(name, flag)| **name == variant && !flag.load(Relaxed));
+        flag.inspect(|(_, flag)| flag.store(true, Relaxed));
+    }
+
+    /// If it has aliases: the names of each variant, starting with the one that is written.
+    pub fn variants(&self, names: Names) -> Vec<Vec<&'static str>> {
+        let mut all: Vec<_> = names.iter().copied().zip(&self.is_written).collect();
+        let identify = |name| (self.identify)(Tag::Name(name));
+        let variants = all.chunk_by_mut(|one, next| identify(one.0) == identify(next.0));
+        let own_first = |names: &mut [(&'static str, &AtomicBool)]| {
+            names.sort_by_cached_key(|(_, is_written)| !is_written.load(Relaxed));
+            names.iter().map(|(name, _)| *name).collect()
+        };
+        variants.map(own_first).collect()
     }
 
     /// A quick way to see that `index` is the variant's number. False means that it may not be.

@@ -22,7 +22,7 @@ use caloris_fabric::{LinkId, Time};
 use super::credits::Credits;
 use super::request_table::RequestTable;
 use super::{LargeValue, Output, Owned, ReplyBudget, Violation};
-use crate::wire::{CallId, Features, Limits, Message, Nesting, ReplyFlags};
+use crate::wire::{CallId, Features, Limits, Message, Nesting, ReplyFlags, ShapeNumber};
 use crate::{Error, ErrorKind};
 
 /// While more than this waits for a peer, its link is congested.
@@ -65,6 +65,8 @@ pub(crate) struct Envelope {
     pub deadline: Time,
     pub is_one_way: bool,
     pub nesting: Nesting,
+    /// That of its reply.
+    pub shape: ShapeNumber,
     pub cost: usize,
     /// The length of its arguments.
     pub size: usize,
@@ -180,7 +182,8 @@ impl<C, T, P> Server<C, T, P> {
     ) {
         match response {
             Response::Value(bytes) if lent.is_empty() && bytes.len() <= ALWAYS_SENT => {
-                out.send(envelope.link, Message::Reply(envelope.call, ReplyFlags::default(), bytes))
+                let flags = ReplyFlags { shape: envelope.shape, ..ReplyFlags::default() };
+                out.send(envelope.link, Message::Reply(envelope.call, flags, bytes))
             }
             _ => self.respond_in_full(envelope, response, lent, out),
         }
@@ -206,7 +209,7 @@ impl<C, T, P> Server<C, T, P> {
                 return send_failure(envelope, error, out);
             }
         };
-        let flags = ReplyFlags { is_large: reply.is_some(), lends };
+        let flags = ReplyFlags { is_large: reply.is_some(), lends, shape: envelope.shape };
         let (size, held) = (reply.as_ref().map_or(0, |reply| reply.size), Held { lent, reply });
         // Parking requests cannot stop the handlers that were running already.
         let unsent = self.unsent(link, out);

@@ -4,10 +4,10 @@ use caloris_fabric::LinkId;
 
 use super::io::Io;
 use super::large;
-use super::operations::{Kind, Operations};
+use super::operations::{Extras, Kind, Operations};
 use crate::node::Node;
 use crate::protocol::{CallPlace, ClientOutput, OpId, Output, Owned};
-use crate::wire::{Message, Received};
+use crate::wire::{Message, Received, ReplyFlags, ShapeNumber};
 use crate::{RemoteBulk, Result};
 
 /// What is acted on at the end of the poll that brought it.
@@ -42,8 +42,20 @@ impl ClientOutput for ClientEvents<'_> {
     }
 
     #[inline(always)]
-    fn ended(&mut self, op: OpId, reply: Result<Received>, is_lease: bool) {
-        self.operations.end(op, reply, is_lease, &mut self.io.deferred);
+    fn ended(&mut self, op: OpId, reply: Result<Received>) {
+        self.operations.end(op, reply, None, &mut self.io.deferred);
+    }
+
+    fn replied(&mut self, op: OpId, reply: Received, link: LinkId, flags: ReplyFlags) {
+        let lease = match self.operations.kind(op) {
+            Some(Kind::Call(place)) if flags.lends => Some((op, place)),
+            _ => None,
+        };
+        // A number that names no shape gets an empty one, which fails to decode.
+        let shape = (flags.shape != ShapeNumber::default())
+            .then(|| self.io.shapes.numbered(link, flags.shape).unwrap_or_default());
+        let extras = Some(Box::new(Extras { lease, shape }));
+        self.operations.end(op, Ok(reply), extras, &mut self.io.deferred);
     }
 
     fn large_reply(&mut self, op: OpId, link: LinkId, descriptor: &[u8]) {

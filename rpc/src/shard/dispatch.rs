@@ -14,7 +14,7 @@ use super::review::review_shares;
 use super::{Body, PendingReply, Shard, admission};
 use crate::node::Serving;
 use crate::protocol::Output;
-use crate::wire::{Input, Message, Nesting, Payload, Received};
+use crate::wire::{Input, Kept, Message, Nesting, Payload, Received};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a request is being served.
@@ -75,7 +75,7 @@ fn serve(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8], now: Time, 
         _ if handler.pool.is_some() && place == Place::Driver => {
             return enqueue(shard, arrival, in_event);
         }
-        Arguments::Received(value) => value.as_input(),
+        Arguments::Kept(kept) => Input::Kept(kept),
         Arguments::InEvent(_) | Arguments::Withdrawn => Input::Borrowed(in_event),
     };
     tracing::trace!(rpc = &*handler.name.text, provider = %handler.name.id.provider, "serving");
@@ -179,7 +179,8 @@ fn fetch_arguments(shard: &Arc<Shard>, arrival: &mut Arrival) {
                 request.is_held.store(false, Relaxed);
                 waiting.shard.lock().io.send(envelope.link, Message::Fetched(envelope.call));
                 if let Some(arrival) = &mut waiting.arrival {
-                    arrival.arguments = Arguments::Received(Box::new(Received::Pulled(bytes)));
+                    let (value, shape) = (Received::Pulled(bytes), request.argument_shape());
+                    arrival.arguments = Arguments::Kept(Box::new(Kept { value, shape }));
                 }
                 waiting.resume(Place::Driver);
             }

@@ -15,7 +15,7 @@ const SETTLING: Duration = Duration::from_secs(5);
 pub(super) struct Early {
     /// `None` once the server is ready.
     ready_at: Option<Time>,
-    requests: BTreeMap<(LinkId, CallId), Kept>,
+    requests: BTreeMap<(LinkId, CallId), EarlyRequest>,
     /// How many have been kept so far.
     count: u64,
     budget: Arc<QueueBudget>,
@@ -24,7 +24,7 @@ pub(super) struct Early {
     is_worth_retrying: bool,
 }
 
-pub(super) struct Kept {
+pub(super) struct EarlyRequest {
     /// Its place in the order of arrival.
     number: u64,
     pub envelope: Envelope,
@@ -74,18 +74,19 @@ impl Early {
     pub fn keep(&mut self, envelope: Envelope, header: RequestHeader, payload: &[u8]) -> bool {
         self.budget.take(self.costs.entry(envelope.link).or_default(), envelope.cost);
         self.count += 1;
-        let kept = Kept { number: self.count, envelope, header, payload: Received::copy(payload) };
+        let kept =
+            EarlyRequest { number: self.count, envelope, header, payload: Received::copy(payload) };
         self.requests.insert((envelope.link, envelope.call), kept).is_none()
     }
 
     pub fn remove(&mut self, link: LinkId, call: CallId) -> Option<Envelope> {
-        let Kept { envelope, .. } = self.requests.remove(&(link, call))?;
+        let EarlyRequest { envelope, .. } = self.requests.remove(&(link, call))?;
         self.budget.give_back(self.costs.entry(link).or_default(), envelope.cost);
         Some(envelope)
     }
 
     /// In the order of their arrival.
-    pub fn take_all(&mut self) -> Vec<Kept> {
+    pub fn take_all(&mut self) -> Vec<EarlyRequest> {
         self.is_worth_retrying = false;
         for cost in std::mem::take(&mut self.costs).into_values() {
             self.budget.give_back(&mut { cost }, cost);

@@ -7,15 +7,16 @@ use std::sync::{Arc, Weak};
 use caloris_bulk::__private::Account;
 use caloris_fabric::{LinkId, PeerInfo, Time};
 
-use super::early::{Early, Kept};
+use super::early::{Early, EarlyRequest};
 use super::io::{Io, Work};
-use super::request::{Arguments, Arrival, Caller};
+use super::request::{Arguments, Arrival, Caller, Context};
 use super::routes::Routes;
-use super::{Body, Handler, RequestState, Route, Shard, large};
+use super::{Body, Handler, RequestState, Route, Shard, large, shapes};
 use crate::node::Node;
 use crate::protocol::{Envelope, Output, Owned, Response, Server, Violation};
 use crate::wire::{
-    CallId, Features, MAX_INLINE, Message, Nesting, Received, RequestHeader, Resource, RpcId,
+    CallId, Features, Kept, MAX_INLINE, Message, Nesting, RequestHeader, Resource, RpcId,
+    ShapeNumber,
 };
 use crate::{Error, ErrorKind};
 
@@ -106,6 +107,7 @@ impl Incoming {
             deadline: header.time_left.deadline(now),
             is_one_way: header.is_one_way,
             nesting: header.nesting,
+            shape: ShapeNumber::default(),
             cost: header.cost(payload),
             size: payload.len(),
         };
@@ -122,51 +124,89 @@ impl Incoming {
         io: &mut Io,
         work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
+        let is_plain = !header.is_large && !self.is_draining;
+        let route = match self.routes.get(header.rpc) {
+            Some(route) if is_plain && route.handler.fingerprints == header.fingerprints => {
+                Arc::clone(route)
+            }
+            _ => {
+                let (envelope, header) = (Envelope { ..envelope }, RequestHeader { ..header });
+                return self.admit_in_full(envelope, (header, payload), arguments, now, io, work);
+            }
+        };
+        let state = match *route.handler.body {
+            Body::Inline(_) => None,
+            Body::Deferred(_) if self.node.shares.orphans.crowd(header.rpc) => {
+                let (envelope, header) = (Envelope { ..envelope }, RequestHeader { ..header });
+                return self.admit_in_full(envelope, (header, payload), arguments, now, io, work);
+            }
+            Body::Deferred(_) => Some(self.open(&route, Envelope { ..envelope }, None)?),
+        };
+        work.push(Work::Serve(Arrival { route, envelope, state, arguments }));
+        Ok(())
+    }
+
+    /// For a request that may be refused, or may have to wait for something.
+    #[inline(never)]
+    fn admit_in_full(
+        &mut self,
+        mut envelope: Envelope,
+        (header, payload): (RequestHeader, &[u8]),
+        mut arguments: Arguments,
+        now: Time,
+        io: &mut Io,
+        work: &mut Vec<Work>,
+    ) -> Result<(), Violation> {
         let route = match self.routes.find(&header) {
             Ok(route) if !self.is_draining || route.handler.serves_while_draining => {
                 Arc::clone(route)
             }
             found => {
                 let why = found.err().filter(|_| !self.is_draining);
-                let (envelope, header) = (Envelope { ..envelope }, RequestHeader { ..header });
                 return self.keep_or_refuse(envelope, header, payload, why, now, io);
             }
         };
-        if header.is_large {
-            let arrival =
-                Arrival { route, envelope: Envelope { ..envelope }, state: None, arguments };
-            return self.admit_large(arrival, payload, io, work);
-        }
-        let state = match *route.handler.body {
-            Body::Inline(_) => None,
-            Body::Deferred(_) if self.node.shares.orphans.crowd(header.rpc) => {
-                return self.hold(route, Envelope { ..envelope }, payload, work);
+        let mut prepare = || {
+            let context = exchange_shapes(&route.handler, &header, &mut envelope, io)?;
+            if header.is_large {
+                let remote = large::parse(payload, self.node.settings.limits.max_value)?;
+                envelope.size = remote.len() as usize;
+                arguments = Arguments::Remote(Box::new(remote));
+            } else if let Some((_, shape)) =
+                context.as_ref().and_then(|it| it.argument_shape.clone())
+            {
+                arguments =
+                    Arguments::Kept(Box::new(Kept { shape: Some(shape), ..Kept::copy(payload) }));
             }
-            Body::Deferred(_) => Some(self.open(&route, Envelope { ..envelope })?),
+            Ok(context)
         };
-        work.push(Work::Serve(Arrival { route, envelope, state, arguments }));
-        Ok(())
-    }
-
-    #[cold]
-    fn hold(
-        &mut self,
-        route: Arc<Route>,
-        envelope: Envelope,
-        payload: &[u8],
-        work: &mut Vec<Work>,
-    ) -> Result<(), Violation> {
-        let state = self.open(&route, envelope)?;
-        state.is_held.store(true, Relaxed);
-        let arguments = Arguments::Received(Box::new(Received::copy(payload)));
-        work.push(Work::Hold(Arrival { route, envelope, state: Some(state), arguments }));
+        let mut context = match prepare() {
+            Ok(context) => context,
+            Err(why) => return self.server.refuse(&envelope, &why, io),
+        };
+        let is_deferred = matches!(*route.handler.body, Body::Deferred(_));
+        let is_crowded =
+            is_deferred && !header.is_large && self.node.shares.orphans.crowd(header.rpc);
+        if is_crowded {
+            arguments.detach(payload);
+            context.get_or_insert_default().is_crowded = true;
+        }
+        let needs_state = is_deferred || header.is_large || context.is_some();
+        let state = needs_state.then(|| self.open(&route, envelope, context)).transpose()?;
+        proceed(Arrival { route, envelope, state, arguments }, io, work);
         Ok(())
     }
 
     /// Gives a request its state. Fails if its link has gone, or it is beyond the caller's credit.
     #[inline(never)]
-    fn open(&mut self, route: &Route, envelope: Envelope) -> Result<Arc<RequestState>, Violation> {
-        let new = |caller: &_| RequestState::new(route, envelope, caller, self.node.domain.id());
+    fn open(
+        &mut self,
+        route: &Route,
+        envelope: Envelope,
+        context: Option<Box<Context>>,
+    ) -> Result<Arc<RequestState>, Violation> {
+        let engine = self.node.domain.id();
+        let new = |caller: &_| RequestState::new(route, envelope, caller, engine, context);
         self.server.open(&envelope, new)
     }
 
@@ -205,32 +245,12 @@ impl Incoming {
 
     #[cold]
     pub(super) fn retry_early(&mut self, now: Time, io: &mut Io, work: &mut Vec<Work>) {
-        for Kept { envelope, header, payload, .. } in self.early.take_all() {
-            let arguments = Arguments::Received(Box::new(Received::copy(&payload)));
+        for EarlyRequest { envelope, header, payload, .. } in self.early.take_all() {
+            let arguments = Arguments::Kept(Box::new(Kept::copy(&payload)));
             if self.admit(envelope, (header, &payload), arguments, now, io, work).is_err() {
                 io.expel(envelope.link, "its requests exceed the window, or share an id");
             }
         }
-    }
-
-    #[cold]
-    fn admit_large(
-        &mut self,
-        mut arrival: Arrival,
-        descriptor: &[u8],
-        io: &mut Io,
-        work: &mut Vec<Work>,
-    ) -> Result<(), Violation> {
-        let remote = match large::parse(descriptor, self.node.settings.limits.max_value) {
-            Ok(remote) => remote,
-            Err(why) => return self.server.refuse(&arrival.envelope, &why, io),
-        };
-        arrival.envelope.size = remote.len() as usize;
-        arrival.arguments = Arguments::Remote(Box::new(remote));
-        let state = arrival.state.insert(self.open(&arrival.route, arrival.envelope)?);
-        state.is_held.store(true, Relaxed);
-        work.push(Work::Serve(arrival));
-        Ok(())
     }
 
     /// Does nothing if the request has been answered, since its id may be another's by now.
@@ -291,7 +311,7 @@ impl Incoming {
         }
         arrival.arguments.detach(in_event);
         let state = arrival.state.take();
-        arrival.state = state.or_else(|| self.open(&arrival.route, arrival.envelope).ok());
+        arrival.state = state.or_else(|| self.open(&arrival.route, arrival.envelope, None).ok());
         match arrival.state {
             Some(_) => self.server.park(link, arrival.take()),
             None => io.expel(link, "its requests exceed the window, or share an id"),
@@ -360,5 +380,42 @@ impl Incoming {
     /// Lets go of the handlers.
     pub(super) fn close(&mut self, io: &mut Io) {
         io.discard(Box::new(std::mem::take(&mut self.routes)));
+    }
+}
+
+/// Sees to it that each side gets the other's shape, where the types of an evolving RPC differ.
+fn exchange_shapes(
+    handler: &Handler,
+    request: &RequestHeader,
+    envelope: &mut Envelope,
+    io: &mut Io,
+) -> Result<Option<Box<Context>>, Error> {
+    let (ours, theirs) = (handler.fingerprints, request.fingerprints);
+    if !handler.evolves_for(request) {
+        return Ok(None);
+    }
+    if ours.reply != theirs.reply && !request.is_one_way {
+        let sent = shapes::send(envelope.link, ours.reply, io);
+        envelope.shape = sent.expect("an evolving RPC has published its shapes");
+    }
+    if ours.arguments == theirs.arguments {
+        return Ok(None);
+    }
+    let shape = shapes::ask(envelope.link, theirs.arguments, io)?;
+    let argument_shape = Some((theirs.arguments, shape));
+    Ok(Some(Box::new(Context { argument_shape, ..Context::default() })))
+}
+
+/// Hands an admitted request to the driver, unless it has to wait for a shape.
+pub(super) fn proceed(arrival: Arrival, io: &mut Io, work: &mut Vec<Work>) {
+    let Some(state) = &arrival.state else { return work.push(Work::Serve(arrival)) };
+    let (missing, is_large) =
+        (state.missing_shape(), matches!(arrival.arguments, Arguments::Remote(_)));
+    let is_crowded = state.context.as_ref().is_some_and(|context| context.is_crowded);
+    state.is_held.store(missing.is_some() || is_large || is_crowded, Relaxed);
+    match missing {
+        Some(fingerprint) => io.shapes.keep(fingerprint, arrival),
+        None if is_crowded => work.push(Work::Hold(arrival)),
+        None => work.push(Work::Serve(arrival)),
     }
 }

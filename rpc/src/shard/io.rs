@@ -5,6 +5,7 @@ use futures_channel::oneshot;
 
 use super::deferred::Deferred;
 use super::request::Arrival;
+use super::shapes::Shapes;
 use crate::protocol::{OpId, Output, Owned, ServerOutput};
 use crate::wire::Message;
 use crate::{PeerId, RemoteBulk};
@@ -12,6 +13,7 @@ use crate::{PeerId, RemoteBulk};
 pub(crate) struct Io {
     pub endpoint: Endpoint,
     pub(super) deferred: Deferred,
+    pub(super) shapes: Shapes,
     /// For the next step. What a poll brings goes straight to its driver instead.
     pub(super) scheduled: Vec<Work>,
     /// The next message is the last for now, so it need not wait for a flush.
@@ -44,8 +46,9 @@ pub(super) struct LargeReply {
 
 impl Io {
     pub(super) fn new(endpoint: Endpoint) -> Self {
-        let (deferred, scheduled, sends_at_once, sleepers, sleep_until) = Default::default();
-        Self { endpoint, deferred, scheduled, sends_at_once, sleepers, sleep_until }
+        let (deferred, shapes, scheduled, sends_at_once, sleepers, sleep_until) =
+            Default::default();
+        Self { endpoint, deferred, shapes, scheduled, sends_at_once, sleepers, sleep_until }
     }
 
     pub(super) fn schedule(&mut self, work: Work) {

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use caloris_bulk::{Memory, Transfer};
 use caloris_fabric::Time;
 
-use super::{Batch, CallRequest, Locked, Outcome, RequestState, Shard, large, wait};
+use super::{Batch, CallRequest, Extras, Locked, Outcome, RequestState, Shard, large, wait};
 use crate::node::{Serving, is_worker};
 use crate::protocol::{CallPlace, OpId};
 use crate::wire::Payload;
@@ -232,10 +232,9 @@ fn give_up(shard: &Shard, op: OpId) {
 }
 
 impl Lease {
-    /// That of an outcome which `shard` gave, if its reply lends anything.
-    #[inline]
-    pub fn of(outcome: &Outcome, shard: &Arc<Shard>) -> Option<Self> {
-        outcome.lease.as_deref().map(|&(op, place)| Self { shard: Arc::clone(shard), op, place })
+    /// That of a reply which `shard` gave, if it lends anything.
+    pub fn of(extras: &Extras, shard: &Arc<Shard>) -> Option<Self> {
+        extras.lease.map(|(op, place)| Self { shard: Arc::clone(shard), op, place })
     }
 }
 

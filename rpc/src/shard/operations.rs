@@ -3,6 +3,7 @@
 //! An operation is *pending* until [`Operations::end`], which happens exactly once. It is then
 //! *ended* until its handle takes the outcome. Without a handle, it is gone as soon as it ends.
 
+use std::sync::Arc;
 use std::task::Waker;
 
 use caloris_fabric::__private::Deadlines;
@@ -11,7 +12,7 @@ use caloris_fabric::{Time, TransferId};
 use super::deferred::Deferred;
 use crate::Result;
 use crate::protocol::{CallPlace, OpId, Serial};
-use crate::wire::Received;
+use crate::wire::{PeerShape, Received};
 
 #[derive(Default)]
 pub(super) struct Operations {
@@ -54,13 +55,20 @@ pub(super) enum Handle {
 pub(crate) struct Outcome {
     /// Empty unless it is a call's reply.
     pub value: Result<Received>,
+    pub extras: Option<Box<Extras>>,
+}
+
+/// What few replies come with.
+pub(crate) struct Extras {
     /// The call, if the peer keeps something for it until it is released.
-    pub(super) lease: Option<Box<(OpId, CallPlace)>>,
+    pub(super) lease: Option<(OpId, CallPlace)>,
+    /// The shape that the reply is written in, unless that is this side's own.
+    pub shape: Option<Arc<PeerShape>>,
 }
 
 impl Outcome {
     pub fn of(result: Result<()>) -> Self {
-        Self { value: result.map(|()| Received::empty()), lease: None }
+        Self { value: result.map(|()| Received::empty()), extras: None }
     }
 }
 
@@ -107,14 +115,17 @@ impl Operations {
         self.slots[op.index].kind = Some(kind);
     }
 
-    /// Ends a pending operation. With `is_lease`, its call stays held for whoever takes the outcome.
+    /// Ends a pending operation.
     #[inline(always)]
-    pub fn end(&mut self, op: OpId, value: Result<Received>, is_lease: bool, out: &mut Deferred) {
+    pub fn end(
+        &mut self,
+        op: OpId,
+        value: Result<Received>,
+        extras: Option<Box<Extras>>,
+        out: &mut Deferred,
+    ) {
         let slot = &mut self.slots[op.index];
-        let lease = match slot.kind.take().expect("an operation ends once") {
-            Kind::Call(place) if is_lease => Some(Box::new((op, place))),
-            _ => None,
-        };
+        slot.kind.take().expect("an operation ends once");
         self.deadlines.set(op.index, Time::NEVER);
         if slot.handle == Handle::Dropped {
             return self.vacant.push(op.index);
@@ -123,7 +134,7 @@ impl Operations {
             out.wakers().push(waker);
         }
         // There was none, and saying so spares the code to drop it.
-        std::mem::forget(slot.outcome.replace(Outcome { value, lease }));
+        std::mem::forget(slot.outcome.replace(Outcome { value, extras }));
     }
 
     /// For an operation that has a handle.

@@ -20,7 +20,7 @@ use crate::protocol::{
     Admission, CallPlace, Client, LargeValue, NewCall, OpId, Output, QueuedCall, Serial,
 };
 use crate::wire::{
-    CallId, Fingerprints, Name, Nesting, Payload, Received, RequestHeader, TimeLeft,
+    CallId, Fingerprints, Name, Nesting, Options, Payload, Received, RequestHeader, TimeLeft,
 };
 use crate::{Bytes, Error, Result};
 
@@ -48,6 +48,7 @@ pub(super) struct RunningTransfer {
 pub(crate) struct CallRequest<'a> {
     pub name: &'a Name,
     pub fingerprints: Fingerprints,
+    pub options: Options,
     pub target: &'a Target,
     pub arguments: &'a mut Payload,
     pub timeout: Option<Duration>,
@@ -118,7 +119,7 @@ impl Outgoing {
         now: Time,
         io: &mut Io,
     ) -> Result<OpId> {
-        let CallRequest { name, fingerprints, parent, is_one_way, admission, .. } = *call;
+        let CallRequest { name, fingerprints, options, parent, is_one_way, admission, .. } = *call;
         let deadline = RequestState::deadline_within(parent, call.timeout, now);
         self.check(parent, deadline, now)?;
         let link = self.link_for(call.target, now, io)?;
@@ -133,6 +134,7 @@ impl Outgoing {
             is_one_way,
             nesting: parent.map_or(Nesting::NONE, |parent| parent.envelope.nesting.deeper()),
             is_large: large.is_some(),
+            options,
         };
         let payload = call.arguments.tail();
         let (rpc, large) = (name.text.clone(), large.take());
@@ -216,7 +218,7 @@ impl Outgoing {
                 outstanding.fail(why.kind() == fabric::ErrorKind::Stalled);
             }
             let result = result.clone().map(|()| Received::empty()).map_err(Error::from);
-            self.operations.end(op, result, false, &mut io.deferred);
+            self.operations.end(op, result, None, &mut io.deferred);
         }
     }
 
@@ -224,7 +226,7 @@ impl Outgoing {
     pub(super) fn abort(&mut self, op: OpId, why: Error, io: &mut Io) {
         if let Some(kind) = self.operations.kind(op) {
             let why = why.ran(self.stop(op, kind, io));
-            self.operations.end(op, Err(why), false, &mut io.deferred);
+            self.operations.end(op, Err(why), None, &mut io.deferred);
         }
     }
 
@@ -255,7 +257,8 @@ impl Outgoing {
     ) -> (Option<Waker>, Option<Outcome>) {
         if self.operations.has_ended(op) {
             let outcome = self.operations.take(op);
-            outcome.lease.iter().for_each(|lease| self.release(op, lease.1, io));
+            let lease = outcome.extras.as_ref().and_then(|extras| extras.lease);
+            lease.inspect(|(op, place)| self.release(*op, *place, io));
             return (None, Some(outcome));
         }
         let waker = self.operations.waker(op).take();
@@ -296,7 +299,7 @@ impl Outgoing {
     fn time_out(&mut self, op: OpId, io: &mut Io) {
         match self.operations.kind(op) {
             Some(Kind::Timer) => {
-                self.operations.end(op, Ok(Received::empty()), false, &mut io.deferred)
+                self.operations.end(op, Ok(Received::empty()), None, &mut io.deferred)
             }
             Some(Kind::Call(place)) => {
                 let own = self.unfetched.contains_key(&op.serial);

@@ -14,7 +14,7 @@ use super::{Meter, Route, Shard};
 use crate::RemoteBulk;
 use crate::node::Served;
 use crate::protocol::{Envelope, OpId, Owned};
-use crate::wire::{Features, Received, Resource};
+use crate::wire::{Features, Kept, PeerShape, Resource};
 
 /// A request that has been admitted, and whose handler has not started.
 pub(super) struct Arrival {
@@ -28,7 +28,7 @@ pub(super) struct Arrival {
 pub(super) enum Arguments {
     /// In the message at this index of the step's events.
     InEvent(usize),
-    Received(Box<Received>),
+    Kept(Box<Kept>),
     /// Still in the caller's memory.
     Remote(Box<RemoteBulk>),
     /// The caller gave up before the request had a state to say so.
@@ -47,6 +47,7 @@ pub(crate) struct RequestState {
     pub envelope: Envelope,
     pub caller: Arc<Caller>,
     pub(super) meter: Arc<Meter>,
+    pub context: Option<Box<Context>>,
     /// The engine that serves it.
     engine: PeerId,
     /// What it takes of a budget until it is answered.
@@ -57,6 +58,15 @@ pub(crate) struct RequestState {
     is_cancelled: AtomicBool,
     /// `None` once it is answered, or its caller has gone. No other lock is taken under this one.
     attached: Mutex<Option<Attached>>,
+}
+
+/// What few requests come with.
+#[derive(Default)]
+pub(crate) struct Context {
+    /// The shape of its arguments and its fingerprint, unless that is the handler's.
+    pub(super) argument_shape: Option<(u32, Arc<PeerShape>)>,
+    /// Too many requests for its RPC have outlived their callers, so it has to wait for room.
+    pub(super) is_crowded: bool,
 }
 
 #[derive(Default)]
@@ -85,7 +95,7 @@ impl Arguments {
     /// Makes them independent of the step's events, where they are `in_event`.
     pub fn detach(&mut self, in_event: &[u8]) {
         if let Self::InEvent(_) = self {
-            *self = Self::Received(Box::new(Received::copy(in_event)));
+            *self = Self::Kept(Box::new(Kept::copy(in_event)));
         }
     }
 }
@@ -97,11 +107,13 @@ impl RequestState {
         envelope: Envelope,
         caller: &Arc<Caller>,
         engine: PeerId,
+        context: Option<Box<Context>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             envelope,
             caller: Arc::clone(caller),
             meter: Arc::clone(&route.meter),
+            context,
             engine,
             charge: Mutex::new(None),
             is_charged: AtomicBool::new(false),
@@ -116,6 +128,16 @@ impl RequestState {
     pub fn deadline_within(parent: Option<&Self>, timeout: Option<Duration>, now: Time) -> Time {
         let inherited = parent.map_or(Time::NEVER, |parent| parent.envelope.deadline);
         timeout.map_or(Time::NEVER, |timeout| now + timeout).min(inherited)
+    }
+
+    pub(super) fn argument_shape(&self) -> Option<Arc<PeerShape>> {
+        self.context.as_ref()?.argument_shape.as_ref().map(|(_, shape)| Arc::clone(shape))
+    }
+
+    /// The fingerprint of a shape that it needs, and that has yet to come.
+    pub(super) fn missing_shape(&self) -> Option<u32> {
+        let (fingerprint, shape) = self.context.as_ref()?.argument_shape.as_ref()?;
+        shape.encoded.get().is_none().then_some(*fingerprint)
     }
 
     pub fn is_cancelled(&self) -> bool {

@@ -7,8 +7,8 @@ use caloris_fabric::__private::CatchDrop;
 
 use super::{Meter, PendingReply, Shard};
 use crate::node::ThreadPool;
-use crate::wire::{Fingerprints, Input, Name, Payload, Provider, RequestHeader, RpcId};
-use crate::{Error, ErrorKind, Result};
+use crate::wire::{Fingerprints, Input, Name, Options, Payload, Provider, RequestHeader, RpcId};
+use crate::{Bytes, Error, ErrorKind, Result};
 
 /// What was registered. All shards share it, and only read it.
 pub(crate) struct Handler {
@@ -16,6 +16,9 @@ pub(crate) struct Handler {
     pub fingerprints: Fingerprints,
     /// Its types, for people.
     pub signature: String,
+    pub is_evolving: bool,
+    /// Those of its arguments and its reply, encoded, or why it has none.
+    pub shapes: Result<(Bytes, Bytes), String>,
     pub pool: Option<ThreadPool>,
     /// Its requests only carry on a call that this side has in flight.
     pub serves_while_draining: bool,
@@ -45,6 +48,13 @@ pub(super) struct Routes {
     counts: BTreeMap<Provider, usize>,
 }
 
+impl Handler {
+    /// Whether both sides can read the other's types.
+    pub(super) fn evolves_for(&self, request: &RequestHeader) -> bool {
+        self.is_evolving && request.options.has(Options::EVOLVING)
+    }
+}
+
 impl Routes {
     /// Returns the route that it replaces, whose counts go on. Drop that outside the lock.
     pub fn insert(&mut self, handler: &Arc<Handler>, is_metered: bool) -> Option<Arc<Route>> {
@@ -72,13 +82,17 @@ impl Routes {
         self.by_id.values()
     }
 
-    /// The route for a request, if there is one and the types agree.
     #[inline(always)]
+    pub fn get(&self, id: RpcId) -> Option<&Arc<Route>> {
+        self.by_id.get(&id)
+    }
+
+    /// The route for a request, if there is one and the types agree or evolve.
     pub fn find(&self, request: &RequestHeader) -> Result<&Arc<Route>> {
         let route =
             self.by_id.get(&request.rpc).ok_or_else(|| self.unknown(request.rpc.provider))?;
-        if route.handler.fingerprints != request.fingerprints {
-            check_types(&route.handler, request.fingerprints)?;
+        if !route.handler.evolves_for(request) {
+            check_types(&route.handler, request)?;
         }
         Ok(route)
     }
@@ -98,11 +112,19 @@ impl Routes {
     }
 }
 
-fn check_types(handler: &Handler, callers: Fingerprints) -> Result<()> {
-    let (Some(part), types) = (handler.fingerprints.disagreement(callers), &handler.signature)
+fn check_types(handler: &Handler, request: &RequestHeader) -> Result<()> {
+    let (Some(part), types) =
+        (handler.fingerprints.disagreement(request.fingerprints), &handler.signature)
     else {
         return Ok(());
     };
-    let why = format!("the two sides differ in the type of the {part}; the server has `{types}`");
+    let advice = match (handler.is_evolving, request.options.has(Options::EVOLVING)) {
+        (true, false) => ", and would adapt if the caller too had marked the RPC as `evolving`",
+        (false, true) => ", and has not marked the RPC as `evolving`",
+        _ => "",
+    };
+    let why = format_args!(
+        "the two sides differ in the type of the {part}; the server has `{types}`{advice}"
+    );
     Err(Error::new(ErrorKind::TypeMismatch, why))
 }

@@ -10,11 +10,11 @@ use caloris_fabric::{
 
 use super::driver::DriverState;
 use super::election::Election;
-use super::incoming::Incoming;
+use super::incoming::{Incoming, proceed};
 use super::io::{Io, Work};
 use super::operations::Kind;
 use super::outgoing::Outgoing;
-use super::{Handler, Route, Shard, Target};
+use super::{Handler, Route, Shard, Target, shapes};
 use crate::Error;
 use crate::node::Node;
 use crate::protocol::{OpId, Output, Serial, Violation};
@@ -127,7 +127,7 @@ impl State {
                 let (client, mut events) = self.outgoing.client(&mut self.io);
                 client.on_reply(link, call, flags, payload, &mut events)
             }
-            _ => self.on_rare_message(link, bytes, work.len()),
+            _ => self.on_rare_message(link, bytes, work),
         }
     }
 
@@ -136,7 +136,7 @@ impl State {
         &mut self,
         link: LinkId,
         bytes: &[u8],
-        work_len: usize,
+        work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
         let (client, mut events) = self.outgoing.client(&mut self.io);
         match Message::decode(bytes).ok_or(Violation)? {
@@ -148,10 +148,17 @@ impl State {
                     tracing::warn!(peer, %error, "a one-way call failed");
                 }
             }
-            Message::Cancel(call) => self.incoming.on_cancel(link, call, work_len, &mut self.io),
+            Message::Cancel(call) => self.incoming.on_cancel(link, call, work.len(), &mut self.io),
             Message::Release(call) => self.incoming.server.on_release(link, call, &mut self.io)?,
             Message::Waiting(call, resource) => {
                 client.on_waiting(link, call, resource, &mut events)?
+            }
+            Message::ShapeWanted(fingerprint) => {
+                shapes::send(link, fingerprint, &mut self.io)?;
+            }
+            Message::Shape(fingerprint, shape) => {
+                let waiting = shapes::on_shape(link, fingerprint, shape, &mut self.io);
+                waiting.into_iter().for_each(|request| proceed(request, &mut self.io, work));
             }
             Message::Request(..) | Message::Reply(..) => unreachable!("those are not rare"),
         }
@@ -197,6 +204,7 @@ impl State {
         let address = peer.as_ref().and_then(|peer| peer.address.as_ref());
         self.outgoing.on_closed(link, address, why, &mut self.io);
         self.incoming.on_closed(link, &mut self.io);
+        shapes::on_closed(link, &mut self.io);
         if let Some(peer) = peer {
             self.node.directory.remove(peer.id, self.index);
             self.io.scheduled.push(Work::LinkClosed(peer.id));

@@ -36,6 +36,15 @@ pub(crate) enum Resource {
     Buffer = 2,
 }
 
+/// What a request uses beyond wire version 1, as the bits that say so among its flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Options(u8);
+
+/// Which of the shapes that a side has sent on a link a value is written in. They count from 1, and
+/// 0 is the shape that its receiver has itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ShapeNumber(pub u16);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RequestHeader {
     pub call: CallId,
@@ -45,6 +54,7 @@ pub(crate) struct RequestHeader {
     pub is_one_way: bool,
     pub nesting: Nesting,
     pub is_large: bool,
+    pub options: Options,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +62,7 @@ pub(crate) struct ReplyFlags {
     pub is_large: bool,
     /// The value holds descriptors of memory that stays exposed until the caller's release.
     pub lends: bool,
+    pub shape: ShapeNumber,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +85,10 @@ pub(crate) enum Message<'a> {
     Release(CallId),
     /// What the request waits for from now on.
     Waiting(CallId, Option<Resource>),
+    /// Asks for the shape that has this fingerprint.
+    ShapeWanted(u32),
+    /// A fingerprint and its shape. Each is sent at most once on a link.
+    Shape(u32, &'a [u8]),
 }
 
 /// The failures that travel. Each one's code is its position, and an unknown code is the first.
@@ -100,6 +115,20 @@ mod tag {
     pub const FETCHED: u8 = 5;
     pub const RELEASE: u8 = 6;
     pub const WAITING: u8 = 7;
+    pub const SHAPE_WANTED: u8 = 8;
+    pub const SHAPE: u8 = 9;
+}
+
+impl Options {
+    pub const NONE: Self = Self(0);
+    /// The caller hands out its shapes, and can read a reply in another.
+    pub const EVOLVING: Self = Self(1 << 5);
+    const ALL: Self = Self::EVOLVING;
+
+    #[inline]
+    pub fn has(self, any_of: Self) -> bool {
+        self.0 & any_of.0 != 0
+    }
 }
 
 impl TimeLeft {
@@ -195,12 +224,13 @@ impl<'a> Message<'a> {
                 rest.put_u32_le(request.fingerprints.arguments);
                 rest.put_u32_le(request.fingerprints.reply);
                 rest.put_u64_le(request.time_left.0);
-                let flags =
-                    pack([request.is_large, request.is_one_way]) | request.nesting.to_flags();
+                let flags = pack([request.is_large, request.is_one_way])
+                    | request.nesting.to_flags()
+                    | request.options.0;
                 (tag::REQUEST, flags, request.rpc.provider.0, request.call, payload)
             }
             Self::Reply(call, flags, payload) => {
-                (tag::REPLY, pack([flags.is_large, flags.lends]), 0, call, payload)
+                (tag::REPLY, pack([flags.is_large, flags.lends]), flags.shape.0, call, payload)
             }
             Self::Failure { call, kind, may_have_run, text } => {
                 let code = FAILURES.iter().position(|known| *known == kind).unwrap_or(0) as u16;
@@ -218,6 +248,10 @@ impl<'a> Message<'a> {
             Self::Waiting(call, resource) => {
                 (tag::WAITING, 0, resource.map_or(0, |it| it as u16), call, &[][..])
             }
+            Self::ShapeWanted(fingerprint) => {
+                (tag::SHAPE_WANTED, 0, 0, CallId(fingerprint), &[][..])
+            }
+            Self::Shape(fingerprint, shape) => (tag::SHAPE, 0, 0, CallId(fingerprint), shape),
         };
         let first = u64::from(tag)
             | u64::from(flags) << 8
@@ -244,12 +278,13 @@ impl<'a> Message<'a> {
                     is_one_way,
                     nesting: Nesting::from_flags(flags),
                     is_large,
+                    options: Options(flags & Options::ALL.0),
                 };
                 Self::Request(header, payload)
             }
             tag::REPLY => {
                 let [is_large, lends] = unpack(flags);
-                Self::Reply(call, ReplyFlags { is_large, lends }, rest)
+                Self::Reply(call, ReplyFlags { is_large, lends, shape: ShapeNumber(code) }, rest)
             }
             tag::FAILURE => {
                 let ([may_have_run], kind) =
@@ -263,6 +298,8 @@ impl<'a> Message<'a> {
                 let known = [Resource::Budget, Resource::Buffer];
                 Self::Waiting(call, known.into_iter().find(|it| *it as u16 == code))
             }
+            tag::SHAPE_WANTED => Self::ShapeWanted(call.0),
+            tag::SHAPE => Self::Shape(call.0, rest),
             _ => return None,
         })
     }
@@ -281,7 +318,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn whatever_decodes_survives_a_round_trip(tag in 0..9u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
+        fn whatever_decodes_survives_a_round_trip(tag in 0..14u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
             if let Some(message) = Message::decode(&[&[tag], &rest[..]].concat()) {
                 let bytes = message.encode(|parts| parts.concat());
                 prop_assert_eq!(Message::decode(&bytes), Some(message));

@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use caloris_fabric::__private::CatchDrop;
 use smallvec::SmallVec;
 
-use super::MAX_INLINE;
+use super::{MAX_INLINE, PeerShape};
 use crate::Bytes;
 
 /// A larger vector is freed rather than kept.
@@ -38,17 +39,25 @@ pub(crate) struct Parts {
 pub(crate) type SmallBytes = SmallVec<[u8; 32]>;
 
 /// A value that has arrived, and outlasts the poll that brought it.
+#[derive(Clone)]
 pub(crate) enum Received {
     Copied(SmallBytes),
     Pulled(Bytes),
 }
 
-/// A view of a value that has arrived.
+/// Arguments that outlast the poll that brought them.
+#[derive(Clone)]
+pub(crate) struct Kept {
+    pub value: Received,
+    /// The shape that they are written in, unless that is this side's own.
+    pub shape: Option<Arc<PeerShape>>,
+}
+
+/// A view of arguments that have arrived.
 #[derive(Clone, Copy)]
 pub(crate) enum Input<'a> {
     Borrowed(&'a [u8]),
-    /// Long strings can go on referring to it.
-    Shared(&'a Bytes),
+    Kept(&'a Kept),
 }
 
 impl Parts {
@@ -136,14 +145,6 @@ impl Received {
         Self::Copied(SmallBytes::new())
     }
 
-    #[inline]
-    pub fn as_input(&self) -> Input<'_> {
-        match self {
-            Self::Copied(bytes) => Input::Borrowed(bytes),
-            Self::Pulled(bytes) => Input::Shared(bytes),
-        }
-    }
-
     pub fn into_bytes(self) -> Bytes {
         match self {
             Self::Copied(bytes) => bytes.into_vec().into(),
@@ -155,8 +156,18 @@ impl Received {
 impl Deref for Received {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        self.as_input().bytes()
+        match self {
+            Self::Copied(bytes) => bytes,
+            Self::Pulled(bytes) => bytes,
+        }
+    }
+}
+
+impl Kept {
+    pub fn copy(bytes: &[u8]) -> Self {
+        Self { value: Received::copy(bytes), shape: None }
     }
 }
 
@@ -164,7 +175,14 @@ impl<'a> Input<'a> {
     pub fn bytes(self) -> &'a [u8] {
         match self {
             Self::Borrowed(bytes) => bytes,
-            Self::Shared(bytes) => bytes,
+            Self::Kept(kept) => &kept.value,
+        }
+    }
+
+    pub fn keep(self) -> Kept {
+        match self {
+            Self::Borrowed(bytes) => Kept::copy(bytes),
+            Self::Kept(kept) => kept.clone(),
         }
     }
 }

@@ -9,6 +9,7 @@ mod calls;
 mod config;
 mod deadlines;
 mod driving;
+mod evolving;
 mod flow_control;
 mod inspecting;
 mod margo;

@@ -144,8 +144,9 @@ impl Engine {
         self.node().extension.downcast_ref().expect("the engine put it there")
     }
 
+    /// The longest arguments or reply that it sends or takes, for [`raw::Payload`](crate::raw::Payload).
     #[inline]
-    pub(super) fn max_value_bytes(&self) -> usize {
+    pub fn max_value_bytes(&self) -> usize {
         self.node().settings.limits.max_value
     }
 

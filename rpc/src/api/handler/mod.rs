@@ -8,9 +8,9 @@ use std::any::type_name;
 
 pub use self::request::Request;
 pub use self::responder::Responder;
-use super::raw::{self, Failure, Handler, Payload};
+use super::raw::{self, Failure, Handler, Payload, Shape};
 use crate::shard::catching;
-use crate::{Engine, Result, Rpc, ThreadPool, Value, codec};
+use crate::{Engine, Error, Result, Rpc, ThreadPool, Value, codec};
 
 #[inline]
 fn decode<A: Value>(arguments: raw::Arguments<'_>) -> Result<A, Failure> {
@@ -138,6 +138,11 @@ impl Engine {
         codec::warn_if_undecodable::<A>(rpc.name());
         codec::warn_if_undecodable::<R>(rpc.name());
         let signature = format!("{} -> {}", type_name::<A>(), type_name::<R>());
-        self.handle_raw(&rpc.into(), handler.signature(signature))
+        let shapes = Shape::of::<A>().and_then(|arguments| Ok((arguments, Shape::of::<R>()?)));
+        let evolving = |why: Error| why.during(format_args!("`{}` cannot evolve", rpc.name()));
+        self.handle_raw(
+            &rpc.to_raw().map_err(evolving)?,
+            handler.signature(signature).shapes(shapes),
+        )
     }
 }

@@ -140,6 +140,7 @@ impl<'a> Call<'a> {
         Ok(CallRequest {
             name: &self.rpc.name,
             fingerprints: self.rpc.fingerprints,
+            options: self.rpc.options,
             target: &callee.target,
             arguments,
             timeout: self.timeout.unwrap_or(settings.call_timeout.filter(|_| parent.is_none())),

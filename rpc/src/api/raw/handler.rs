@@ -9,10 +9,11 @@ use caloris_fabric::Time;
 
 use super::responder::checked;
 use super::{Arguments, Failure, Payload, Responder};
+use crate::codec::shape_to_bytes;
 use crate::node::Serving;
 use crate::shard::{Body, PendingReply, catching, charge, try_charge};
-use crate::wire::{Input, Received};
-use crate::{Request, Result, ThreadPool};
+use crate::wire::{Input, Shape};
+use crate::{Bytes, Request, Result, ThreadPool};
 
 /// What [`Engine::handle_raw`](crate::Engine::handle_raw) registers. One that panics fails its call,
 /// and the engine goes on.
@@ -21,11 +22,13 @@ pub struct Handler {
     pub(super) body: Body,
     pub(super) pool: Option<ThreadPool>,
     pub(super) signature: String,
+    pub(super) shapes: Result<(Bytes, Bytes), String>,
 }
 
 impl Handler {
     fn of(body: Body) -> Self {
-        Self { body, pool: None, signature: "bytes -> bytes".into() }
+        let shapes = Err("its handler takes plain bytes".into());
+        Self { body, pool: None, signature: "bytes -> bytes".into(), shapes }
     }
 
     /// One that runs on the driving thread. For work that is short and never blocks.
@@ -63,10 +66,10 @@ impl Handler {
             if try_charge(&reply.shard, reply.request()) {
                 return run(input, reply);
             }
-            let (run, arguments) = (Arc::clone(&run), Received::copy(input.bytes()));
+            let (run, arguments) = (Arc::clone(&run), input.keep());
             Arc::clone(&reply.shard).tasks.spawn_and_poll(Box::pin(async move {
                 match charge(&reply.shard, reply.request()).await {
-                    Ok(()) => run(arguments.as_input(), reply),
+                    Ok(()) => run(Input::Kept(&arguments), reply),
                     Err(why) => reply.send(Err(why)),
                 }
             }));
@@ -117,6 +120,15 @@ impl Handler {
     /// Describes its types for people, in statistics and in errors.
     pub fn signature(mut self, signature: impl Into<String>) -> Self {
         self.signature = signature.into();
+        self
+    }
+
+    /// Tells callers that [ask](crate::builtin::DESCRIBE) the shapes of its arguments and its reply,
+    /// or why it has none.
+    pub fn shapes(mut self, shapes: Result<(&Shape, &Shape)>) -> Self {
+        let encode = |shape| shape_to_bytes(shape).map(Bytes::from);
+        let shapes = shapes.and_then(|(arguments, reply)| Ok((encode(arguments)?, encode(reply)?)));
+        self.shapes = shapes.map_err(|why| why.to_string());
         self
     }
 }

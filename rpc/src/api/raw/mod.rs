@@ -5,6 +5,9 @@
 //! the two `decode` methods give and take those. Everything else, such as deadlines, flow control
 //! and large values, works as it does for typed calls, which are built on this module.
 //!
+//! A program that learns types only at run time gets their [`Shape`]s from a [`Description`], and
+//! turns bytes into [`Dynamic`] values and back.
+//!
 //! ```
 //! use caloris::raw;
 //!
@@ -19,6 +22,7 @@
 //! ```
 
 mod call;
+mod description;
 mod handler;
 mod registration;
 mod responder;
@@ -26,9 +30,12 @@ mod rpc;
 mod value;
 
 pub use self::call::{Call, PendingCall};
+pub use self::description::Description;
+pub(crate) use self::description::describe;
 pub use self::handler::Handler;
 pub use self::responder::{Failure, Responder};
 pub(crate) use self::rpc::Mode;
 pub use self::rpc::Rpc;
 pub use self::value::{Arguments, Lease, Reply};
-pub use crate::wire::{Fingerprints, Payload};
+pub use crate::codec::Dynamic;
+pub use crate::wire::{Fingerprints, Member, Payload, Shape};

@@ -6,7 +6,7 @@ use caloris_fabric::__private::CatchDrop;
 
 use super::{Handler, Mode, Rpc};
 use crate::api::builtin::{STREAM_TURN, is_reserved};
-use crate::wire::Name;
+use crate::wire::{Name, Options};
 use crate::{Engine, Error, ErrorKind, Provider, Result, shard};
 
 impl Engine {
@@ -15,11 +15,13 @@ impl Engine {
     /// Fails as [`AlreadyRegistered`](ErrorKind::AlreadyRegistered) if the name is reserved, or has a
     /// handler and `rpc` is not [`replacing`](Rpc::replacing).
     pub fn handle_raw(&self, rpc: &Rpc, handler: Handler) -> Result<()> {
-        let (node, Handler { body, pool, signature }) = (self.node(), handler);
+        let (node, Handler { body, pool, signature, shapes }) = (self.node(), handler);
         let handler = Arc::new(shard::Handler {
             name: rpc.name.clone(),
             fingerprints: rpc.fingerprints,
             signature,
+            is_evolving: rpc.options.has(Options::EVOLVING),
+            shapes,
             pool,
             serves_while_draining: rpc.name() == STREAM_TURN,
             body: CatchDrop::new(body),

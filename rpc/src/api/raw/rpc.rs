@@ -2,15 +2,16 @@
 
 use std::fmt;
 
-use crate::codec::fingerprint_of;
-use crate::wire::{Fingerprints, Name, RpcId, Text};
-use crate::{Provider, Value};
+use crate::codec::{fingerprint_of, publish, shape_of};
+use crate::wire::{Fingerprints, Name, Options, RpcId, Shape, Text};
+use crate::{Provider, Result, Value};
 
 /// A remote procedure whose name need not be a constant. A typed one converts with `into`.
 #[derive(Clone)]
 pub struct Rpc {
     pub(crate) name: Name,
     pub(crate) fingerprints: Fingerprints,
+    pub(crate) options: Options,
     pub(crate) mode: Mode,
 }
 
@@ -27,7 +28,12 @@ impl Rpc {
     /// The procedure of that name, in provider 0 and with no check of types.
     pub fn new(name: &str) -> Self {
         let name = Name { text: Text::Shared(name.into()), id: RpcId::of(name) };
-        Self { name, fingerprints: Fingerprints::default(), mode: Mode::Add }
+        Self {
+            name,
+            fingerprints: Fingerprints::default(),
+            options: Options::NONE,
+            mode: Mode::Add,
+        }
     }
 
     /// The same procedure in another provider.
@@ -41,8 +47,18 @@ impl Rpc {
     /// if the other side has other fingerprints.
     #[must_use]
     pub fn fingerprints(mut self, fingerprints: Fingerprints) -> Self {
-        self.fingerprints = fingerprints;
+        (self.fingerprints, self.options) = (fingerprints, Options::NONE);
         self
+    }
+
+    /// As [`crate::Rpc::evolving`], with the shapes that this side has. The process keeps those.
+    ///
+    /// Fails as [`TypeMismatch`](crate::ErrorKind::TypeMismatch) if one is too large to send.
+    pub fn evolving(mut self, arguments: &Shape, reply: &Shape) -> Result<Self> {
+        self.fingerprints = Fingerprints::new(arguments.fingerprint(), reply.fingerprint());
+        publish(self.fingerprints.arguments, arguments)?;
+        publish(self.fingerprints.reply, reply)?;
+        Ok(Self { options: Options::EVOLVING, ..self })
     }
 
     /// As [`crate::Rpc::replacing`].
@@ -65,6 +81,16 @@ impl Fingerprints {
     #[inline]
     pub fn of<A: Value, R: Value>() -> Self {
         Self::new(fingerprint_of::<A>(), fingerprint_of::<R>())
+    }
+}
+
+impl Shape {
+    /// The shape of `T`, which its `Deserialize` shows when it is run on made-up values.
+    ///
+    /// Fails as [`TypeMismatch`](crate::ErrorKind::TypeMismatch) if it refuses those, and says what
+    /// to change. Only the first call for a type does the work.
+    pub fn of<T: Value>() -> Result<&'static Self> {
+        shape_of::<T>()
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use caloris_bulk::__private::decode_with_lease;
 
-use crate::codec::{self, Depth};
+use crate::codec::{self, Depth, Dynamic, Role};
 use crate::shard::{self, Outcome, Shard};
-use crate::wire::{Input, Payload, Received};
+use crate::wire::{Input, Kept, Payload, PeerShape, Received, Shape};
 use crate::{Bytes, EncodesAs, Result, Value};
 
 /// A request's bytes, as its handler borrows them. It derefs to `[u8]`.
@@ -21,8 +21,13 @@ pub struct Arguments<'a> {
 /// A reply's bytes. It derefs to `[u8]`.
 pub struct Reply {
     bytes: Received,
-    lease: Option<Lease>,
+    extras: Option<Box<Extras>>,
     depth: Depth,
+}
+
+struct Extras {
+    lease: Option<Lease>,
+    shape: Option<Arc<PeerShape>>,
 }
 
 /// While any clone of it lives, the server keeps what its handler gave to
@@ -41,6 +46,24 @@ impl Payload {
     ) -> Result<Self> {
         codec::encode(value, max_bytes)
     }
+
+    /// The bytes that a type of that shape would send for `value`. An error names the field, and
+    /// what was expected there.
+    ///
+    /// `convert` sees each part of the value first, with the shape that it has to fit, and returns what
+    /// to take for it: `|_, part| Ok(part)` changes nothing.
+    pub fn encode_dynamic(
+        shape: &Shape,
+        value: Dynamic,
+        max_bytes: usize,
+        mut convert: impl FnMut(&Shape, Dynamic) -> Result<Dynamic>,
+    ) -> Result<Self> {
+        codec::encode_dynamic(shape, value, max_bytes, &mut convert)
+    }
+}
+
+fn decoded(shape: Option<&Arc<PeerShape>>) -> Result<Option<&Shape>> {
+    shape.map(|shape| codec::decode_peer_shape(shape)).transpose()
 }
 
 impl<'a> Arguments<'a> {
@@ -49,34 +72,69 @@ impl<'a> Arguments<'a> {
         Self { input, depth: Depth(shard.node.settings.max_depth) }
     }
 
-    /// The value that a typed caller has sent.
+    /// The value that a typed caller has sent. If the RPC is evolving, its type may have been another.
     #[inline]
     pub fn decode<T: Value>(self) -> Result<T> {
-        codec::decode_input(self.input, self.depth)
+        match self.input {
+            Input::Borrowed(bytes) => codec::decode(bytes, self.depth),
+            Input::Kept(Kept { value, shape }) => {
+                codec::decode_received(value, decoded(shape.as_ref())?, Role::Arguments, self.depth)
+            }
+        }
+    }
+
+    /// The value as a tree. It has `shape`, or the caller's if the RPC is evolving and that differs.
+    pub fn decode_dynamic(self, shape: &Shape) -> Result<Dynamic> {
+        let Kept { value, shape: written } = self.input.keep();
+        codec::decode_dynamic(&value, decoded(written.as_ref())?.unwrap_or(shape), self.depth)
     }
 
     /// Bytes that outlast the borrow. Over 64 KiB that takes no copy.
     pub fn to_bytes(self) -> Bytes {
-        match self.input {
-            Input::Borrowed(bytes) => Bytes::copy_from_slice(bytes),
-            Input::Shared(bytes) => bytes.clone(),
-        }
+        self.input.keep().value.into_bytes()
+    }
+}
+
+impl Extras {
+    #[inline(never)]
+    fn new(extras: Box<shard::Extras>, shard: &Arc<Shard>) -> Box<Self> {
+        let lease = shard::Lease::of(&extras, shard).map(|lease| Lease(Arc::new(lease)));
+        Box::new(Self { lease, shape: extras.shape })
     }
 }
 
 impl Reply {
     #[inline(always)]
     pub(super) fn new(outcome: Outcome, shard: &Arc<Shard>) -> Result<Self> {
-        let lease = shard::Lease::of(&outcome, shard).map(|lease| Lease(Arc::new(lease)));
-        Ok(Self { bytes: outcome.value?, lease, depth: Depth(shard.node.settings.max_depth) })
+        let extras = outcome.extras.map(|extras| Extras::new(extras, shard));
+        Ok(Self { bytes: outcome.value?, extras, depth: Depth(shard.node.settings.max_depth) })
     }
 
     /// The value that a typed handler has sent. Each descriptor in it holds the lease.
     #[inline]
     pub fn decode<T: Value>(&self) -> Result<T> {
-        let decode = || codec::decode_input(self.bytes.as_input(), self.depth);
-        let value = match &self.lease {
-            Some(Lease(lease)) => decode_with_lease(Arc::clone(lease) as _, decode),
+        match (&self.bytes, &self.extras) {
+            (Received::Copied(bytes), None) => {
+                codec::decode(bytes, self.depth).map_err(|error| error.ran(true))
+            }
+            _ => self.read(|written| {
+                codec::decode_received(&self.bytes, written, Role::Other, self.depth)
+            }),
+        }
+    }
+
+    /// The value as a tree; see [`Arguments::decode_dynamic`]. Each descriptor in it holds the lease.
+    pub fn decode_dynamic(&self, shape: &Shape) -> Result<Dynamic> {
+        self.read(|written| {
+            codec::decode_dynamic(&self.bytes, written.unwrap_or(shape), self.depth)
+        })
+    }
+
+    #[inline(never)]
+    fn read<T>(&self, decode: impl FnOnce(Option<&Shape>) -> Result<T>) -> Result<T> {
+        let decode = || decode(decoded(self.extras.as_ref().and_then(|it| it.shape.as_ref()))?);
+        let value = match self.lease() {
+            Some(Lease(lease)) => decode_with_lease(lease, decode),
             None => decode(),
         };
         value.map_err(|error| error.ran(true))
@@ -84,7 +142,7 @@ impl Reply {
 
     /// The lease, if the reply lends memory. The reply holds it too.
     pub fn lease(&self) -> Option<Lease> {
-        self.lease.clone()
+        self.extras.as_ref()?.lease.clone()
     }
 
     /// The bytes, without the lease. Over 64 KiB that takes no copy.
@@ -117,7 +175,7 @@ impl fmt::Debug for Arguments<'_> {
 
 impl fmt::Debug for Reply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reply").field("len", &self.len()).field("lease", &self.lease).finish()
+        f.debug_struct("Reply").field("len", &self.len()).field("lease", &self.lease()).finish()
     }
 }
 

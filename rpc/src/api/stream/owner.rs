@@ -17,7 +17,7 @@ use super::{RemoteStream, TURN, Turn};
 use crate::node::check_may_block;
 use crate::{
     Buffer, Call, Engine, Error, ErrorKind, Exposed, ExposedMut, RemoteBulk, Responder, Result,
-    Value,
+    Value, raw,
 };
 
 type Asked = (Option<u64>, Responder<RemoteBulk>);
@@ -137,9 +137,22 @@ impl<'a> Streaming<'a> {
     /// this thread until the call ends. It blocks as [`Call::wait`] does.
     ///
     /// If the reader or writer fails, the call is cancelled and that error is returned.
-    pub fn call<'p, R: Value>(
+    pub fn call<'p, R: Value>(self, with: impl FnOnce(RemoteStream) -> Call<'p, R>) -> Result<R> {
+        self.serve(|stream| with(stream).raw, |reply| reply.decode())
+    }
+
+    /// Like [`call`](Self::call), with a name and bytes; see [`raw`].
+    pub fn call_raw<'p>(
+        self,
+        with: impl FnOnce(RemoteStream) -> raw::Call<'p>,
+    ) -> Result<raw::Reply> {
+        self.serve(with, Ok)
+    }
+
+    fn serve<'p, R>(
         mut self,
-        with: impl FnOnce(RemoteStream) -> Call<'p, R>,
+        with: impl FnOnce(RemoteStream) -> raw::Call<'p>,
+        read: fn(raw::Reply) -> Result<R>,
     ) -> Result<R> {
         check_may_block()?;
         let mut opened = Opened::new(self.engine);
@@ -156,7 +169,7 @@ impl<'a> Streaming<'a> {
             extra: Default::default(),
         };
         let call = with(remote).timeout(None);
-        call.raw.peer().for_this_thread().resolve_if_unconnected();
+        call.peer().for_this_thread().resolve_if_unconnected();
         let mut call = call.into_future();
         loop {
             let mut patience = self.engine.sleep(self.timeout.unwrap_or(Duration::MAX));
@@ -165,7 +178,7 @@ impl<'a> Streaming<'a> {
                 if let Poll::Ready(Some(asked)) = Pin::new(&mut opened.turns).poll_next(cx) {
                     return Poll::Ready(Happened::Asked(asked));
                 }
-                if let Poll::Ready(reply) = Pin::new(&mut call).poll(cx) {
+                if let Poll::Ready(reply) = call.poll_and(cx, read) {
                     return Poll::Ready(Happened::Replied(reply));
                 }
                 let stalled = || {
@@ -177,12 +190,13 @@ impl<'a> Streaming<'a> {
                 let why = ready!(Pin::new(&mut patience).poll(cx))
                     .err()
                     .unwrap_or_else(|| Error::new(ErrorKind::TimedOut, stalled()));
-                Poll::Ready(Happened::Replied(Err(call.raw.blame(why.ran(true)))))
+                Poll::Ready(Happened::Replied(Err(call.blame(why.ran(true)))))
             });
             let happened = self.engine.block_on(happened)?;
             match happened {
-                Happened::Asked((returned, responder)) => responder
-                    .reply(&self.turn(returned).map_err(|why| call.raw.blame(why.ran(true)))?),
+                Happened::Asked((returned, responder)) => {
+                    responder.reply(&self.turn(returned).map_err(|why| call.blame(why.ran(true)))?)
+                }
                 Happened::Replied(reply) => {
                     return reply.and_then(|reply| self.flush().map(|()| reply));
                 }

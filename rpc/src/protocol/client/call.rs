@@ -3,7 +3,7 @@
 use caloris_fabric::{LinkId, Time};
 
 use crate::protocol::{LargeValue, OpId, Output};
-use crate::wire::{CallId, Received, RequestHeader, SmallBytes, Text};
+use crate::wire::{CallId, Received, ReplyFlags, RequestHeader, SmallBytes, Text};
 use crate::{Error, Result};
 
 /// Roughly what a queued call costs besides its arguments.
@@ -13,8 +13,10 @@ const QUEUE_OVERHEAD: usize = 200;
 pub(crate) trait ClientOutput: Output {
     /// A queued call is now at `place`.
     fn moved(&mut self, op: OpId, place: CallPlace);
-    /// With `is_lease`, the call is held until [`release`](super::Client::release).
-    fn ended(&mut self, op: OpId, reply: Result<Received>, is_lease: bool);
+    fn ended(&mut self, op: OpId, reply: Result<Received>);
+    /// Likewise, with a reply that may be in another shape or lend memory. If it lends, the call is
+    /// held until [`release`](super::Client::release).
+    fn replied(&mut self, op: OpId, reply: Received, link: LinkId, flags: ReplyFlags);
     /// The reply has to be pulled. Follow that with [`on_reply_pulled`](super::Client::on_reply_pulled).
     fn large_reply(&mut self, op: OpId, link: LinkId, descriptor: &[u8]);
     /// The peer has answered a [`ping`](super::Client::ping).
@@ -83,7 +85,7 @@ impl NewCall {
     #[cold]
     pub(super) fn fail(&mut self, why: Error, out: &mut impl ClientOutput) {
         self.drop_exposure(out);
-        out.ended(self.op, Err(why), false);
+        out.ended(self.op, Err(why));
     }
 }
 

@@ -7,7 +7,7 @@ use super::table::Table;
 use crate::protocol::credits::Credits;
 use crate::protocol::{LargeValue, OpId, Output, Violation};
 use crate::wire::{
-    self, CallId, Features, Fingerprints, Limits, Message, Nesting, Received, ReplyFlags,
+    self, CallId, Features, Fingerprints, Limits, Message, Nesting, Options, Received, ReplyFlags,
     RequestHeader, Resource, RpcId, Text, TimeLeft,
 };
 use crate::{Error, Result};
@@ -20,6 +20,7 @@ const PING: RequestHeader = RequestHeader {
     is_one_way: false,
     nesting: Nesting::LAST,
     is_large: false,
+    options: Options::NONE,
 };
 const PING_VALUE: [u8; 8] = [0; 8];
 
@@ -52,7 +53,7 @@ pub(super) type Settled = Option<CallId>;
 impl Call {
     fn end(&mut self, reply: impl FnOnce() -> Result<Received>, out: &mut impl ClientOutput) {
         if std::mem::take(&mut self.is_awaited) {
-            out.ended(self.op, reply(), self.held.is_some_and(|flags| flags.lends));
+            out.ended(self.op, reply());
         }
     }
 
@@ -104,7 +105,7 @@ impl SentCalls {
         self.credits.spend(cost, nesting);
         match is_awaited {
             true => out.moved(op, CallPlace { link, id: Some(id) }),
-            false => out.ended(op, Ok(Received::empty()), false),
+            false => out.ended(op, Ok(Received::empty())),
         }
     }
 
@@ -162,30 +163,40 @@ impl SentCalls {
         payload: &[u8],
         out: &mut impl ClientOutput,
     ) -> Result<Settled, Violation> {
-        if flags.needs_release() {
-            return self.on_held_reply(id, flags, payload, out);
+        if flags != ReplyFlags::default() {
+            return self.on_rare_reply(id, flags, payload, out);
         }
         let Ok(call) = self.unanswered(id) else { return self.on_pong(id, out) };
         if call.is_awaited {
-            out.ended(call.op, Ok(Received::copy(payload)), false);
+            out.ended(call.op, Ok(Received::copy(payload)));
         }
         Ok(Some(id))
     }
 
     #[inline(never)]
-    fn on_held_reply(
+    fn on_rare_reply(
         &mut self,
         id: CallId,
         flags: ReplyFlags,
         payload: &[u8],
         out: &mut impl ClientOutput,
     ) -> Result<Settled, Violation> {
-        let call = Some(self.unanswered(id)?).filter(|call| !call.is_one_way).ok_or(Violation)?;
+        let (link, call) = (self.link, self.unanswered(id)?);
+        if !flags.needs_release() {
+            if call.is_awaited {
+                out.replied(call.op, Received::copy(payload), link, flags);
+            }
+            return Ok(Some(id));
+        }
+        let call = Some(call).filter(|call| !call.is_one_way).ok_or(Violation)?;
         call.held = Some(flags);
         match (call.op, call.is_awaited) {
             (op, false) => return Ok(self.release(op, id, out)),
             (op, true) if flags.is_large => out.large_reply(op, self.link, payload),
-            _ => call.end(|| Ok(Received::copy(payload)), out),
+            (op, true) => {
+                call.is_awaited = false;
+                out.replied(op, Received::copy(payload), link, flags);
+            }
         }
         Ok(None)
     }
@@ -197,10 +208,14 @@ impl SentCalls {
         reply: Result<Received>,
         out: &mut impl ClientOutput,
     ) -> Settled {
-        let call = self.find(op, id)?;
-        let is_lease = reply.is_ok() && call.held.is_some_and(|flags| flags.lends);
+        let (link, call) = (self.link, self.find(op, id)?);
+        let flags = call.held.unwrap_or_default();
+        let is_lease = reply.is_ok() && flags.lends;
         call.is_awaited = false;
-        out.ended(op, reply, is_lease);
+        match reply {
+            Ok(reply) => out.replied(op, reply, link, flags),
+            failure => out.ended(op, failure),
+        }
         if !is_lease {
             return self.release(op, id, out);
         }
@@ -262,7 +277,6 @@ impl SentCalls {
             if call.is_one_way {
                 tracing::warn!(%why, "a one-way call may not have run");
             }
-            call.held = None;
             call.drop_exposure(out);
             call.end(|| Err(why.clone().ran(true)), out);
         }

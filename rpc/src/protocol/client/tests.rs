@@ -34,8 +34,12 @@ impl ClientOutput for Record {
         self.places.push((op, place));
     }
 
-    fn ended(&mut self, op: OpId, reply: Result<Received>, _: bool) {
+    fn ended(&mut self, op: OpId, reply: Result<Received>) {
         self.ended.push((op.serial.0, reply.map(|it| it.to_vec()).map_err(|error| error.kind())));
+    }
+
+    fn replied(&mut self, op: OpId, reply: Received, _: LinkId, _: ReplyFlags) {
+        self.ended(op, Ok(reply));
     }
 
     fn large_reply(&mut self, _: OpId, _: LinkId, _: &[u8]) {
@@ -75,6 +79,7 @@ impl Caller {
             is_one_way: false,
             nesting: if is_nested { Nesting::NONE.deeper() } else { Nesting::NONE },
             is_large: false,
+            options: Default::default(),
         };
         let call = NewCall {
             op: OpId { serial: Serial(serial), index: 0 },
