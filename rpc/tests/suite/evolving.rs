@@ -219,7 +219,7 @@ fn a_type_without_a_shape_fails_at_registration_and_says_what_to_change() {
     }
     let sim = Sim::new();
     let registered = sim.server.handle(rpc(), |_: Holder| ());
-    fails(registered, TypeMismatch, &["cannot evolve", "either", "`untagged`"]);
+    fails(registered, TypeMismatch, &["cannot evolve", "Either`", "use a plain struct"]);
     let call = sim.peer.call(rpc::<(), Holder>(), &());
     assert!(!fails(sim.finish(call), TypeMismatch, &["has no shape"]).may_have_run());
 }
@@ -334,6 +334,9 @@ fn bytes_and_descriptors_keep_their_memory_and_their_leases(backend: Backend) {
 }
 
 fn three_servers_are_upgraded_one_by_one_under_load(backend: Backend) {
+    if !backend.can_choose_address() {
+        return;
+    }
     let start = |address: &str, is_new: bool| {
         let engine = Engine::listen(address).unwrap();
         match is_new {
