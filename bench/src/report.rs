@@ -96,6 +96,7 @@ impl Drop for Report {
 
 fn cell(key: &str, value: &Value) -> String {
     match (key, value.as_f64(), value.as_str()) {
+        ("values_per_s", Some(rate), _) => format!("{} values/s", HumanCount(rate as u64)),
         ("calls_per_s", Some(rate), _) => format!("{} calls/s", HumanCount(rate as u64)),
         ("gb_per_s", Some(rate), _) => format!("{rate:.2} GB/s"),
         (_, Some(time), _) if key.ends_with("_us") => {

@@ -10,11 +10,20 @@ use caloris::{Buffer, Config, Engine, Peer, RemoteBulk, Rpc};
 use crate::measure::Samples;
 use crate::process::{Cpus, Helper, pin_to};
 use crate::report::{Report, Row};
-use crate::service::{self, ECHO, ECHO_ON_POOL, Kind, Pattern, START_POOL, Way};
+use crate::service::{self, COUNT, ECHO, ECHO_ON_POOL, Kind, Pattern, START_POOL, Way};
 
 pub const IN_FLIGHT: u64 = 32;
-const WORKLOADS: [&str; 8] =
-    ["latency", "rate", "rate_unbatched", "pull", "push", "pull_vec", "push_vec", "latency_pool"];
+const WORKLOADS: [&str; 9] = [
+    "latency",
+    "rate",
+    "rate_unbatched",
+    "channel",
+    "pull",
+    "push",
+    "pull_vec",
+    "push_vec",
+    "latency_pool",
+];
 const SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 8 << 20];
 
 #[derive(clap::Args)]
@@ -134,6 +143,9 @@ impl Client {
             "latency" => self.latency(name, ECHO),
             "rate" => self.rate(ECHO, IN_FLIGHT).map(calls),
             "rate_unbatched" => self.rate_unbatched(IN_FLIGHT).map(calls),
+            "channel" => {
+                self.channel().map(|rate| Row::new(name, size).figure("values_per_s", rate))
+            }
             "pull" => self.bulk::<Buffer>(name, Way::Pull, size),
             "push" => self.bulk::<Buffer>(name, Way::Push, size),
             "pull_vec" => self.bulk::<Vec<u8>>(name, Way::Pull, size),
@@ -176,6 +188,17 @@ impl Client {
             if !is_over {
                 calls.push_back(start(done + in_flight)?);
             }
+            done += 1;
+        }
+        Ok(done as f64 / started.elapsed().as_secs_f64())
+    }
+
+    /// Values a second, through a channel from the server.
+    fn channel(&self) -> Result<f64> {
+        let (_, mut numbers) = self.server.call(COUNT, &()).timeout(None).open().wait()?;
+        let (started, mut done) = (Instant::now(), 0u64);
+        while !done.is_multiple_of(64) || started.elapsed() < self.span {
+            ensure!(numbers.wait_recv()? == Some(done), "the channel has lost the value {done}");
             done += 1;
         }
         Ok(done as f64 / started.elapsed().as_secs_f64())

@@ -5,7 +5,7 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use caloris::{Buffer, Bytes, Config, Engine, MemoryMut, RemoteBulk, Rpc, WaitStrategy};
+use caloris::{Buffer, Bytes, Channel, Config, Engine, MemoryMut, RemoteBulk, Rpc, WaitStrategy};
 use serde::{Deserialize, Serialize};
 
 use crate::slot::Slot;
@@ -17,6 +17,8 @@ pub const START_POOL: Rpc<(), ()> = Rpc::new("start_pool");
 pub const ECHO_BYTES: Rpc<Bytes, Bytes> = Rpc::new("echo_bytes");
 pub const ECHO_VEC: Rpc<Vec<f64>, Vec<f64>> = Rpc::new("echo_vec");
 pub const ECHO_DEQUE: Rpc<VecDeque<f64>, VecDeque<f64>> = Rpc::new("echo_deque");
+/// Counts from 0 until its caller goes.
+pub const COUNT: Rpc<(), Channel<(), u64>> = Rpc::new("count");
 /// Runs [`compute`] inline.
 pub const COMPUTE: Rpc<u32, u64> = Rpc::new("compute");
 /// Returns the length and the last byte.
@@ -171,6 +173,12 @@ pub fn serve(options: &Options) -> Result<()> {
     engine.handle(SINK, |bytes| (bytes.len(), bytes.last().copied()))?;
     engine.handle(CHECK_ARGUMENT, |(pattern, bytes)| pattern.is_in(&bytes))?;
     engine.handle(ECHO, |value| value)?;
+    engine.handle_channel(COUNT, async |_, (), mut numbers, _| {
+        for number in 0..u64::MAX {
+            numbers.send(&number).await?;
+        }
+        Ok(())
+    })?;
     engine.handle(ECHO_BYTES, |bytes| bytes)?;
     engine.handle(ECHO_VEC, |numbers| numbers)?;
     engine.handle(ECHO_DEQUE, |numbers| numbers)?;

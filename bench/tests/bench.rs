@@ -23,6 +23,7 @@ fn run_reports_every_workload() {
         let mut expected =
             vec![("latency", 8, "p50_us"), ("latency", 8, "p99_us"), ("latency_pool", 8, "p50_us")];
         expected.extend(["rate", "rate_unbatched"].map(|workload| (workload, 8, "calls_per_s")));
+        expected.push(("channel", 8, "values_per_s"));
         expected.extend(["pull_vec", "push_vec"].map(|workload| (workload, 1 << 20, "gb_per_s")));
         expected.extend(
             [12, 16, 20, 23]

@@ -18,6 +18,11 @@ fn output_of(command: &mut Command) -> String {
 fn each_small_example_prints_what_it_should() {
     for (program, expected) in [
         (env!("CARGO_BIN_EXE_providers"), "101 202\nErr(UnknownProvider)\n"),
+        (
+            env!("CARGO_BIN_EXE_token"),
+            "no token: Err(Denied)\na note for a reader, erasing: Err(Denied)\n\
+             a note for the owner, erasing: Ok(())\n",
+        ),
         (env!("CARGO_BIN_EXE_event_loop"), "HELLO\n"),
         (env!("CARGO_BIN_EXE_in_tokio"), "doubled ten times: 1024\n"),
         (

@@ -3,7 +3,10 @@
 use std::fmt;
 
 /// One life of an endpoint or engine. It is random, so a restarted peer has another.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+#[serde(transparent)]
 pub struct PeerId(pub(crate) u64);
 
 impl PeerId {

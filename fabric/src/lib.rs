@@ -69,6 +69,7 @@ pub mod __private {
     pub use crate::endpoint::{Lookout, ReadCursor, Reader};
     pub use crate::ids::ByLink;
     pub use crate::link::RangeIter;
+    pub use crate::network::attachment;
     pub use crate::sys::{are_backed, backed_len, is_stack_low, page_size};
     pub use crate::unwind::{CatchDrop, catch_panic};
 }

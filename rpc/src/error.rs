@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::{fmt, io};
 
 use caloris_fabric::{self as fabric, Printable};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A result whose error is caloris's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,6 +19,10 @@ struct Details {
     kind: ErrorKind,
     message: String,
     may_have_run: bool,
+    /// A handler that returns it means its caller to get it as it is.
+    is_for_caller: bool,
+    /// Its text names its call already.
+    names_call: bool,
     damaged: Vec<Range<u64>>,
 }
 
@@ -29,7 +34,7 @@ pub enum ErrorKind {
     InvalidAddress,
     /// The port or name is taken.
     AddressInUse,
-    /// libfabric is missing, or has no provider that fits.
+    /// libfabric is missing or has no provider that fits, or the peer's release lacks a feature.
     Unsupported,
     /// A setting has a value that cannot work.
     InvalidConfig,
@@ -41,7 +46,7 @@ pub enum ErrorKind {
     PeerLost,
     /// The peer sent bytes that break the protocol.
     Protocol,
-    /// The peer was not admitted, or the exposure does not grant that access.
+    /// The peer or its request was not admitted, or the exposure does not grant that access.
     Denied,
     /// The deadline passed, or a transfer made no progress for too long.
     TimedOut,
@@ -79,14 +84,98 @@ pub enum ErrorKind {
     Forked,
     /// A cause that only the text tells, such as one that only a later version has a kind for.
     Other,
+    /// The service cannot do it just now. It may work later, or on another peer.
+    Unavailable,
+}
+
+impl ErrorKind {
+    const ALL: [Self; 28] = {
+        use ErrorKind::*;
+        [
+            InvalidAddress,
+            AddressInUse,
+            Unsupported,
+            InvalidConfig,
+            AlreadyRegistered,
+            Unreachable,
+            PeerLost,
+            Protocol,
+            Denied,
+            TimedOut,
+            Cancelled,
+            Overloaded,
+            ShutDown,
+            UnknownRpc,
+            UnknownProvider,
+            TypeMismatch,
+            Handler,
+            TooLarge,
+            Revoked,
+            OutOfRange,
+            Busy,
+            Damaged,
+            WouldDeadlock,
+            Exhausted,
+            Io,
+            Forked,
+            Other,
+            Unavailable,
+        ]
+    };
+}
+
+/// It is its name, so that a new kind changes no type that holds one.
+impl Serialize for ErrorKind {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{self:?}"))
+    }
+}
+
+/// An unknown name is [`ErrorKind::Other`].
+impl<'de> Deserialize<'de> for ErrorKind {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        Ok(Self::ALL.into_iter().find(|kind| format!("{kind:?}") == name).unwrap_or(Self::Other))
+    }
 }
 
 impl Error {
     /// An error for a handler to return. Its caller gets the text, as [`ErrorKind::Handler`].
     ///
-    /// Failures that callers should match on belong in the reply's type instead.
+    /// So does any other error that a handler returns, but for those of [`Error::refused`] and
+    /// [`Error::failed`]. Failures with details to match on belong in the reply's type instead.
     pub fn handler(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Handler, message)
+    }
+
+    /// An error for a handler or an interceptor that has done nothing. Its caller gets the kind and the
+    /// text, and learns that the call is safe to repeat.
+    ///
+    /// `Denied`, `Unavailable`, `Overloaded`, `ShutDown`, `TimedOut`, `Cancelled`, `TooLarge`,
+    /// `Exhausted`, `TypeMismatch`, `UnknownRpc`, `UnknownProvider` and `Handler` travel. Any other
+    /// kind is about this side alone, and arrives as `Other`.
+    pub fn refused(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self::new(kind, message).before_running()
+    }
+
+    /// Like [`Error::refused`], for a handler that may have done some of its work.
+    pub fn failed(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self::new(kind, message).after_running()
+    }
+
+    /// Makes it what [`Error::refused`] gives.
+    pub(crate) fn before_running(mut self) -> Self {
+        self.0.is_for_caller = true;
+        self.ran(false)
+    }
+
+    /// Makes it what [`Error::failed`] gives.
+    pub(crate) fn after_running(self) -> Self {
+        self.before_running().ran(true)
+    }
+
+    pub(crate) fn is_for_caller(&self) -> bool {
+        self.0.is_for_caller
     }
 
     /// The cause, for matching.
@@ -104,13 +193,14 @@ impl Error {
         &self.0.damaged
     }
 
-    /// An error of any kind, as for [`raw::Failure::before_running`](crate::raw::Failure::before_running).
     #[cold]
-    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Box::new(Details {
             kind,
             message: Printable(message).to_string(),
             may_have_run: false,
+            is_for_caller: false,
+            names_call: false,
             damaged: Vec::new(),
         }))
     }
@@ -153,11 +243,15 @@ impl Error {
 
     #[cold]
     pub(crate) fn in_call(self, rpc: impl fmt::Display, peer: impl fmt::Display) -> Self {
+        if self.0.names_call {
+            return self;
+        }
         let verdict = if self.may_have_run() { "may have run" } else { "did not run" };
         let mut error = self.during(format_args!("call of {rpc} on {peer}"));
         if error.kind() != ErrorKind::Handler {
             error.0.message += &format!(" (the handler {verdict})");
         }
+        error.0.names_call = true;
         error
     }
 }
@@ -200,5 +294,28 @@ impl From<fabric::Error> for Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::new(ErrorKind::Io, error)
+    }
+}
+
+/// The error stays inside, for `downcast`.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use ErrorKind::*;
+        let kind = match error.kind() {
+            InvalidAddress | InvalidConfig | OutOfRange | TooLarge => io::ErrorKind::InvalidInput,
+            AddressInUse => io::ErrorKind::AddrInUse,
+            Unsupported | UnknownRpc | UnknownProvider => io::ErrorKind::Unsupported,
+            AlreadyRegistered => io::ErrorKind::AlreadyExists,
+            Unreachable => io::ErrorKind::NotConnected,
+            PeerLost => io::ErrorKind::ConnectionReset,
+            Cancelled | ShutDown => io::ErrorKind::ConnectionAborted,
+            Protocol | TypeMismatch | Damaged => io::ErrorKind::InvalidData,
+            Denied => io::ErrorKind::PermissionDenied,
+            TimedOut => io::ErrorKind::TimedOut,
+            Overloaded | Unavailable | Busy => io::ErrorKind::ResourceBusy,
+            WouldDeadlock => io::ErrorKind::Deadlock,
+            Handler | Revoked | Exhausted | Io | Forked | Other => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

@@ -32,30 +32,34 @@ pub use self::api::bulk::{
 };
 pub use self::api::call::{Call, PendingCall};
 pub use self::api::call_set::CallSet;
+pub use self::api::channel::{Channel, Opening, Receiver, Sender};
 pub use self::api::config::{Config, MargoConversion};
-pub use self::api::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep};
+pub use self::api::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep, simulate};
 pub use self::api::handler::{Request, Responder};
 pub use self::api::inspect::{
-    InFlight, InFlightKind, Info, PeerStatistics, Percentiles, RpcStatistics, Statistics, Usage,
-    survey_transports,
+    CallStatistics, Histogram, InFlight, InFlightKind, Info, PeerStatistics, Percentiles,
+    RpcStatistics, Statistics, Usage, survey_transports,
 };
 pub use self::api::peer::Peer;
+pub use self::api::retry::Retry;
 pub use self::api::rpc::Rpc;
 pub use self::api::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
 pub use self::api::{builtin, margo, raw};
-pub use self::codec::{EncodesAs, Value};
+pub use self::codec::{Borrowed, EncodesAs, Value};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::node::{
     ThreadBody, ThreadPool, ThreadPoolConfig, ThreadPoolStatistics, WaitStrategy,
 };
+pub use self::shard::EndedCall;
 pub use self::wire::Provider;
 
 /// For `#[service]`, whose version is tied to this one. It is not part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::api::service::{Defaulted, Rollback, Twin, encoded_as};
+    pub use crate::api::service::{Defaulted, Rollback, Twin};
+    pub use crate::codec::encoded_as;
 }
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../docs/guide.md"), include_str!("../../docs/bulk.md"), include_str!("../../docs/services.md"), include_str!("../../docs/threads.md"))]
+#[doc = concat!(include_str!("../../docs/guide.md"), include_str!("../../docs/bulk.md"), include_str!("../../docs/services.md"), include_str!("../../docs/threads.md"), include_str!("../../docs/channels.md"), include_str!("../../docs/production.md"), include_str!("../../docs/testing.md"))]
 struct ExamplesInTheManual;

@@ -2,6 +2,7 @@
 
 mod wire;
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
@@ -40,6 +41,7 @@ pub(crate) struct State {
     pub sleepers: Slab<Sleeper>,
     /// Each pair in both orders.
     pub partitions: BTreeSet<(PeerId, PeerId)>,
+    attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 pub(crate) struct Host {
@@ -66,6 +68,7 @@ impl Network {
             wires: Slab::new(),
             sleepers: Slab::new(),
             partitions: BTreeSet::new(),
+            attachment: None,
         })))
     }
 
@@ -79,7 +82,8 @@ impl Network {
         self.lock().now
     }
 
-    /// Moves the virtual time on. Nothing else does.
+    /// Moves the virtual time on. So does a thread that waits on an engine and would sleep: it skips to
+    /// the next thing that is due on that engine, whatever the others have to do.
     pub fn advance(&self, span: Duration) {
         let mut state = self.lock();
         state.now = state.now + span;
@@ -116,6 +120,12 @@ impl Network {
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock()
     }
+}
+
+/// What the layer above keeps with a network. It has to ask for the same type each time.
+pub fn attachment<T: Any + Default + Send + Sync>(network: &Network) -> Arc<T> {
+    let kept = Arc::clone(network.lock().attachment.get_or_insert_with(|| Arc::new(T::default())));
+    kept.downcast().expect("a network has one attachment")
 }
 
 impl State {

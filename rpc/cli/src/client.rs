@@ -13,7 +13,14 @@ pub struct Server {
     address: String,
     /// How long each call may take
     #[arg(long, default_value = "2s", value_parser = humantime::parse_duration)]
-    timeout: Duration,
+    pub timeout: Duration,
+    /// Send this with each call; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    metadata: Vec<(String, String)>,
+}
+
+fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("it has no `=`")
 }
 
 /// The peer's RPCs of that name, or all.
@@ -28,8 +35,9 @@ pub fn describe(peer: &Peer, name: Option<&str>) -> Result<Vec<Description>> {
 
 impl Server {
     pub fn peer(&self) -> Result<Peer> {
-        Ok(Engine::new_with(&self.address, Config::default().call_timeout(self.timeout))?
-            .peer(&self.address)?)
+        let engine = Engine::new_with(&self.address, Config::default().call_timeout(self.timeout))?;
+        let with = |peer: Peer, (key, value): &(String, String)| peer.with_metadata(key, value);
+        Ok(self.metadata.iter().fold(engine.peer(&self.address)?, with))
     }
 
     pub fn ping(&self, count: u32) -> Result<String> {

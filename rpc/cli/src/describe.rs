@@ -12,9 +12,10 @@ const LONGEST_LINE: usize = 72;
 
 pub fn as_json(rpcs: &[Description]) -> Result<String> {
     let entry = |rpc: &Description| {
-        let Description { name, provider, signature, is_evolving, .. } = rpc;
+        let Description { name, provider, signature, is_evolving, is_channel, .. } = rpc;
         let mut entry = json!({
-            "name": name, "provider": provider, "signature": signature, "is_evolving": is_evolving
+            "name": name, "provider": provider, "signature": signature,
+            "is_evolving": is_evolving, "is_channel": is_channel
         });
         match rpc.shapes() {
             Ok(shapes) => (entry["arguments"], entry["reply"]) = (json!(shapes.0), json!(shapes.1)),

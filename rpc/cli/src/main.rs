@@ -90,12 +90,11 @@ fn run(command: Command) -> Result<String> {
 }
 
 fn main() -> ExitCode {
-    let print = |text: String| match std::io::stdout().write_all(text.as_bytes()) {
-        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => Err(cause.into()),
-        _ => Ok(()),
-    };
+    let print = |text: String| Ok(std::io::stdout().write_all(text.as_bytes())?);
+    let is_unread = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::BrokenPipe;
     match run(Arguments::parse().command).and_then(print) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.downcast_ref().is_some_and(is_unread) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("caloris: {error:#}");
             ExitCode::FAILURE

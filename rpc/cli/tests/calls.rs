@@ -1,10 +1,13 @@
 //! `caloris describe` and `caloris call`, as real processes.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use caloris::{Bytes, Config, Engine, Provider, RemoteBulk, RemoteStream, Request, Rpc, raw};
+use caloris::{
+    Bytes, Config, Engine, Provider, Receiver, RemoteBulk, RemoteStream, Request, Rpc, Sender, raw,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -157,4 +160,27 @@ fn call_reads_and_saves_files() {
         assert!(complaint.contains(says), "{complaint}");
     }
     assert!(saved() == b"abc" && std::fs::read_dir(&folder).unwrap().count() == 2);
+}
+
+#[test]
+fn call_sends_metadata_and_relays_a_channel() {
+    let engine = server(Config::default()).unwrap();
+    let add = async |request: Request, base: u32, mut sums: Sender<u32>, mut all: Receiver<u8>| {
+        let bonus: u32 = request.metadata("bonus").unwrap().parse().unwrap();
+        while let Some(number) = all.recv().await? {
+            sums.send(&(base + bonus + u32::from(number))).await?;
+        }
+        Ok(())
+    };
+    engine.handle_channel(Rpc::new("add"), add).unwrap();
+    let call = |input: &[u8]| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(input).map(|()| drop(writer)).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_caloris"));
+        command.args(["call", engine.address().unwrap(), "add", "100", "--timeout", "1m"]);
+        command.args(["--metadata", "bonus=20"]).stdin(reader).output().unwrap()
+    };
+    assert_eq!(call(b"1\r\n\n2").stdout, b"121\n122\n");
+    let complaint = String::from_utf8(call(b"1\n300\n").stderr).unwrap();
+    assert!(complaint.contains("line 2 of the input") && complaint.contains("`u8`"), "{complaint}");
 }

@@ -5,7 +5,7 @@ use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::{Error, Ident, ItemTrait, LitStr, Result, TraitItem, parse_quote};
 
-use crate::method::{Method, Parameter, Place};
+use crate::method::{Half, Method, Parameter, Place};
 
 pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let is_evolving = syn::parse2::<Ident>(options.clone()).is_ok_and(|word| word == "evolving");
@@ -118,11 +118,12 @@ fn call(method: &Method, service: &Ident) -> TokenStream {
     let (unchecked, doc) =
         (method.is_unchecked.then(|| quote!(.unchecked())), format!("The RPC `{wire_name}`."));
     let evolving = method.is_evolving.then(|| quote!(.evolving()));
+    let idempotent = method.is_idempotent.then(|| quote!(.idempotent()));
     let verb = if method.is_one_way { quote!(notify) } else { quote!(call) };
     quote! {
         #(#conditions)*
         #[doc = #doc]
-        pub const #constant: ::caloris::Rpc<#arguments, #reply> = ::caloris::Rpc::new(#wire_name) #unchecked #evolving;
+        pub const #constant: ::caloris::Rpc<#arguments, #reply> = ::caloris::Rpc::new(#wire_name) #unchecked #evolving #idempotent;
 
         #(#conditions)*
         #(#docs)*
@@ -136,8 +137,11 @@ fn registration(method: &Method, client: &Ident) -> TokenStream {
     let (name, constant) = (&method.name, constant(method));
     let [engine, provider, rollback, service, request] =
         ["engine", "provider", "rollback", "service", "request"].map(hidden);
-    let names: Vec<_> =
-        method.parameters.iter().map(|Parameter { name, .. }| quote!(#name)).collect();
+    let [sender, receiver, responder, threads] =
+        ["sender", "receiver", "responder", "threads"].map(hidden);
+    let halves =
+        method.halves.iter().map(|it| if *it == Half::Sender { &sender } else { &receiver });
+    let names: Vec<_> = method.parameters.iter().map(|it| &it.name).chain(halves).collect();
     let binding = |Parameter { name, has_default, .. }: &Parameter| match has_default {
         true => quote!(::caloris::__private::Defaulted(#name)),
         false => quote!(#name),
@@ -152,7 +156,22 @@ fn registration(method: &Method, client: &Ident) -> TokenStream {
         quote!(#client::#constant.at(#provider)),
         quote!(Self::#name(&#service, #passed #(#names),*)),
     );
+    // A half that the method does not take is dropped before it runs.
+    let [sender, receiver] = [(Half::Sender, &sender), (Half::Receiver, &receiver)]
+        .map(|(half, name)| if method.halves.contains(&half) { quote!(#name) } else { quote!(_) });
+    let channel = |body| quote_spanned!(name.span()=> #engine.handle_channel(#rpc, move |#bound, #pattern, #sender, #receiver| async move { #body }));
     let handle = match &method.place {
+        Place::Inline if !method.halves.is_empty() => channel(run),
+        Place::Future if !method.halves.is_empty() => channel(quote!(#run.await)),
+        Place::Pool(pool) if !method.halves.is_empty() => {
+            let handle = channel(quote!(#threads.run(move || #run).await?));
+            quote!({ let #threads = ::core::clone::Clone::clone(#pool); #handle })
+        }
+        Place::Inline if method.is_fallible || method.takes_request => {
+            let outcome =
+                if method.is_fallible { run } else { quote!(::core::result::Result::Ok(#run)) };
+            quote_spanned!(name.span()=> #engine.handle_deferred(#rpc, move |#bound, #pattern, #responder| #responder.send(#outcome)))
+        }
         Place::Inline => quote_spanned!(name.span()=> #engine.handle(#rpc, move |#pattern| #run)),
         Place::Future => {
             quote_spanned!(name.span()=> #engine.handle_async(#rpc, move |#bound, #pattern| async move { #run.await }))
@@ -166,7 +185,7 @@ fn registration(method: &Method, client: &Ident) -> TokenStream {
         #(#conditions)*
         {
             let #service = ::std::sync::Arc::clone(&self);
-            #handle?;
+            (#handle)?;
             #rollback.note(#rpc);
         }
     }

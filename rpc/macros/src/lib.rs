@@ -12,13 +12,17 @@ use proc_macro::TokenStream;
 ///
 /// | a method that is | runs | returns |
 /// |---|---|---|
-/// | plain | inline | its reply |
+/// | plain | inline | its reply, or `caloris::Result` of it |
 /// | `async` | as a future on the driving thread | `caloris::Result` of its reply |
 /// | `#[on(disk)]` | on the pool that `register` is given as `disk` | `caloris::Result` of its reply |
 ///
-/// The last two may take a `Request` after `&self`. `#[one_way]` makes the client not wait for the
+/// Each may take a `Request` after `&self`. `#[idempotent]` lets a retry repeat a call that may have run.
+/// `#[one_way]` makes the client not wait for the
 /// handler, and `#[unchecked]` leaves out the check of the types. Write a type of your own that is
 /// called `Request` as `self::Request`.
+///
+/// A method that is marked `#[channel]` takes a `Sender<Down>`, a `Receiver<Up>` or both as its last
+/// parameters, and returns `caloris::Result<()>`. The client's method then gives a call to `open`.
 ///
 /// `#[service(evolving)]` lets the types of all its methods change between versions, and `#[evolving]`
 /// those of one. Such a method may get more parameters at its end, each an `Option` or marked

@@ -23,11 +23,22 @@ pub struct Method {
     pub takes_request: bool,
     pub parameters: Vec<Parameter>,
     pub reply: Type,
+    /// Whether it returns `caloris::Result` of its reply.
+    pub is_fallible: bool,
+    /// The halves of a channel that it takes, in their order.
+    pub halves: Vec<Half>,
+    pub is_idempotent: bool,
     pub is_one_way: bool,
     pub is_unchecked: bool,
     pub is_evolving: bool,
     /// Its whole name on the wire, if it is given one.
     pub wire_name: Option<LitStr>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Half {
+    Sender,
+    Receiver,
 }
 
 pub struct Parameter {
@@ -52,17 +63,17 @@ fn last_segment(kind: &Type) -> Option<&syn::PathSegment> {
 }
 
 /// A user's own type of that name is told apart by its path, as in `self::Request`.
-fn is_request(kind: &Type) -> bool {
+fn is_caloris(kind: &Type, name: &str) -> bool {
     let Type::Path(path) = kind else { return false };
     let names: Vec<_> =
         path.path.segments.iter().map(|segment| segment.ident.to_string()).collect();
-    names == ["Request"] || names == ["caloris", "Request"]
+    names == [name] || names == ["caloris", name]
 }
 
-/// The `T` of `Result<T>`.
-fn success_of(kind: &Type) -> Option<Type> {
+/// The `T` of `name<T>`.
+fn only_argument(kind: &Type, name: &str) -> Option<Type> {
     let PathArguments::AngleBracketed(arguments) =
-        &last_segment(kind).filter(|last| last.ident == "Result")?.arguments
+        &last_segment(kind).filter(|last| last.ident == name)?.arguments
     else {
         return None;
     };
@@ -79,7 +90,8 @@ impl Method {
             |name| method.attrs.extract_if(.., |attribute| attribute.path().is_ident(name)).last();
         let (pool, is_one_way, is_unchecked) =
             (take("on"), take("one_way").is_some(), take("unchecked").is_some());
-        let is_evolving = take("evolving").is_some();
+        let [is_evolving, is_idempotent, is_channel] =
+            ["evolving", "idempotent", "channel"].map(|name| take(name).is_some());
         let wire_name = take("name").map(|attribute| attribute.parse_args()).transpose()?;
         let defaults =
             method.sig.inputs.iter_mut().map(take_default).collect::<Result<Vec<_>>>()?;
@@ -121,17 +133,31 @@ impl Method {
             (None, None) => Place::Inline,
         };
         let (mut takes_request, mut parameters) = (false, Vec::new());
+        let (mut halves, mut values): (Vec<_>, [Type; 2]) =
+            (Vec::new(), [parse_quote!(()), parse_quote!(())]);
         for (position, input) in signature.inputs.iter().enumerate() {
             let FnArg::Typed(input) = input else { continue };
-            let is_request = is_request(&input.ty);
+            let is_request = is_caloris(&input.ty, "Request");
+            let half = [(Half::Sender, "Sender"), (Half::Receiver, "Receiver")]
+                .into_iter()
+                .find_map(|(half, name)| {
+                    Some((half, only_argument(&input.ty, name).filter(|_| is_channel)?))
+                });
             match (&*input.pat, &*input.ty) {
-                _ if is_request && position == 1 && !matches!(place, Place::Inline) => {
-                    takes_request = true
-                }
+                _ if is_request && position == 1 => takes_request = true,
                 _ if is_request => {
+                    return fault(input, "a `Request` comes right after `&self`");
+                }
+                _ if let Some((half, value)) = half
+                    && !halves.contains(&half) =>
+                {
+                    values[half as usize] = value;
+                    halves.push(half);
+                }
+                _ if !halves.is_empty() => {
                     return fault(
                         input,
-                        "a `Request` comes right after `&self`, in a method that is `async` or `#[on(pool)]`",
+                        "a channel's `Sender` and `Receiver` come last, once each",
                     );
                 }
                 (_, Type::Reference(_) | Type::ImplTrait(_)) => {
@@ -153,14 +179,10 @@ impl Method {
         } else {
             parse_quote!(())
         };
-        let reply = match (&place, success_of(&output)) {
+        let success = only_argument(&output, "Result");
+        let is_fallible = success.is_some();
+        let mut reply = match (&place, success) {
             (Place::Inline, None) => output.clone(),
-            (Place::Inline, Some(_)) => {
-                return fault(
-                    &output,
-                    "a plain method returns its reply itself; spell out both types of a `Result`, or make it `async`",
-                );
-            }
             (_, Some(success)) => success,
             (_, None) => {
                 return fault(
@@ -169,7 +191,16 @@ impl Method {
                 );
             }
         };
-        if is_one_way && !matches!(&reply, Type::Tuple(tuple) if tuple.elems.is_empty()) {
+        let is_unit = |kind: &Type| matches!(kind, Type::Tuple(tuple) if tuple.elems.is_empty());
+        if is_channel {
+            if halves.is_empty() || !is_unit(&reply) || !is_fallible {
+                let why = "a channel's method takes a `Sender`, a `Receiver` or both, and returns `caloris::Result<()>`";
+                return fault(&signature.ident, why);
+            }
+            let [down, up] = values;
+            reply = parse_quote!(::caloris::Channel<#up, #down>);
+        }
+        if is_one_way && !is_unit(&reply) {
             return fault(&reply, "a one-way call has no reply");
         }
         let name = signature.ident.clone();
@@ -193,6 +224,9 @@ impl Method {
             takes_request,
             parameters,
             reply,
+            is_fallible,
+            halves,
+            is_idempotent,
             is_one_way,
             is_unchecked,
             is_evolving,

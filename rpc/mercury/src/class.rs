@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use caloris::raw::{self, Failure};
+use caloris::raw;
 use caloris::{Engine, Error, ErrorKind, Request};
 
 use crate::abi::UserData;
@@ -83,8 +83,7 @@ impl Class {
     ) {
         let Some(caller) = self.addresses.admit(&request) else {
             let why = "the peer does not listen, so it serves only those that it has called";
-            return responder
-                .send(Err(Failure::before_running(Error::new(ErrorKind::Denied, why))));
+            return responder.send(Err(Error::refused(ErrorKind::Denied, why)));
         };
         self.queue.push(Entry::Request(Arrival {
             registration: Arc::clone(registration),
@@ -116,7 +115,7 @@ impl Class {
 }
 
 pub fn shutting_down() -> Error {
-    Error::new(ErrorKind::ShutDown, "the peer is shutting down")
+    Error::refused(ErrorKind::ShutDown, "the peer is shutting down")
 }
 
 impl Context {

@@ -66,7 +66,7 @@ struct State {
 
 impl Arrival {
     pub fn refuse(self, why: Error) {
-        self.responder.send(Err(raw::Failure::before_running(why)));
+        self.responder.send(Err(why));
     }
 }
 

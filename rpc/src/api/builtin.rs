@@ -28,7 +28,7 @@ pub(crate) fn is_reserved(name: &str) -> bool {
 
 pub(crate) fn register(engine: &Engine) -> Result<()> {
     let denied = |setting| {
-        Error::new(ErrorKind::Denied, format_args!("the peer does not allow it: {setting}"))
+        Error::refused(ErrorKind::Denied, format_args!("the peer does not allow it: {setting}"))
     };
     engine.handle(PING.built_in(), |value| value)?;
     let check_info = move |engine: &Engine| match &engine.common().config {
@@ -39,14 +39,14 @@ pub(crate) fn register(engine: &Engine) -> Result<()> {
     engine.handle_deferred(INFO.built_in(), move |request, (), responder| {
         match check_info(request.engine()) {
             Ok(()) => responder.reply(&request.engine().info().to_json()),
-            Err(why) => responder.refuse(why),
+            Err(why) => responder.send(Err(why)),
         }
     })?;
     engine.handle_deferred(
         DESCRIBE.built_in(),
         move |request, name, responder| match check_info(request.engine()) {
             Ok(()) => responder.reply(&describe(request.engine(), name.as_deref())),
-            Err(why) => responder.refuse(why),
+            Err(why) => responder.send(Err(why)),
         },
     )?;
     engine.handle_deferred(SHUTDOWN.built_in(), move |request, (), responder| {
@@ -56,7 +56,7 @@ pub(crate) fn register(engine: &Engine) -> Result<()> {
                 engine.shutdown();
                 responder.reply(&());
             }
-            _ => responder.refuse(denied("`allow_shutdown` is off")),
+            _ => responder.send(Err(denied("`allow_shutdown` is off"))),
         }
     })
 }

@@ -7,11 +7,12 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::raw;
-use crate::{EncodesAs, Peer, Request, Result, Rpc, Value};
+use crate::{EncodesAs, Peer, Request, Result, Retry, Rpc, Value};
 
 /// A call that has not been sent. End it with [`wait`](Self::wait), `.await` or [`start`](Self::start).
 ///
-/// It ends exactly once, with its reply or an error, and its handler runs at most once.
+/// It ends exactly once, with its reply or an error, and its handler runs at most once, unless its
+/// RPC is [idempotent](Rpc::idempotent) and it has a [`Retry`].
 #[must_use = "nothing is sent before `wait`, `.await` or `start`"]
 pub struct Call<'a, R> {
     pub(super) raw: raw::Call<'a>,
@@ -55,6 +56,19 @@ impl<'a, R: Value> Call<'a, R> {
     /// A call made through a request never outlasts that request's deadline.
     pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self::of(self.raw.timeout(timeout))
+    }
+
+    /// Sends `value` along under `key`, in place of what its peer or its request has for that.
+    ///
+    /// The call fails if its metadata is over 4 KiB, and as [`Unsupported`](crate::ErrorKind::Unsupported)
+    /// towards release 0.1.0.
+    pub fn metadata(self, key: &str, value: &str) -> Self {
+        Self::of(self.raw.metadata(key, value))
+    }
+
+    /// Repeats it as `policy` says, in place of what its peer has.
+    pub fn retry(self, policy: Retry) -> Self {
+        Self::of(self.raw.retry(policy))
     }
 
     /// Sends the call and blocks until it ends, driving the engine unless another thread does.

@@ -6,6 +6,7 @@ pub mod builtin;
 pub(crate) mod bulk;
 pub(crate) mod call;
 pub(crate) mod call_set;
+pub(crate) mod channel;
 pub(crate) mod config;
 pub(crate) mod engine;
 pub(crate) mod handler;
@@ -13,6 +14,7 @@ pub(crate) mod inspect;
 pub mod margo;
 pub(crate) mod peer;
 pub mod raw;
+pub(crate) mod retry;
 pub(crate) mod rpc;
 #[doc(hidden)]
 pub(crate) mod service;

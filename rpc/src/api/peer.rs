@@ -3,18 +3,21 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use super::raw::CallSettings;
 use crate::shard::{Shard, Target};
-use crate::{Call, EncodesAs, Engine, PeerId, Result, Rpc, Value};
+use crate::{Call, EncodesAs, Engine, PeerId, Result, Retry, Rpc, Value};
 
 /// Another engine, or this one. Clones share a connection, as do peers with the same address.
 #[derive(Clone)]
 pub struct Peer(Arc<Inner>);
 
+#[derive(Clone)]
 struct Inner {
     engine: Engine,
     target: Arc<Target>,
     /// For each shard that has called it.
     on_shards: Box<[OnceLock<Arc<PeerOnShard>>]>,
+    settings: Option<Arc<CallSettings>>,
 }
 
 /// What a call in flight holds of its peer. Each shard has its own, to count references apart.
@@ -27,6 +30,10 @@ pub(crate) struct PeerOnShard {
 impl PeerOnShard {
     pub fn shard(&self) -> &Arc<Shard> {
         &self.engine.shard
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
     }
 
     pub fn resolve_if_unconnected(&self) {
@@ -46,7 +53,37 @@ impl PeerOnShard {
 impl Peer {
     pub(super) fn new(engine: Engine, target: Target) -> Self {
         let on_shards = (0..engine.node().shard_count).map(|_| OnceLock::new()).collect();
-        Self(Arc::new(Inner { engine, target: Arc::new(target), on_shards }))
+        Self(Arc::new(Inner { engine, target: Arc::new(target), on_shards, settings: None }))
+    }
+
+    /// The same peer, whose calls all have this [metadata](Call::metadata) too.
+    #[must_use]
+    pub fn with_metadata(&self, key: &str, value: &str) -> Self {
+        self.with(|settings| settings.metadata.set(key, value))
+    }
+
+    /// The same peer, whose calls are all [repeated](Call::retry) as `policy` says.
+    #[must_use]
+    pub fn with_retry(&self, policy: Retry) -> Self {
+        self.with(|settings| settings.retry = Some(policy))
+    }
+
+    fn with(&self, change: impl FnOnce(&mut CallSettings)) -> Self {
+        let mut inner = Inner::clone(&self.0);
+        change(Arc::make_mut(inner.settings.get_or_insert_default()));
+        Self(Arc::new(inner))
+    }
+
+    #[inline]
+    pub(super) fn settings(&self) -> Option<&Arc<CallSettings>> {
+        self.0.settings.as_ref()
+    }
+
+    /// Whether a connection to it is open, as far as this side knows. It does not drive the engine.
+    pub fn is_connected(&self) -> bool {
+        let Inner { engine, target, .. } = &*self.0;
+        engine.node().check_process().is_ok()
+            && engine.shards().any(|shard| target.connected_id(&shard).is_some())
     }
 
     /// The engine that its calls go through.
@@ -81,7 +118,7 @@ impl Peer {
 
     #[inline(never)]
     fn choose_shard(&self) -> &Arc<PeerOnShard> {
-        let Inner { engine, target, on_shards } = &*self.0;
+        let Inner { engine, target, on_shards, .. } = &*self.0;
         let index = match target.id {
             // It may not listen, so it has to be reached where it is connected.
             Some(id) => engine.shard.index_for_peer(id),

@@ -21,6 +21,7 @@ pub struct Rpc<A, R> {
     id: RpcId,
     check: Check,
     mode: Mode,
+    is_idempotent: bool,
     types: PhantomData<fn(A) -> R>,
 }
 
@@ -35,7 +36,14 @@ enum Check {
 impl<A, R> Rpc<A, R> {
     /// The procedure of that name. Names that begin with `caloris.` are reserved.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, id: RpcId::of(name), check: Check::Equal, mode: Mode::Add, types: PhantomData }
+        Self {
+            name,
+            id: RpcId::of(name),
+            check: Check::Equal,
+            mode: Mode::Add,
+            is_idempotent: false,
+            types: PhantomData,
+        }
     }
 
     /// The same procedure in another provider.
@@ -66,6 +74,14 @@ impl<A, R> Rpc<A, R> {
         self
     }
 
+    /// Says that running its handler twice does no harm, so that a [`Retry`](crate::Retry) may repeat a
+    /// call that may have run. Only the caller's mark counts.
+    #[must_use]
+    pub const fn idempotent(mut self) -> Self {
+        self.is_idempotent = true;
+        self
+    }
+
     /// Lets a handler that is registered for it take the place of one that is there, in one step,
     /// so that no call finds the RPC missing. Requests that the old one has accepted still run.
     #[must_use]
@@ -92,6 +108,7 @@ impl<A, R> Rpc<A, R> {
             fingerprints: Fingerprints::default(),
             options: Options::NONE,
             mode: self.mode,
+            is_idempotent: self.is_idempotent,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use serde::de::{Error, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::codec::DEFAULTED;
 use crate::{EncodesAs, Engine, Rpc, raw};
@@ -50,16 +50,6 @@ impl<A, T> Twin<A, T> {
 }
 
 impl<A, T: Serialize> EncodesAs<A> for Twin<A, T> {}
-
-pub fn encoded_as<A, T: EncodesAs<A> + ?Sized>(value: &T) -> impl Serialize {
-    struct As<'a, A, T: ?Sized>(&'a T, PhantomData<A>);
-    impl<A, T: EncodesAs<A> + ?Sized> Serialize for As<'_, A, T> {
-        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-            self.0.serialize_as(serializer)
-        }
-    }
-    As::<A, T>(value, PhantomData)
-}
 
 /// A parameter that takes its default if the caller does not have it. It is encoded as a `T`.
 #[derive(Debug, Serialize)]

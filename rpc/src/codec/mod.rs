@@ -1,5 +1,6 @@
 //! Values to bytes and back. This is the only module that knows the encoding.
 
+mod borrowed;
 mod checker;
 mod cursor;
 mod draft;
@@ -22,11 +23,13 @@ use caloris_bulk::__private::sharing;
 use serde::de::{DeserializeOwned, DeserializeSeed};
 use serde::{Serialize, Serializer};
 
+pub use self::borrowed::{Borrowed, encoded_as};
 use self::checker::Checker;
 use self::encoder::Encoder;
 pub(crate) use self::guard::Depth;
 use self::layout::Root;
 pub use self::shaped::Dynamic;
+pub(crate) use self::shaped::decode_dynamic as decode_tree;
 pub(crate) use self::shaped::{DEFAULTED, Role, encode_dynamic};
 pub(crate) use self::shapes::{
     decode_peer_shape, fingerprint_of, publish, publish_type, shape_from_bytes, shape_of,
@@ -118,6 +121,10 @@ pub(crate) fn decode_received<T: Value>(
         Some(shape) => shaped::decode(value, shape, role, depth),
         None => decode(value, depth),
     })
+}
+
+pub(crate) fn decode_shaped<T: Value>(bytes: &[u8], written: &Shape, depth: Depth) -> Result<T> {
+    shaped::decode(bytes, written, Role::Other, depth)
 }
 
 pub(crate) fn decode_dynamic(value: &Received, written: &Shape, depth: Depth) -> Result<Dynamic> {

@@ -33,6 +33,13 @@ impl Default for Hooks {
     }
 }
 
+impl Lists {
+    fn new_key(&mut self) -> HookKey {
+        self.last.0 += 1;
+        self.last
+    }
+}
+
 impl Hooks {
     pub fn on_peer_gone(&self, hook: impl Fn(PeerId) + Send + Sync + 'static) -> HookKey {
         let hook: OnPeerGone = Arc::new(CatchDrop::new(Box::new(hook)));
@@ -47,6 +54,16 @@ impl Hooks {
         self.add(|lists| &mut lists.close, OnClose::new(Box::new(hook)), run_close_hook)
     }
 
+    /// For a hook that is kept elsewhere. There is none once the engine has closed.
+    pub fn new_key(&self) -> Option<HookKey> {
+        self.0.lock().as_mut().map(Lists::new_key)
+    }
+
+    /// Drops all hooks, and runs none.
+    pub fn discard(&self) {
+        let _lists = self.0.lock().take();
+    }
+
     fn add<T>(
         &self,
         list: fn(&mut Lists) -> &mut BTreeMap<HookKey, T>,
@@ -59,8 +76,7 @@ impl Hooks {
             if_closed(hook);
             return HookKey::default();
         };
-        lists.last.0 += 1;
-        let key = lists.last;
+        let key = lists.new_key();
         list(lists).insert(key, hook);
         key
     }

@@ -18,7 +18,7 @@ mod thread;
 
 use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use caloris_bulk::{Budgets, Bulk};
 use caloris_fabric::{Domain, Endpoint, Time};
@@ -31,6 +31,7 @@ pub(crate) use self::pool::{
     MAX_THREADS, Pools, begin_waiting_for_call, end_waiting_for_call, is_worker_wanted,
 };
 pub use self::pool::{ThreadPool, ThreadPoolConfig, ThreadPoolStatistics};
+pub(crate) use self::pool::{is_simulated_job, pause_simulated_job};
 pub(crate) use self::registry::Registry;
 pub(crate) use self::serving::{Served, Serving};
 pub(crate) use self::settings::Settings;
@@ -59,6 +60,7 @@ pub(crate) struct Node {
     pub has_progress_threads: AtomicBool,
     /// Whether every shard has been told that the handlers are registered.
     pub is_ready: AtomicBool,
+    traces: AtomicU64,
     #[cfg(feature = "tokio")]
     pub runtime: runtime::RuntimeThread,
     /// What the layer above keeps for the engine.
@@ -89,6 +91,7 @@ impl Node {
             #[cfg(feature = "tokio")]
             runtime: Default::default(),
             is_ready: AtomicBool::new(false),
+            traces: AtomicU64::new(0),
             extension,
             settings,
         }
@@ -97,6 +100,11 @@ impl Node {
     #[inline]
     pub fn now(&self) -> Time {
         self.settings.network.as_ref().map_or_else(Time::recent, |network| network.now())
+    }
+
+    /// 32 hexadecimal digits that no other trace has.
+    pub fn new_trace_id(&self) -> String {
+        format!("{}{:016x}", self.domain.id(), self.traces.fetch_add(1, Relaxed))
     }
 
     pub fn has_progress_threads(&self) -> bool {

@@ -13,6 +13,7 @@ use crate::wire::Resource;
 pub(crate) trait Served: Send + Sync {
     fn account(&self) -> &Arc<Account>;
     fn deadline(&self) -> Time;
+    fn span(&self) -> Option<&tracing::Span>;
     /// Tells its caller what it waits for. No shard's lock may be held.
     fn tell_waiting(&self, resource: Option<Resource>);
 }

@@ -32,5 +32,14 @@ pub(crate) struct Settings {
     pub silence_timeout: Duration,
     pub wait_strategy: WaitStrategy,
     pub statistics: bool,
+    pub call_statistics: bool,
+    pub spans: bool,
     pub network: Option<Network>,
+}
+
+impl Settings {
+    /// Whether this side's calls get a span or a meter.
+    pub fn watches_calls(&self) -> bool {
+        self.spans || self.call_statistics
+    }
 }

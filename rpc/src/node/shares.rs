@@ -7,6 +7,7 @@
 //! | large arguments, all requests of budgeted handlers, and large replies that wait to be fetched | all of it | arguments wait |
 //! | large arguments of nested calls that find no room there | an eighth for each level | they wait, or at the last level fail |
 //! | large replies that this side fetches | all of it again, or an engine that calls itself could wait for itself | they wait |
+//! | the wider windows of channels that callers send through | a quarter | a channel keeps its narrow one |
 //! | requests whose callers have gone | half | new requests for the same RPCs wait |
 //! | what is written off | all of it again | nothing more is |
 
@@ -34,6 +35,7 @@ pub(crate) struct Shares {
     /// By level of nesting.
     arguments: [Arc<Semaphore>; Nesting::LAST.level() + 1],
     pub fetches: Arc<Semaphore>,
+    pub channels: Arc<Semaphore>,
     pub orphans: Arc<Orphans>,
     pub replies: Arc<ReplyBudget>,
     pub queued_calls: Arc<QueueBudget>,
@@ -58,6 +60,7 @@ impl Shares {
             arguments,
             // A server holds further requests back, a ping too, until its replies are fetched.
             fetches: semaphore(share(budget).serving_stalled_peers()),
+            channels: semaphore(share(budget / 4)),
             orphans: Arc::new(Orphans::new(semaphore(share(budget / 2)), budget / 4)),
             queued_calls: Arc::new(QueueBudget::new(settings.max_queued_bytes)),
             early_requests: Arc::new(QueueBudget::new(settings.max_queued_bytes)),
@@ -111,7 +114,7 @@ impl Shares {
     }
 
     fn budgets(&self) -> impl Iterator<Item = &Arc<Semaphore>> {
-        self.for_transfers().chain([&self.orphans.budget])
+        self.for_transfers().chain([&self.orphans.budget, &self.channels])
     }
 
     pub fn buffered_bytes(&self) -> usize {

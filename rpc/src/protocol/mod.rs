@@ -53,5 +53,5 @@ pub(crate) struct OpId {
 }
 
 /// An operation's place in the order in which they began. It is never used again.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Serial(pub u64);

@@ -15,7 +15,7 @@ use crate::wire::{Nesting, Resource};
 use crate::{Bytes, Error, ErrorKind, RemoteBulk, Result};
 
 /// Waits for `bytes` of a budget, until the request's deadline or cancellation.
-async fn take_room(
+pub(super) async fn take_room(
     shard: &Arc<Shard>,
     request: &Arc<RequestState>,
     budget: &Arc<Semaphore>,

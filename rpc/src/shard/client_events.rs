@@ -47,14 +47,14 @@ impl ClientOutput for ClientEvents<'_> {
     }
 
     fn replied(&mut self, op: OpId, reply: Received, link: LinkId, flags: ReplyFlags) {
-        let lease = match self.operations.kind(op) {
+        let held = match self.operations.kind(op) {
             Some(Kind::Call(place)) if flags.lends => Some((op, place)),
             _ => None,
         };
         // A number that names no shape gets an empty one, which fails to decode.
         let shape = (flags.shape != ShapeNumber::default())
             .then(|| self.io.shapes.numbered(link, flags.shape).unwrap_or_default());
-        let extras = Some(Box::new(Extras { lease, shape }));
+        let extras = Some(Box::new(Extras { held, shape, ..Extras::default() }));
         self.operations.end(op, Ok(reply), extras, &mut self.io.deferred);
     }
 

@@ -8,6 +8,7 @@ use caloris_fabric::__private::catch_panic;
 use caloris_fabric::{Events, Time};
 
 use super::io::{LargeReply, Work};
+use super::meter::Timing;
 use super::reply::Answer;
 use super::request::{Arguments, Arrival};
 use super::review::review_shares;
@@ -27,7 +28,7 @@ enum Place {
 /// Turns a panic of the user's code into an error for the caller.
 #[inline(always)]
 pub(crate) fn catching<T>(run: impl FnOnce() -> T) -> Result<T> {
-    catch_panic("the handler", run).map_err(Error::panicked)
+    catch_panic("the handler", run).map_err(|report| Error::panicked(report).after_running())
 }
 
 /// Does one piece of the work that a poll left to the driver.
@@ -42,22 +43,46 @@ pub(super) fn perform(shard: &Arc<Shard>, work: &mut Work, events: &Events, now:
                 }
                 _ => &[],
             };
-            serve(shard, arrival, in_event, now, Place::Driver);
+            serve(shard, arrival, in_event, now, Place::Driver, false);
         }
         Work::LinkClosed(peer) => {
             if shard.node.directory.confirm_removal(*peer) {
                 shard.node.hooks.report_gone(*peer);
             }
         }
-        Work::Hold(arrival) => hold(shard, arrival),
+        Work::ServeInFull(arrival) => serve_in_full(shard, arrival, now, Place::Driver),
         Work::FetchReply(reply) => fetch_reply(shard, reply),
         Work::ReviewShares => review_shares(shard, now),
     }
 }
 
+/// Like [`serve`], for a request that has its arguments with it, and may have a context.
+#[inline(never)]
+fn serve_in_full(shard: &Arc<Shard>, arrival: &mut Arrival, now: Time, place: Place) {
+    let request = arrival.state.as_ref().filter(|it| it.context.is_some()).cloned();
+    let context = request.as_ref().and_then(|it| it.context.as_deref());
+    if let Some((request, context)) = request.as_ref().zip(context) {
+        if let Err(why) = context.intercept(shard, request) {
+            return refuse(shard, arrival, why);
+        }
+        if context.is_crowded.swap(false, Relaxed) {
+            return hold(shard, arrival);
+        }
+    }
+    let _entered = context.and_then(|it| it.span()).map(|span| span.enter());
+    serve(shard, arrival, &[], now, place, context.is_some_and(|it| it.is_observed()));
+}
+
 /// Takes a request one stage further. It is checked afresh after each queue that it has been in.
 #[inline(always)]
-fn serve(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8], now: Time, place: Place) {
+fn serve(
+    shard: &Arc<Shard>,
+    arrival: &mut Arrival,
+    in_event: &[u8],
+    now: Time,
+    place: Place,
+    is_observed: bool,
+) {
     let is_withdrawn = matches!(arrival.arguments, Arguments::Withdrawn);
     if is_withdrawn || arrival.state.as_ref().is_some_and(|state| state.is_cancelled()) {
         return refuse(shard, arrival, Error::cancelled());
@@ -79,16 +104,17 @@ fn serve(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8], now: Time, 
         Arguments::InEvent(_) | Arguments::Withdrawn => Input::Borrowed(in_event),
     };
     tracing::trace!(rpc = &*handler.name.text, provider = %handler.name.id.provider, "serving");
-    let started = meter.wants_timing().then_some(now);
+    // Only the end of a request that is timed is looked at closely.
+    let timing = (is_observed || meter.wants_timing()).then(|| meter.begin_timing(now));
     match &*handler.body {
         Body::Inline(body) => {
             let reply = catching(|| body(shard, input)).flatten();
-            respond(shard, arrival, started, reply);
+            respond(shard, arrival, timing, reply);
         }
         Body::Deferred(body) => {
             let request = arrival.state.take().expect("only inline requests go without a state");
             let _serving = Serving::begin(Arc::clone(&request) as _);
-            let reply = PendingReply::new(shard, request, started);
+            let reply = PendingReply::new(shard, request, timing);
             // The reply is sent as it unwinds.
             let _ = catching(|| body(input, reply));
         }
@@ -99,10 +125,13 @@ fn serve(shard: &Arc<Shard>, arrival: &mut Arrival, in_event: &[u8], now: Time, 
 fn respond(
     shard: &Shard,
     Arrival { route, envelope, state, .. }: &Arrival,
-    started: Option<Time>,
+    timing: Option<Timing>,
     reply: Result<Payload>,
 ) {
-    let answer = Answer::new(shard, envelope, &route.meter, started, reply);
+    let answer = Answer::new(shard, envelope, &route.meter, reply);
+    if let Some(timing) = timing {
+        answer.note_end(shard, envelope, &route.meter, state.as_deref(), timing);
+    }
     answer.send(shard, envelope, &route.meter, state.as_deref(), Vec::new());
 }
 
@@ -111,6 +140,7 @@ fn refuse(shard: &Shard, arrival: &Arrival, why: Error) {
     if arrival.envelope.is_one_way {
         tracing::warn!(rpc = &*arrival.route.meter.rpc, %why, "a one-way call is not run");
     }
+    arrival.state.iter().for_each(|request| request.report_end(shard, Some(&why)));
     respond(shard, arrival, None, Err(why));
 }
 
@@ -134,7 +164,7 @@ impl Waiting {
 
     fn resume(mut self, place: Place) {
         if let Some(mut arrival) = self.arrival.take() {
-            serve(&self.shard, &mut arrival, &[], self.shard.node.now(), place);
+            serve_in_full(&self.shard, &mut arrival, self.shard.node.now(), place);
         }
     }
 

@@ -115,7 +115,10 @@ impl<'a> DriverGuard<'a> {
         if locked.io.endpoint.needs_flush() {
             locked.io.endpoint.flush();
         }
-        if let Some(Work::Serve(Arrival { envelope, .. })) = state.work.last() {
+        if let Some(
+            Work::Serve(Arrival { envelope, .. }) | Work::ServeInFull(Arrival { envelope, .. }),
+        ) = state.work.last()
+        {
             locked.last_request = Some((envelope.link, envelope.call));
         }
         locked.is_working = !state.work.is_empty();

@@ -7,16 +7,17 @@ use std::sync::{Arc, Weak};
 use caloris_bulk::__private::Account;
 use caloris_fabric::{LinkId, PeerInfo, Time};
 
+use super::context::Context;
 use super::early::{Early, EarlyRequest};
 use super::io::{Io, Work};
-use super::request::{Arguments, Arrival, Caller, Context};
+use super::request::{Arguments, Arrival, Caller};
 use super::routes::Routes;
-use super::{Body, Handler, RequestState, Route, Shard, large, shapes};
+use super::{Body, Handler, Observers, RequestState, Route, Shard, large, shapes};
 use crate::node::Node;
 use crate::protocol::{Envelope, Output, Owned, Response, Server, Violation};
 use crate::wire::{
-    CallId, Features, Kept, MAX_INLINE, Message, Nesting, RequestHeader, Resource, RpcId,
-    ShapeNumber,
+    CallId, Features, Kept, MAX_INLINE, Message, Metadata, Nesting, Options, RequestHeader,
+    Resource, RpcId, ShapeNumber, TRACE_ID,
 };
 use crate::{Error, ErrorKind};
 
@@ -28,7 +29,10 @@ pub(crate) struct Incoming {
     early: Early,
     /// The calls without a state that were cancelled in this poll, and how much work it had then.
     withdrawn: foldhash::HashMap<(LinkId, CallId), usize>,
+    observers: Option<Arc<Observers>>,
     is_draining: bool,
+    /// No request can take the short way: it is draining, or each gets a span or is observed.
+    admits_all_in_full: bool,
 }
 
 impl Incoming {
@@ -40,7 +44,9 @@ impl Incoming {
             routes: Routes::default(),
             early: Early::until_ready(node.address.is_some(), &node.shares.early_requests),
             withdrawn: Default::default(),
+            observers: None,
             is_draining: false,
+            admits_all_in_full: node.settings.spans,
         }
     }
 
@@ -81,7 +87,16 @@ impl Incoming {
 
     /// From now on, new requests are refused.
     pub(super) fn begin_draining(&mut self) {
-        self.is_draining = true;
+        (self.is_draining, self.admits_all_in_full) = (true, true);
+    }
+
+    pub fn observers(&self) -> Option<Arc<Observers>> {
+        self.observers.clone()
+    }
+
+    pub(super) fn set_observers(&mut self, new: Option<Arc<Observers>>) -> Option<Arc<Observers>> {
+        self.admits_all_in_full = new.is_some() || self.is_draining || self.node.settings.spans;
+        std::mem::replace(&mut self.observers, new)
     }
 
     /// How many requests it has yet to answer, or keeps something for.
@@ -124,7 +139,8 @@ impl Incoming {
         io: &mut Io,
         work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
-        let is_plain = !header.is_large && !self.is_draining;
+        let is_plain =
+            !header.is_large && !header.options.has(Options::FEATURES) && !self.admits_all_in_full;
         let route = match self.routes.get(header.rpc) {
             Some(route) if is_plain && route.handler.fingerprints == header.fingerprints => {
                 Arc::clone(route)
@@ -158,43 +174,61 @@ impl Incoming {
         work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
         let route = match self.routes.find(&header) {
-            Ok(route) if !self.is_draining || route.handler.serves_while_draining => {
-                Arc::clone(route)
-            }
+            Ok(route) if !self.is_draining || route.handler.is_continuation => Arc::clone(route),
             found => {
                 let why = found.err().filter(|_| !self.is_draining);
                 return self.keep_or_refuse(envelope, header, payload, why, now, io);
             }
         };
+        let (payload, mut context) = self.context_for(&route.handler, &header, payload)?;
         let mut prepare = || {
-            let context = exchange_shapes(&route.handler, &header, &mut envelope, io)?;
-            if header.is_large {
-                let remote = large::parse(payload, self.node.settings.limits.max_value)?;
-                envelope.size = remote.len() as usize;
-                arguments = Arguments::Remote(Box::new(remote));
-            } else if let Some((_, shape)) =
-                context.as_ref().and_then(|it| it.argument_shape.clone())
-            {
-                arguments =
-                    Arguments::Kept(Box::new(Kept { shape: Some(shape), ..Kept::copy(payload) }));
-            }
-            Ok(context)
+            exchange_shapes(&route.handler, &header, &mut envelope, &mut context, io)?;
+            let limit = self.node.settings.limits.max_value;
+            header.is_large.then(|| large::parse(payload, limit)).transpose()
         };
-        let mut context = match prepare() {
-            Ok(context) => context,
+        let remote = match prepare() {
+            Ok(remote) => remote,
             Err(why) => return self.server.refuse(&envelope, &why, io),
         };
         let is_deferred = matches!(*route.handler.body, Body::Deferred(_));
-        let is_crowded =
-            is_deferred && !header.is_large && self.node.shares.orphans.crowd(header.rpc);
-        if is_crowded {
-            arguments.detach(payload);
-            context.get_or_insert_default().is_crowded = true;
+        if is_deferred && !header.is_large && self.node.shares.orphans.crowd(header.rpc) {
+            context.get_or_insert_default().is_crowded = true.into();
+        }
+        envelope.size = remote.as_ref().map_or(payload.len(), |remote| remote.len() as usize);
+        if let Some(remote) = remote {
+            arguments = Arguments::Remote(Box::new(remote));
+        } else if let Some(context) = &context {
+            let shape = context.argument_shape.as_ref().map(|(_, shape)| Arc::clone(shape));
+            arguments = Arguments::Kept(Box::new(Kept { shape, ..Kept::copy(payload) }));
         }
         let needs_state = is_deferred || header.is_large || context.is_some();
         let state = needs_state.then(|| self.open(&route, envelope, context)).transpose()?;
         proceed(Arrival { route, envelope, state, arguments }, io, work);
         Ok(())
+    }
+
+    /// Takes the metadata off a payload, and makes a context if the request needs one so far.
+    fn context_for<'a>(
+        &self,
+        handler: &Handler,
+        header: &RequestHeader,
+        mut payload: &'a [u8],
+    ) -> Result<(&'a [u8], Option<Box<Context>>), Violation> {
+        let is_watched = !handler.is_continuation;
+        let observers = self.observers.clone().filter(|_| is_watched);
+        let has_span = self.node.settings.spans && is_watched;
+        if observers.is_none() && !has_span && !header.options.has(Options::FEATURES) {
+            return Ok((payload, None));
+        }
+        let mut context = Context::new(observers);
+        context.is_channel = header.options.has(Options::CHANNEL);
+        if header.options.has(Options::METADATA) {
+            (payload, context.metadata) = Metadata::split_off(payload).ok_or(Violation)?;
+        }
+        if has_span && context.metadata.get(TRACE_ID).is_none() {
+            context.metadata.set(TRACE_ID, &self.node.new_trace_id());
+        }
+        Ok((payload, Some(context)))
     }
 
     /// Gives a request its state. Fails if its link has gone, or it is beyond the caller's credit.
@@ -379,7 +413,7 @@ impl Incoming {
 
     /// Lets go of the handlers.
     pub(super) fn close(&mut self, io: &mut Io) {
-        io.discard(Box::new(std::mem::take(&mut self.routes)));
+        io.discard(Box::new((std::mem::take(&mut self.routes), self.observers.take())));
     }
 }
 
@@ -388,34 +422,37 @@ fn exchange_shapes(
     handler: &Handler,
     request: &RequestHeader,
     envelope: &mut Envelope,
+    context: &mut Option<Box<Context>>,
     io: &mut Io,
-) -> Result<Option<Box<Context>>, Error> {
-    let (ours, theirs) = (handler.fingerprints, request.fingerprints);
+) -> Result<(), Error> {
+    let (link, ours, theirs) = (envelope.link, handler.fingerprints, request.fingerprints);
     if !handler.evolves_for(request) {
-        return Ok(None);
+        return Ok(());
     }
     if ours.reply != theirs.reply && !request.is_one_way {
-        let sent = shapes::send(envelope.link, ours.reply, io);
+        let sent = shapes::send(link, ours.reply, io);
         envelope.shape = sent.expect("an evolving RPC has published its shapes");
     }
-    if ours.arguments == theirs.arguments {
-        return Ok(None);
+    let mut ask =
+        |fingerprint| shapes::ask(link, fingerprint, io).map(|it| Some((fingerprint, it)));
+    if ours.arguments != theirs.arguments {
+        context.get_or_insert_default().argument_shape = ask(theirs.arguments)?;
     }
-    let shape = shapes::ask(envelope.link, theirs.arguments, io)?;
-    let argument_shape = Some((theirs.arguments, shape));
-    Ok(Some(Box::new(Context { argument_shape, ..Context::default() })))
+    if ours.reply != theirs.reply && request.options.has(Options::CHANNEL) {
+        context.get_or_insert_default().channel_shape = ask(theirs.reply)?;
+    }
+    Ok(())
 }
 
 /// Hands an admitted request to the driver, unless it has to wait for a shape.
 pub(super) fn proceed(arrival: Arrival, io: &mut Io, work: &mut Vec<Work>) {
     let Some(state) = &arrival.state else { return work.push(Work::Serve(arrival)) };
-    let (missing, is_large) =
-        (state.missing_shape(), matches!(arrival.arguments, Arguments::Remote(_)));
-    let is_crowded = state.context.as_ref().is_some_and(|context| context.is_crowded);
+    let missing = state.context.as_ref().and_then(|context| context.missing_shape());
+    let is_large = matches!(arrival.arguments, Arguments::Remote(_));
+    let is_crowded = state.context.as_ref().is_some_and(|it| it.is_crowded.load(Relaxed));
     state.is_held.store(missing.is_some() || is_large || is_crowded, Relaxed);
     match missing {
         Some(fingerprint) => io.shapes.keep(fingerprint, arrival),
-        None if is_crowded => work.push(Work::Hold(arrival)),
-        None => work.push(Work::Serve(arrival)),
+        None => work.push(Work::serve(arrival)),
     }
 }

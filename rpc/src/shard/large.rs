@@ -12,26 +12,35 @@ use caloris_fabric::Time;
 use super::{Copying, Operation, RequestState, Shard, TransferOptions};
 use crate::node::Node;
 use crate::protocol::LargeValue;
-use crate::wire::{MAX_INLINE, Payload, encoding};
+use crate::wire::{self, MAX_INLINE, Metadata, Payload, encoding};
 use crate::{Bytes, Error, ErrorKind, RemoteBulk, Result};
 
 /// A value lands this far into its buffer. A copy is several times slower if, within a page, its
 /// destination lies just ahead of its source, as a page-aligned string behind its length would.
 const SKEW: usize = 2048;
 
-/// If `value` is too long for a message, this exposes it and puts its descriptor in its place.
+/// If `value` is too long for a message, this exposes it and puts its descriptor in its place. Metadata
+/// stays in the message.
 #[inline(always)]
-pub(super) fn expose_if_large(node: &Node, value: &mut Payload) -> Result<Option<Box<LargeValue>>> {
-    if value.len() <= MAX_INLINE { Ok(None) } else { expose(node, value).map(Some) }
+pub(super) fn expose_if_large(
+    node: &Node,
+    value: &mut Payload,
+    options: wire::Options,
+) -> Result<Option<Box<LargeValue>>> {
+    if value.len() <= MAX_INLINE { Ok(None) } else { expose(node, value, options).map(Some) }
 }
 
 #[cold]
-fn expose(node: &Node, value: &mut Payload) -> Result<Box<LargeValue>> {
+fn expose(node: &Node, value: &mut Payload, options: wire::Options) -> Result<Box<LargeValue>> {
+    let tail = value.tail_mut();
+    let end = Metadata::start_in(tail).filter(|_| options.has(wire::Options::METADATA));
+    let metadata = tail.split_off(end.unwrap_or(tail.len()));
     let (size, pieces) = (value.len(), std::mem::take(value).into_pieces());
     let addresses = pieces.iter().map(|piece| piece.as_ptr().addr()).collect();
     let exposed = node.bulk.expose(pieces).map_err(|failed| failed.into_error())?;
     let descriptor = encoding().serialize(&without_address(exposed.remote()));
     *value = descriptor.expect("a descriptor has only numbers and bytes").into();
+    value.tail_mut().extend(metadata);
     Ok(Box::new(LargeValue { size, addresses, _exposure: Box::new(exposed), outstanding: None }))
 }
 

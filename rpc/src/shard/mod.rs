@@ -6,7 +6,10 @@
 
 mod admission;
 mod batch;
+mod channel_end;
+mod channels;
 mod client_events;
+mod context;
 mod deferred;
 mod dispatch;
 mod driver;
@@ -17,9 +20,11 @@ mod io;
 mod large;
 mod mailbox;
 mod meter;
+mod observers;
 mod operation;
 mod operations;
 mod outgoing;
+mod relay;
 mod reply;
 mod request;
 mod review;
@@ -30,6 +35,7 @@ mod spin;
 mod state;
 mod target;
 mod tasks;
+mod times;
 mod wait;
 mod wait_timer;
 mod wake_queue;
@@ -45,8 +51,8 @@ mod sync {
 
 use std::borrow::Cow;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
 use caloris_fabric::{Bell, Endpoint, Events, LinkId, PeerId, Time, Wait};
@@ -55,19 +61,24 @@ use parking_lot::{Mutex, MutexGuard};
 pub(crate) use self::admission::{charge, try_charge};
 pub(crate) use self::batch::Batch;
 use self::batch::BatchKey;
+pub(crate) use self::channel_end::ChannelEnd;
 pub(crate) use self::dispatch::catching;
 pub(crate) use self::election::Role;
 use self::mailbox::Mailbox;
 pub(crate) use self::meter::{Counts, Meter};
+pub use self::observers::EndedCall;
+pub(crate) use self::observers::{Attachment, Observers};
 pub(crate) use self::operation::{Copying, Lease, Operation, TransferOptions};
 pub(crate) use self::operations::{Extras, Outcome};
 pub(crate) use self::outgoing::CallRequest;
+pub(crate) use self::relay::Relay;
 pub(crate) use self::reply::PendingReply;
 pub(crate) use self::request::RequestState;
 pub(crate) use self::routes::{Body, Handler, Route};
 pub(crate) use self::state::{Activity, State};
 pub(crate) use self::target::Target;
 use self::tasks::Tasks;
+pub(crate) use self::times::{BOUNDS_US, Summary};
 pub(crate) use self::wait::{block_on, call_and_wait, progress, serve};
 pub(crate) use self::wait_timer::WaitTimer;
 use self::wake_queue::WakeQueue;
@@ -81,6 +92,8 @@ pub(crate) struct Shard {
     pub bell: Bell,
     batch_key: BatchKey,
     pub tasks: Tasks,
+    /// Whether its calls get a span, a meter or a hook.
+    watches_calls: AtomicBool,
     /// All of the engine's, this one included.
     siblings: OnceLock<Box<[Weak<Shard>]>>,
     mailbox: Mailbox,
@@ -109,6 +122,7 @@ impl Shard {
                     batch_key: BatchKey::new(&node, index),
                     tasks: Tasks::new(bell.clone()),
                     bell,
+                    watches_calls: node.settings.watches_calls().into(),
                     siblings: OnceLock::new(),
                     mailbox: Mailbox::default(),
                     wake_queue: WakeQueue::default(),
@@ -167,6 +181,18 @@ impl Shard {
             true => self.index,
             false => self.node.directory.find(peer).unwrap_or(self.index),
         }
+    }
+
+    #[inline]
+    pub fn watches_calls(&self) -> bool {
+        self.watches_calls.load(Relaxed)
+    }
+
+    /// Returns those that it had, to be dropped outside any lock.
+    pub fn set_observers(&self, observers: Observers) -> Option<Arc<Observers>> {
+        let is_needed = self.node.settings.watches_calls() || !observers.on_call_end.is_empty();
+        self.watches_calls.store(is_needed, Relaxed);
+        self.lock().incoming.set_observers((!observers.is_empty()).then(|| Arc::new(observers)))
     }
 
     pub fn unsent_bytes(&self, link: LinkId) -> usize {

@@ -64,7 +64,7 @@ pub(super) fn start_call<'a>(
     sends_at_once: bool,
 ) -> Result<(Locked<'a>, OpId, Time)> {
     shard.node.check_process()?;
-    let mut large = large::expose_if_large(&shard.node, call.arguments)?;
+    let mut large = large::expose_if_large(&shard.node, call.arguments, call.options)?;
     let (now, mut locked) = (shard.node.now(), shard.lock());
     let state = &mut *locked;
     state.io.sends_at_once = sends_at_once;
@@ -147,6 +147,24 @@ impl<H: AsRef<Shard>> Operation<H> {
         let shard = holder.as_ref();
         let started = start_call(shard, call, !Batch::is_open(shard)).map(|(_, op, _)| Some(op));
         Self::new(holder, started)
+    }
+
+    /// Gives it up, and makes it one that could not begin.
+    pub fn refused(mut self, why: Error) -> Self {
+        if let Phase::Running { op, .. } =
+            std::mem::replace(&mut self.phase, Phase::Ended(Err(why)))
+        {
+            give_up(self.holder.as_ref(), op);
+        }
+        self
+    }
+
+    /// Ends it as its deadline would.
+    pub fn time_out(&self) {
+        if let Phase::Running { op, .. } = self.phase {
+            let state = &mut *self.holder.as_ref().lock();
+            state.outgoing.time_out(op, &mut state.io);
+        }
     }
 
     /// The error, if it could not even begin.
@@ -232,9 +250,11 @@ fn give_up(shard: &Shard, op: OpId) {
 }
 
 impl Lease {
-    /// That of a reply which `shard` gave, if it lends anything.
-    pub fn of(extras: &Extras, shard: &Arc<Shard>) -> Option<Self> {
-        extras.lease.map(|(op, place)| Self { shard: Arc::clone(shard), op, place })
+    /// Takes that of a reply which `shard` gave, if it lends anything.
+    pub fn take(extras: &mut Extras, shard: &Arc<Shard>) -> Option<Self> {
+        let own =
+            extras.held.take().map(|(op, place)| Self { shard: Arc::clone(shard), op, place });
+        own.or(extras.lease.take())
     }
 }
 

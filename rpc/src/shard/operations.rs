@@ -3,12 +3,14 @@
 //! An operation is *pending* until [`Operations::end`], which happens exactly once. It is then
 //! *ended* until its handle takes the outcome. Without a handle, it is gone as soon as it ends.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::task::Waker;
 
 use caloris_fabric::__private::Deadlines;
 use caloris_fabric::{Time, TransferId};
 
+use super::Lease;
 use super::deferred::Deferred;
 use crate::Result;
 use crate::protocol::{CallPlace, OpId, Serial};
@@ -40,6 +42,8 @@ pub(super) enum Kind {
     Timer,
     Transfer(TransferId),
     Call(CallPlace),
+    /// A task ends it.
+    Relay,
 }
 
 /// What dropping its handle does to a pending operation.
@@ -59,9 +63,14 @@ pub(crate) struct Outcome {
 }
 
 /// What few replies come with.
+#[derive(Default)]
 pub(crate) struct Extras {
     /// The call, if the peer keeps something for it until it is released.
-    pub(super) lease: Option<(OpId, CallPlace)>,
+    pub(super) held: Option<(OpId, CallPlace)>,
+    /// The same, of a call that a task has made and passes on.
+    pub lease: Option<Lease>,
+    /// The channel that has opened, which is then the reply.
+    pub channel: Option<Box<dyn Any + Send>>,
     /// The shape that the reply is written in, unless that is this side's own.
     pub shape: Option<Arc<PeerShape>>,
 }

@@ -14,13 +14,13 @@ use super::client_events::{ClientEvents, News};
 use super::io::{Io, LargeReply, Work};
 use super::operations::{Handle, Kind, Operations, Outcome};
 use super::request::Child;
-use super::{RequestState, Target};
+use super::{Meter, RequestState, Target};
 use crate::node::Node;
 use crate::protocol::{
     Admission, CallPlace, Client, LargeValue, NewCall, OpId, Output, QueuedCall, Serial,
 };
 use crate::wire::{
-    CallId, Fingerprints, Name, Nesting, Options, Payload, Received, RequestHeader, TimeLeft,
+    CallId, Fingerprints, Name, Nesting, Options, Payload, Received, RequestHeader, RpcId, TimeLeft,
 };
 use crate::{Bytes, Error, Result};
 
@@ -33,6 +33,10 @@ pub(crate) struct Outgoing {
     news: Vec<News>,
     /// The calls whose large replies wait for the budget. Dropping one's sender ends that wait.
     unfetched: BTreeMap<Serial, oneshot::Sender<()>>,
+    /// Dropping one's sender tells its task that nobody waits for it.
+    relays: BTreeMap<Serial, oneshot::Sender<()>>,
+    /// With `call_statistics`, one for each RPC that has been called.
+    meters: foldhash::HashMap<RpcId, Arc<Meter>>,
     /// Calls that waited on a link whose peer turned out to have restarted, and its address.
     stranded: Vec<(Address, Vec<QueuedCall>)>,
     is_closed: bool,
@@ -67,6 +71,8 @@ impl Outgoing {
             transfers: BTreeMap::new(),
             news: Vec::new(),
             unfetched: BTreeMap::new(),
+            relays: BTreeMap::new(),
+            meters: Default::default(),
             stranded: Vec::new(),
             is_closed: false,
         }
@@ -185,6 +191,40 @@ impl Outgoing {
         Ok(op)
     }
 
+    pub(super) fn start_relay(
+        &mut self,
+        awaited: oneshot::Sender<()>,
+        handle: Handle,
+        deadline: Time,
+        io: &mut Io,
+    ) -> Result<OpId> {
+        self.check(None, Time::NEVER, Time::ZERO)?;
+        let op = self.operations.begin(Kind::Relay, handle, deadline);
+        self.relays.insert(op.serial, awaited);
+        io.wake_by(deadline);
+        Ok(op)
+    }
+
+    /// Gives the outcome back if it comes too late.
+    pub(super) fn end_relay(&mut self, op: OpId, outcome: Outcome, io: &mut Io) -> Option<Outcome> {
+        if self.relays.remove(&op.serial).is_none() {
+            return Some(outcome);
+        }
+        self.operations.end(op, outcome.value, outcome.extras, &mut io.deferred);
+        None
+    }
+
+    /// Counts a call that has ended. `received` is the length of its reply, unless it has failed.
+    pub fn count(&mut self, rpc: &Name, began: Time, sent: usize, received: Option<usize>) {
+        let meter = self.meters.entry(rpc.id).or_insert_with(|| Arc::new(Meter::new(rpc, true)));
+        meter.end_timing(began, meter.begin_timing(began), self.node.now());
+        meter.count(sent, received);
+    }
+
+    pub fn meters(&self) -> impl Iterator<Item = &Arc<Meter>> {
+        self.meters.values()
+    }
+
     /// Returns `None` if the transfer is done already. `account` tells whose it is, given its link.
     pub(super) fn start_transfer<M: Memory>(
         &mut self,
@@ -244,6 +284,7 @@ impl Outgoing {
                 running.and_then(|it| it.outstanding).into_iter().for_each(|it| it.fail(false));
                 io.endpoint.cancel(transfer);
             }
+            Kind::Relay => return self.relays.remove(&op.serial).is_some(),
             Kind::Timer => {}
         }
         false
@@ -257,8 +298,8 @@ impl Outgoing {
     ) -> (Option<Waker>, Option<Outcome>) {
         if self.operations.has_ended(op) {
             let outcome = self.operations.take(op);
-            let lease = outcome.extras.as_ref().and_then(|extras| extras.lease);
-            lease.inspect(|(op, place)| self.release(*op, *place, io));
+            let held = outcome.extras.as_ref().and_then(|extras| extras.held);
+            held.inspect(|(op, place)| self.release(*op, *place, io));
             return (None, Some(outcome));
         }
         let waker = self.operations.waker(op).take();
@@ -296,7 +337,7 @@ impl Outgoing {
     }
 
     #[inline(never)]
-    fn time_out(&mut self, op: OpId, io: &mut Io) {
+    pub(super) fn time_out(&mut self, op: OpId, io: &mut Io) {
         match self.operations.kind(op) {
             Some(Kind::Timer) => {
                 self.operations.end(op, Ok(Received::empty()), None, &mut io.deferred)

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use caloris_fabric::Time;
-
 use super::mailbox::LONGEST_MAIL;
+use super::meter::Timing;
 use super::{Meter, RequestState, Shard, large};
 use crate::protocol::{Envelope, LargeValue, Owned, Response};
-use crate::wire::Payload;
+use crate::wire::{Options, Payload};
 use crate::{Error, Result};
 
 /// The obligation to answer a request, from any thread. Dropping it fails the call.
@@ -15,8 +14,7 @@ pub(crate) struct PendingReply {
     pub shard: Arc<Shard>,
     /// Absent once it is answered.
     request: Option<Arc<RequestState>>,
-    /// When its handler started, if it is timed.
-    started: Option<Time>,
+    timing: Option<Timing>,
 }
 
 /// A handler's result, ready to be sent under the lock.
@@ -29,9 +27,9 @@ impl PendingReply {
     pub(super) fn new(
         shard: &Arc<Shard>,
         request: Arc<RequestState>,
-        started: Option<Time>,
+        timing: Option<Timing>,
     ) -> Self {
-        Self { shard: Arc::clone(shard), request: Some(request), started }
+        Self { shard: Arc::clone(shard), request: Some(request), timing }
     }
 
     #[inline]
@@ -49,13 +47,17 @@ impl PendingReply {
         let Some(request) = self.request.take().filter(|_| !shard.node.domain.has_forked()) else {
             return;
         };
-        let answer = Answer::new(shard, &request.envelope, &request.meter, self.started, reply);
+        let answer = Answer::new(shard, &request.envelope, &request.meter, reply);
+        if let Some(timing) = self.timing {
+            answer.note_end(shard, &request.envelope, &request.meter, Some(&request), timing);
+        }
         let lent = request.finish();
         match &answer.value {
             Ok(value)
                 if shard.mailbox.is_open()
                     && value.len() <= LONGEST_MAIL
                     && answer.large.is_none()
+                    && request.context.is_none()
                     && lent.is_empty() =>
             {
                 if !shard.mailbox.post(request, value.tail()) {
@@ -81,23 +83,14 @@ impl Drop for PendingReply {
 }
 
 impl Answer {
-    /// Does what must not happen under the lock. `started` is when the handler did, if it is timed.
+    /// Does what must not happen under the lock.
     #[inline(always)]
-    pub fn new(
-        shard: &Shard,
-        envelope: &Envelope,
-        meter: &Meter,
-        started: Option<Time>,
-        reply: Result<Payload>,
-    ) -> Self {
-        if let Some(started) = started {
-            meter.time(started - envelope.arrived, shard.node.now() - started);
-        }
+    pub fn new(shard: &Shard, envelope: &Envelope, meter: &Meter, reply: Result<Payload>) -> Self {
         let error = match reply {
             Ok(_) if envelope.is_one_way => {
                 return Self { value: Ok(Payload::default()), large: None };
             }
-            Ok(mut value) => match large::expose_if_large(&shard.node, &mut value) {
+            Ok(mut value) => match large::expose_if_large(&shard.node, &mut value, Options::NONE) {
                 Ok(large) => return Self { value: Ok(value), large },
                 Err(error) => error.ran(true),
             },
@@ -105,6 +98,20 @@ impl Answer {
         };
         tracing::debug!(rpc = &*meter.rpc, %error, "a request failed");
         Self { value: Err(error), large: None }
+    }
+
+    /// For a request that is timed.
+    #[inline(always)]
+    pub fn note_end(
+        &self,
+        shard: &Shard,
+        envelope: &Envelope,
+        meter: &Meter,
+        request: Option<&RequestState>,
+        timing: Timing,
+    ) {
+        meter.end_timing(envelope.arrived, timing, shard.node.now());
+        request.inspect(|request| request.report_end(shard, self.value.as_ref().err()));
     }
 
     #[inline(always)]

@@ -9,12 +9,13 @@ use caloris_bulk::__private::Account;
 use caloris_fabric::{PeerId, PeerInfo, Time};
 use parking_lot::Mutex;
 
+use super::context::Context;
 use super::deferred::Deferred;
 use super::{Meter, Route, Shard};
-use crate::RemoteBulk;
 use crate::node::Served;
 use crate::protocol::{Envelope, OpId, Owned};
-use crate::wire::{Features, Kept, PeerShape, Resource};
+use crate::wire::{Features, Kept, PeerShape, Provider, Resource};
+use crate::{Error, RemoteBulk};
 
 /// A request that has been admitted, and whose handler has not started.
 pub(super) struct Arrival {
@@ -58,15 +59,6 @@ pub(crate) struct RequestState {
     is_cancelled: AtomicBool,
     /// `None` once it is answered, or its caller has gone. No other lock is taken under this one.
     attached: Mutex<Option<Attached>>,
-}
-
-/// What few requests come with.
-#[derive(Default)]
-pub(crate) struct Context {
-    /// The shape of its arguments and its fingerprint, unless that is the handler's.
-    pub(super) argument_shape: Option<(u32, Arc<PeerShape>)>,
-    /// Too many requests for its RPC have outlived their callers, so it has to wait for room.
-    pub(super) is_crowded: bool,
 }
 
 #[derive(Default)]
@@ -134,10 +126,13 @@ impl RequestState {
         self.context.as_ref()?.argument_shape.as_ref().map(|(_, shape)| Arc::clone(shape))
     }
 
-    /// The fingerprint of a shape that it needs, and that has yet to come.
-    pub(super) fn missing_shape(&self) -> Option<u32> {
-        let (fingerprint, shape) = self.context.as_ref()?.argument_shape.as_ref()?;
-        shape.encoded.get().is_none().then_some(*fingerprint)
+    pub fn name(&self) -> (&str, Provider) {
+        (&self.meter.rpc, self.meter.id.provider)
+    }
+
+    /// Tells the hooks that it has ended.
+    pub(super) fn report_end(&self, shard: &Shard, error: Option<&Error>) {
+        self.context.iter().for_each(|context| context.report_end(shard, self, error));
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -210,6 +205,11 @@ impl Served for RequestState {
 
     fn deadline(&self) -> Time {
         self.envelope.deadline
+    }
+
+    #[inline]
+    fn span(&self) -> Option<&tracing::Span> {
+        self.context.as_ref()?.span()
     }
 
     fn tell_waiting(&self, resource: Option<Resource>) {

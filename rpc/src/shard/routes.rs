@@ -17,11 +17,13 @@ pub(crate) struct Handler {
     /// Its types, for people.
     pub signature: String,
     pub is_evolving: bool,
+    pub is_channel: bool,
     /// Those of its arguments and its reply, encoded, or why it has none.
     pub shapes: Result<(Bytes, Bytes), String>,
     pub pool: Option<ThreadPool>,
-    /// Its requests only carry on a call that this side has in flight.
-    pub serves_while_draining: bool,
+    /// Its requests only carry on a call that this side has in flight. So they are served during a
+    /// shutdown, and no interceptor or hook sees them.
+    pub is_continuation: bool,
     pub body: CatchDrop<Body>,
 }
 
@@ -91,6 +93,9 @@ impl Routes {
     pub fn find(&self, request: &RequestHeader) -> Result<&Arc<Route>> {
         let route =
             self.by_id.get(&request.rpc).ok_or_else(|| self.unknown(request.rpc.provider))?;
+        if request.options.has(Options::CHANNEL) && !route.handler.is_channel {
+            return Err(Error::new(ErrorKind::TypeMismatch, "the peer's RPC is not a channel"));
+        }
         if !route.handler.evolves_for(request) {
             check_types(&route.handler, request)?;
         }

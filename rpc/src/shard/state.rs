@@ -8,6 +8,7 @@ use caloris_fabric::{
     self as fabric, Endpoint, Event, Events, LinkId, PeerId, PeerInfo, Time, Wait,
 };
 
+use super::channels::{CallKey, Channels};
 use super::driver::DriverState;
 use super::election::Election;
 use super::incoming::{Incoming, proceed};
@@ -18,12 +19,13 @@ use super::{Handler, Route, Shard, Target, shapes};
 use crate::Error;
 use crate::node::Node;
 use crate::protocol::{OpId, Output, Serial, Violation};
-use crate::wire::{CallId, Features, Limits, Message, remote_error};
+use crate::wire::{CallId, Features, Limits, Message, Side, remote_error};
 
 pub(crate) struct State {
     pub io: Io,
     pub incoming: Incoming,
-    pub(super) outgoing: Outgoing,
+    pub outgoing: Outgoing,
+    pub(super) channels: Channels,
     pub(super) election: Election<Box<DriverState>>,
     node: Arc<Node>,
     monitor: Arc<Monitor>,
@@ -58,6 +60,7 @@ impl State {
             io: Io::new(endpoint),
             incoming: Incoming::new(node, shard),
             outgoing: Outgoing::new(node, index),
+            channels: Channels::default(),
             election: Election::new(DriverState::new(node.settings.wait_strategy)),
             node: Arc::clone(node),
             monitor: Arc::clone(&node.shares.monitor),
@@ -160,6 +163,17 @@ impl State {
                 let waiting = shapes::on_shape(link, fingerprint, shape, &mut self.io);
                 waiting.into_iter().for_each(|request| proceed(request, &mut self.io, work));
             }
+            Message::Channel(call, from, message) => {
+                let key = match from {
+                    Side::Caller => Some(CallKey::Handler(link, call)),
+                    Side::Handler => {
+                        client.awaited(link, call).map(|op| CallKey::Caller(op.serial))
+                    }
+                };
+                if let Some(key) = key {
+                    self.channels.on_message(key, (link, call), message, &mut self.io)?;
+                }
+            }
             Message::Request(..) | Message::Reply(..) => unreachable!("those are not rare"),
         }
         Ok(())
@@ -174,7 +188,10 @@ impl State {
                 let (client, mut events) = self.outgoing.client(&mut self.io);
                 client.on_confirmed(link, now, &mut events);
             }
-            Event::Drained(link) => self.incoming.server.review_congestion(link, &mut self.io),
+            Event::Drained(link) => {
+                self.incoming.server.review_congestion(link, &mut self.io);
+                self.channels.on_drained(link, &mut self.io);
+            }
             Event::Transferred(transfer, result) => {
                 self.outgoing.on_transferred(transfer, result, &mut self.io);
             }

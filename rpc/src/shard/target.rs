@@ -67,6 +67,10 @@ impl Target {
         Self { label, id: Some(id), address, named: None, links: no_links(shards) }
     }
 
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
     pub fn identity(&self) -> (Option<&Address>, Option<PeerId>) {
         (self.address.as_ref(), self.id.filter(|_| self.address.is_none()))
     }

@@ -21,7 +21,9 @@ use super::spin::Pause;
 use super::wake_queue::Ticket;
 use super::{Batch, CallRequest, Locked, Outcome, Role, Shard};
 use crate::Result;
-use crate::node::{Driving, Node, end_waiting_for_call, is_worker};
+use crate::node::{
+    Driving, Node, end_waiting_for_call, is_simulated_job, is_worker, pause_simulated_job,
+};
 use crate::protocol::OpId;
 
 /// A waiter looks after idle shards only this often, so that waiters seldom meet.
@@ -249,6 +251,11 @@ impl<'a> Waiter<'a> {
     #[inline(never)]
     fn stand_by(&mut self, locked: &mut Locked<'_>, goal: Goal, mut until: Time) {
         let (shard, signal) = (self.home.shard, Rc::clone(&self.rare().signal));
+        if shard.node.settings.network.is_some() && is_simulated_job() {
+            goal.arm(&signal, signal.waker(), locked);
+            locked.io.endpoint.flush();
+            return locked.unlocked(|| pause_simulated_job(|| signal.is_raised()));
+        }
         // Only threads that would drive for their own calls gain by taking turns.
         let takes_turns =
             matches!(goal, Goal::Operation(_)) && locked.election.may_drive(self.home.role);

@@ -34,7 +34,10 @@ impl Features {
     pub const NESTING: Self = Self(1);
     /// A server tells what a request waits for.
     pub const WAIT_NOTICES: Self = Self(1 << 1);
-    pub const ALL: Self = Self(Self::NESTING.0 | Self::WAIT_NOTICES.0);
+    pub const METADATA: Self = Self(1 << 2);
+    pub const CHANNELS: Self = Self(1 << 3);
+    pub const ALL: Self =
+        Self(Self::NESTING.0 | Self::WAIT_NOTICES.0 | Self::METADATA.0 | Self::CHANNELS.0);
 
     pub fn has(self, feature: Self) -> bool {
         self.0 & feature.0 != 0

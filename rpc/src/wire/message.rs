@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::BufMut;
 use caloris_fabric::Time;
 
-use super::{Fingerprints, Provider, RpcId};
+use super::{ChannelMessage, Features, Fingerprints, Provider, RpcId, Side};
 use crate::{Error, ErrorKind};
 
 /// A longer value travels as bulk, and the message holds its descriptor.
@@ -89,10 +89,12 @@ pub(crate) enum Message<'a> {
     ShapeWanted(u32),
     /// A fingerprint and its shape. Each is sent at most once on a link.
     Shape(u32, &'a [u8]),
+    /// From that side of the call's channel.
+    Channel(CallId, Side, ChannelMessage<'a>),
 }
 
 /// The failures that travel. Each one's code is its position, and an unknown code is the first.
-const FAILURES: [ErrorKind; 12] = [
+const FAILURES: [ErrorKind; 13] = [
     ErrorKind::Other,
     ErrorKind::Handler,
     ErrorKind::UnknownRpc,
@@ -105,6 +107,7 @@ const FAILURES: [ErrorKind; 12] = [
     ErrorKind::TooLarge,
     ErrorKind::Denied,
     ErrorKind::Exhausted,
+    ErrorKind::Unavailable,
 ];
 
 mod tag {
@@ -117,13 +120,40 @@ mod tag {
     pub const WAITING: u8 = 7;
     pub const SHAPE_WANTED: u8 = 8;
     pub const SHAPE: u8 = 9;
+    pub const CHANNEL: u8 = 10;
 }
 
 impl Options {
     pub const NONE: Self = Self(0);
     /// The caller hands out its shapes, and can read a reply in another.
     pub const EVOLVING: Self = Self(1 << 5);
-    const ALL: Self = Self::EVOLVING;
+    /// The payload ends in metadata.
+    pub const METADATA: Self = Self(1 << 6);
+    /// The call opens a channel.
+    pub const CHANNEL: Self = Self(1 << 7);
+    /// Those that need a feature of the link, and a context on the server.
+    pub const FEATURES: Self = Self::METADATA.with(Self::CHANNEL);
+    const ALL: Self = Self::EVOLVING.with(Self::FEATURES);
+
+    pub const fn with(self, more: Self) -> Self {
+        Self(self.0 | more.0)
+    }
+
+    /// Fails if a link with only those features cannot carry it.
+    pub fn check(self, features: Features) -> Result<(), Error> {
+        let needs = [
+            (Self::CHANNEL, Features::CHANNELS, "channels"),
+            (Self::METADATA, Features::METADATA, "metadata"),
+        ];
+        match needs.iter().find(|(option, feature, _)| self.has(*option) && !features.has(*feature))
+        {
+            Some((.., name)) => {
+                let why = format_args!("the peer's release of caloris has no {name}; upgrade it");
+                Err(Error::new(ErrorKind::Unsupported, why))
+            }
+            None => Ok(()),
+        }
+    }
 
     #[inline]
     pub fn has(self, any_of: Self) -> bool {
@@ -252,6 +282,10 @@ impl<'a> Message<'a> {
                 (tag::SHAPE_WANTED, 0, 0, CallId(fingerprint), &[][..])
             }
             Self::Shape(fingerprint, shape) => (tag::SHAPE, 0, 0, CallId(fingerprint), shape),
+            Self::Channel(call, from, message) => {
+                let (flags, code, rest) = message.encode(from);
+                (tag::CHANNEL, flags, code, call, rest)
+            }
         };
         let first = u64::from(tag)
             | u64::from(flags) << 8
@@ -300,6 +334,10 @@ impl<'a> Message<'a> {
             }
             tag::SHAPE_WANTED => Self::ShapeWanted(call.0),
             tag::SHAPE => Self::Shape(call.0, rest),
+            tag::CHANNEL => {
+                let (from, message) = ChannelMessage::decode(flags, code, rest)?;
+                Self::Channel(call, from, message)
+            }
             _ => return None,
         })
     }

@@ -87,6 +87,34 @@ impl Payload {
         self.0.as_ref().map_or(0, |parts| parts.len())
     }
 
+    /// What follows its long pieces.
+    pub(crate) fn tail_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.0.get_or_insert_with(Parts::recycled).tail
+    }
+
+    /// Adds all of it to `bytes`.
+    #[inline]
+    pub(crate) fn copy_to(&self, bytes: &mut Vec<u8>) {
+        let pieces = self.0.iter().flat_map(|parts| &parts.pieces);
+        pieces.for_each(|piece| bytes.extend_from_slice(piece));
+        bytes.extend_from_slice(self.tail());
+    }
+
+    /// Another with the same bytes. It shares what is long.
+    pub(crate) fn duplicate(&mut self) -> Self {
+        let Some(Parts { pieces, pieces_len, tail }) = self.0.as_deref_mut() else {
+            return Self::default();
+        };
+        if tail.len() > MAX_INLINE {
+            *pieces_len += tail.len();
+            pieces.push(std::mem::take(tail).into());
+        }
+        let mut copy = Parts::recycled();
+        (copy.pieces, copy.pieces_len) = (pieces.clone(), *pieces_len);
+        copy.tail.extend_from_slice(tail);
+        Self::of(copy)
+    }
+
     pub(crate) fn into_pieces(mut self) -> Vec<Bytes> {
         let Parts { pieces, tail, .. } = *self.0.take().unwrap_or_default();
         pieces.into_iter().chain([tail.into()]).collect()

@@ -115,6 +115,14 @@ impl Shape {
         matches!(self.unnamed(), Self::Struct(fields) if *fields == *FIELDS)
     }
 
+    /// Those of a [`Channel`](crate::Channel)'s values: what its caller sends, and what its handler does.
+    pub fn channel_parts(&self) -> Option<(&Self, &Self)> {
+        match self.unnamed() {
+            Self::Tuple(parts) if let [up, down] = &parts[..] => Some((up, down)),
+            _ => None,
+        }
+    }
+
     /// The bytes of one value, if it is a number.
     pub(crate) fn width(&self) -> Option<usize> {
         Some(match self {

@@ -34,8 +34,8 @@ trait RepliesToOneWay {
 }
 
 #[caloris::service]
-trait WantsRequestInline {
-    fn who(&self, request: caloris::Request);
+trait WantsRequestLast {
+    fn who(&self, name: String, request: caloris::Request);
 }
 
 #[caloris::service]

@@ -34,6 +34,29 @@ fn statistics_count_requests_errors_bytes_and_times() {
 }
 
 #[test]
+fn slow_calls_show_after_any_number_of_fast_ones() {
+    let sim = Sim::with(Config::default().call_statistics(true));
+    let nap = async |request: caloris::Request, span| request.sleep(ms(span)).await.map(|()| 0);
+    sim.server.handle_async(GATED, nap).unwrap();
+    let calls = async {
+        for span in std::iter::repeat_n(0, 30_000).chain([20; 200]) {
+            sim.peer.call(GATED, &span).await.unwrap();
+        }
+    };
+    caloris::simulate(&sim.network, calls).unwrap();
+    let (served, made) = (sim.server.statistics(), sim.client.statistics());
+    let served = served.rpcs.iter().find(|rpc| rpc.name == "gated").unwrap();
+    let made = made.calls.iter().find(|rpc| rpc.name == "gated").unwrap();
+    assert_eq!([made.count, made.errors, made.bytes_out], [30_200, 0, 8 * 30_200]);
+    for (times, all) in [(served.run_time, &served.run_histogram), (made.time, &made.histogram)] {
+        let up_to = |bound| all.buckets.iter().find(|bucket| bucket.0 == bound).unwrap().1;
+        assert!(times.p99_us == 20_000.0 && all.count == 30_200, "{times:?} {all:?}");
+        assert!((200..264).contains(&(up_to(30_000) - up_to(10_000))), "{all:?}");
+        assert!((4e6..5.3e6).contains(&all.sum_us), "{all:?}");
+    }
+}
+
+#[test]
 fn the_dump_names_what_is_stuck_with_its_peer_and_age() {
     let sim = Sim::new();
     let (_gate, exposed) = (Gate::on(&sim.server), sim.client.expose(noise(10_000)).unwrap());

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use caloris::raw::{self, Failure, Fingerprints, Handler, Payload};
+use caloris::raw::{self, Fingerprints, Handler, Payload};
 use caloris::{Bytes, Config, Error, ErrorKind, Provider, RemoteBulk, Rpc};
 
 use crate::backends::Backend;
@@ -12,7 +12,7 @@ use crate::support::*;
 
 on_real_backends!(bytes_arrive_as_they_are_in_each_place_and_at_each_size);
 
-fn reversed(bytes: &[u8]) -> Result<Payload, Failure> {
+fn reversed(bytes: &[u8]) -> caloris::Result<Payload> {
     Ok(Vec::from_iter(bytes.iter().rev().copied()).into())
 }
 
@@ -56,7 +56,7 @@ fn raw_and_typed_sides_understand_each_other() {
     assert_eq!(reply.decode::<u64>().unwrap(), 8);
 
     let double = Handler::inline(|bytes| {
-        let number = u32::from_le_bytes(bytes[..].try_into().map_err(Failure::handler)?);
+        let number = u32::from_le_bytes(bytes[..].try_into().map_err(Error::handler)?);
         Ok((2 * u64::from(number)).to_le_bytes()[..].into())
     });
     sim.server.handle_raw(&raw::Rpc::new("double"), double).unwrap();
@@ -79,8 +79,8 @@ fn fingerprints_are_checked_only_if_both_sides_give_them() {
 fn a_failure_says_whether_the_handler_ran() {
     let (sim, rpc) = (Sim::new(), raw::Rpc::new("fail"));
     let handler = Handler::inline(|bytes| match bytes[0] {
-        0 => Err(Failure::before_running(bytes.decode::<u64>().unwrap_err())),
-        1 => Err(Failure::after_running(bytes.decode::<u64>().unwrap_err())),
+        0 => Err(Error::refused(ErrorKind::TypeMismatch, bytes.decode::<u64>().unwrap_err())),
+        1 => Err(Error::failed(ErrorKind::TypeMismatch, bytes.decode::<u64>().unwrap_err())),
         2 => Err(Error::handler("on purpose").into()),
         _ => panic!("on purpose"),
     });

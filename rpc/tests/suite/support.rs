@@ -160,9 +160,13 @@ impl Sim {
 
     /// The result of something that needs no time.
     pub fn finish<F: IntoFuture>(&self, future: F) -> F::Output {
+        self.finish_if_ready(future).expect("it has ended")
+    }
+
+    pub fn finish_if_ready<F: IntoFuture>(&self, future: F) -> Option<F::Output> {
         let future = future.into_future();
         self.settle();
-        future.now_or_never().expect("it has ended")
+        future.now_or_never()
     }
 }
 

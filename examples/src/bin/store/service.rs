@@ -11,7 +11,7 @@ pub const MAX_KEY: usize = 1024;
 /// The inner result is the store's own answer; the outer one fails only if the call does.
 pub type Outcome<T> = Result<T, StoreError>;
 
-#[caloris::service]
+#[caloris::service(evolving)]
 pub trait Store {
     async fn put(&self, request: Request, key: String, data: RemoteStream) -> Result<Outcome<()>>;
     async fn get(&self, request: Request, key: String, data: RemoteStream) -> Result<Outcome<()>>;

@@ -1,8 +1,10 @@
 //! A network in memory, with a virtual clock and faults that follow from a seed.
 //!
 //! Put a [`Network`] into [`Settings::network`](crate::Settings::network) and use `sim://NAME`
-//! addresses. As long as one thread drives all its endpoints, a seed replays exactly. Dropping an
-//! endpoint is a crash.
+//! addresses. As long as one thread drives all its endpoints, a seed replays exactly.
+//!
+//! Dropping an endpoint, or an engine's last handle, closes its connections, and what it has written
+//! still arrives. To lose that too, as in a crash, [`Network::reset`] them, or use `Engine::crash`.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;

@@ -29,7 +29,7 @@ pub struct Files<'a> {
 }
 
 fn unreadable(path: &str, cause: std::io::Error) -> Error {
-    Error::new(ErrorKind::Io, format_args!("{path}: {cause}"))
+    Error::refused(ErrorKind::Io, format_args!("{path}: {cause}"))
 }
 
 fn read(path: &str) -> Result<Vec<u8>> {
@@ -37,7 +37,7 @@ fn read(path: &str) -> Result<Vec<u8>> {
 }
 
 fn expected(what: &str) -> Error {
-    Error::new(ErrorKind::TypeMismatch, format_args!("expected {what}"))
+    Error::refused(ErrorKind::TypeMismatch, format_args!("expected {what}"))
 }
 
 impl<'a> Files<'a> {

@@ -1,12 +1,13 @@
 //! `caloris call`.
 
+mod channel;
 mod files;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use caloris::raw::{self, Description, Dynamic, Payload, Shape};
-use caloris::{Peer, Printable, Provider};
+use caloris::{Peer, Printable, Provider, Retry};
 
 use self::files::{Files, Stream};
 use crate::client::Server;
@@ -65,6 +66,12 @@ pub fn call(options: &Options) -> Result<String> {
     let mut files = Files::new(engine, options.save.as_deref())?;
     let call = |arguments| raw::Call::new(&peer, description.rpc(), arguments);
     let arguments = encode(&takes, &value, &mut files);
+    if description.is_channel {
+        // The timeout is for the opening, since a watch has no end.
+        let policy = Retry::new(1).attempt_timeout(options.server.timeout);
+        let halves = call(Ok(arguments?)).timeout(None).retry(policy).open().wait()?;
+        return channel::relay(halves, &returns).map(|()| String::new());
+    }
     // A stream has its descriptor only once it is known which way it goes.
     let streaming = match files.stream.take() {
         None => None,

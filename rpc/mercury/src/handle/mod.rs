@@ -78,7 +78,7 @@ pub fn serve(context: &Arc<Context>, arrival: Arrival) -> bool {
 #[inline(never)]
 fn refuse(arrival: Arrival) {
     let why = match arrival.registration.is_removed() {
-        true => Error::new(ErrorKind::UnknownRpc, "the peer has deregistered this RPC"),
+        true => Error::refused(ErrorKind::UnknownRpc, "the peer has deregistered this RPC"),
         false => Error::handler("the peer has registered this RPC without a handler"),
     };
     arrival.refuse(why);

@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Context, Poll, Waker, ready};
 
 use caloris::builtin::PING;
-use caloris::raw::{self, Failure, Payload};
+use caloris::raw::{self, Payload};
 use caloris::{Bytes, Peer, PendingCall, Request};
 
 use crate::abi::Callback;
@@ -154,7 +154,7 @@ impl Operation {
         if let Some((request, responder)) = self.unanswered.take() {
             responder.send(match request.is_one_way() {
                 true => Ok(Payload::default()),
-                false => Err(Failure::handler("it destroyed its handle without responding")),
+                false => Err(caloris::Error::handler("it destroyed its handle without responding")),
             });
         }
     }

@@ -108,6 +108,10 @@ settings! {
     allow_info: bool = true;
     /// Whether requests are counted and timed. On.
     statistics: bool = true;
+    /// Whether the engine's own calls are counted and timed too. That makes them slower. Off.
+    call_statistics: bool = false;
+    /// Whether each call and request gets a `tracing` span, with an id that nested calls pass on. Off.
+    spans: bool = false;
     /// The largest encoded arguments or reply. 256 MiB.
     max_value_bytes: usize = 256 << 20, with "size";
     /// How deeply a value may nest. 128.
@@ -261,6 +265,8 @@ impl Config {
             silence_timeout: self.silence_timeout,
             wait_strategy: self.wait_strategy,
             statistics: self.statistics,
+            call_statistics: self.call_statistics,
+            spans: self.spans,
             network: self.network.clone(),
         }
     }

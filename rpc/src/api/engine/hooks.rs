@@ -1,26 +1,75 @@
-//! The user's code that runs when a peer has gone, or when the engine ends.
+//! The user's code that runs for each call, when a peer has gone, or when the engine ends.
 
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use caloris_fabric::__private::CatchDrop;
+
 use super::Engine;
-use crate::PeerId;
-use crate::node::{HookKey, Node};
+use crate::node::HookKey;
+use crate::shard::{Attachment, Observers, Shard};
+use crate::{EndedCall, PeerId, Request, Result};
 
 /// A hook that has been added. It stays if this is dropped.
 pub struct Hook {
-    node: Weak<Node>,
+    shard: Weak<Shard>,
     key: HookKey,
 }
 
 impl Hook {
     /// Takes the hook out again, as a provider that is removed early would.
     pub fn withdraw(self) {
-        self.node.upgrade().inspect(|node| node.hooks.remove(self.key));
+        if let Some(shard) = self.shard.upgrade() {
+            shard.node.hooks.remove(self.key);
+            Engine::unowned(&shard).change_observers(|observers, _| observers.remove(self.key));
+        }
     }
 }
 
 impl Engine {
+    /// Asks `interceptor` about each request from now on, built-in RPCs included, before its handler
+    /// runs and before large arguments are pulled. It runs on the driving thread, so it must not block.
+    ///
+    /// An error refuses the request, and reaches the caller with its kind; see [`Error::refused`]. Any other
+    /// value becomes the request's [attachment](Request::attachment). Interceptors run oldest first.
+    ///
+    /// [`Error::refused`]: crate::Error::refused
+    pub fn intercept<T: Send + Sync + 'static>(
+        &self,
+        interceptor: impl Fn(&Request) -> Result<T> + Send + Sync + 'static,
+    ) -> Hook {
+        let erased = move |shard: &_, state: &_| {
+            interceptor(&Request::new(shard, state)).map(|value| Box::new(value) as Attachment)
+        };
+        let erased = Arc::new(CatchDrop::new(Box::new(erased) as _));
+        self.change_observers(|observers, key| {
+            observers.interceptors.push((key, Arc::clone(&erased)))
+        })
+    }
+
+    /// Calls `hook` at the end of each call that this engine makes or serves from now on, on the thread
+    /// that ends it. A call with retries ends once.
+    ///
+    /// It does not see a request that has no handler, has other types, or comes during a shutdown.
+    pub fn on_call_end(&self, hook: impl Fn(&EndedCall<'_>) + Send + Sync + 'static) -> Hook {
+        let hook = Arc::new(CatchDrop::new(Box::new(hook) as _));
+        self.change_observers(|observers, key| observers.on_call_end.push((key, Arc::clone(&hook))))
+    }
+
+    fn change_observers(&self, change: impl FnOnce(&mut Observers, HookKey)) -> Hook {
+        // With this lock all shards change alike, and none after it has closed.
+        let registry = self.node().registry.lock();
+        let key = self.node().hooks.new_key().filter(|_| !self.node().lifecycle.is_closing());
+        let replaced = key.map(|key| {
+            let old = self.shard.lock().incoming.observers();
+            let mut new = old.as_deref().cloned().unwrap_or_default();
+            change(&mut new, key);
+            Vec::from_iter(self.shards().map(|shard| shard.set_observers(new.clone())))
+        });
+        drop((registry, replaced));
+        self.hook(key.unwrap_or_default())
+    }
+
     /// Calls `hook` on the driving thread, once, when the last connection to a peer has ended.
     ///
     /// [`Request::caller_id`](crate::Request::caller_id) gives the same ids.
@@ -46,7 +95,7 @@ impl Engine {
     }
 
     fn hook(&self, key: HookKey) -> Hook {
-        Hook { node: Arc::downgrade(&self.shard.node), key }
+        Hook { shard: Arc::downgrade(&self.shard), key }
     }
 }
 

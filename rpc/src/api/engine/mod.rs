@@ -5,6 +5,7 @@ mod group;
 mod hooks;
 mod publish;
 mod shutdown;
+mod simulate;
 mod sleep;
 #[cfg(feature = "tokio")]
 mod tokio;
@@ -19,6 +20,7 @@ use caloris_fabric::{Address, Endpoint};
 pub use self::group::EngineGroup;
 pub use self::hooks::Hook;
 pub use self::shutdown::Shutdown;
+pub use self::simulate::simulate;
 pub use self::sleep::Sleep;
 use super::stream::Streams;
 use crate::node::Node;
@@ -112,6 +114,7 @@ impl Engine {
         let shards = Shard::new_set(Node::new(&endpoints, settings, budgets, common), endpoints);
         let engine = Self { shard: Arc::clone(&shards[0]), owner: Some(Arc::new(Owner(shards))) };
         crate::builtin::register(&engine)?;
+        engine.node().settings.network.iter().for_each(|it| simulate::join(it, &engine));
         for (name, pool) in &engine.common().config.thread_pools {
             engine.thread_pool(name, pool.clone())?;
         }

@@ -9,6 +9,7 @@ use caloris_fabric::Time;
 use futures_channel::oneshot;
 use futures_util::future::select;
 
+use super::simulate::engines_on;
 use super::{Engine, Sleep};
 use crate::protocol::Serial;
 use crate::shard::State;
@@ -38,8 +39,36 @@ impl Engine {
             self.shards().for_each(|shard| shard.lock().begin_draining());
             let (marks, deadline) = (self.marks(), self.shutdown_deadline());
             self.spawn(Self::unowned(&self.shard).drain_and_close(marks, deadline));
+            node.lifecycle.ending.set();
         }
         Shutdown { engine: self.clone(), key: None, is_from_within: self.owner.is_none() }
+    }
+
+    /// Whether a shutdown has begun, or the engine has closed.
+    pub fn is_shutting_down(&self) -> bool {
+        !self.node().lifecycle.is_running()
+    }
+
+    /// Ready once the engine [is shutting down](Self::is_shutting_down): for a handler that would go on
+    /// for ever, such as a watch.
+    pub async fn shutting_down(&self) {
+        self.node().lifecycle.ending.wait().await
+    }
+
+    /// Ends the engine at once, as if its process were killed: for testing a service. Its clones stay,
+    /// but fail. No hook runs, and on a simulated network all that is on its way from or to it is lost.
+    ///
+    /// Its peers see their connections reset. For a host that falls silent instead,
+    /// [partition](crate::sim::Network::partition) it first.
+    pub fn crash(&self) {
+        if self.node().check_process().is_err() {
+            return;
+        }
+        self.node().hooks.discard();
+        self.close();
+        if let Some(network) = &self.node().settings.network {
+            engines_on(network).iter().for_each(|other| network.reset(self.id(), other.id()));
+        }
     }
 
     /// Whether the engine has finished shutting down.
@@ -149,13 +178,13 @@ impl Future for Shutdown {
             return Poll::Ready(Err(Error::new(ErrorKind::WouldDeadlock, why)));
         }
         engine.node().check_process()?;
-        engine.node().lifecycle.poll_closed(key, cx.waker()).map(Ok)
+        engine.node().lifecycle.closed.poll(key, cx.waker()).map(Ok)
     }
 }
 
 impl Drop for Shutdown {
     fn drop(&mut self) {
-        self.key.inspect(|key| self.engine.node().lifecycle.stop_waiting(*key));
+        self.key.inspect(|key| self.engine.node().lifecycle.closed.stop_waiting(*key));
     }
 }
 

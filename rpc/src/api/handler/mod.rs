@@ -8,18 +8,18 @@ use std::any::type_name;
 
 pub use self::request::Request;
 pub use self::responder::Responder;
-use super::raw::{self, Failure, Handler, Payload, Shape};
+use super::raw::{self, Handler, Payload, Shape};
 use crate::shard::catching;
-use crate::{Engine, Error, Result, Rpc, ThreadPool, Value, codec};
+use crate::{Channel, Engine, Error, Receiver, Result, Rpc, Sender, ThreadPool, Value, codec};
 
 #[inline]
-fn decode<A: Value>(arguments: raw::Arguments<'_>) -> Result<A, Failure> {
-    arguments.decode().map_err(Failure::before_running)
+fn decode<A: Value>(arguments: raw::Arguments<'_>) -> Result<A> {
+    arguments.decode().map_err(Error::before_running)
 }
 
 #[inline]
-fn encode<R: Value>(reply: &R, max_bytes: usize) -> Result<Payload, Failure> {
-    Payload::encode::<R>(reply, max_bytes).map_err(Failure::after_running)
+fn encode<R: Value>(reply: &R, max_bytes: usize) -> Result<Payload> {
+    Payload::encode::<R>(reply, max_bytes).map_err(Error::after_running)
 }
 
 impl Engine {
@@ -123,8 +123,35 @@ impl Engine {
             Handler::deferred(move |request, bytes, responder| match catching(|| decode(bytes)) {
                 Ok(Ok(arguments)) => handler(request, arguments, Responder::new(responder)),
                 Ok(Err(failure)) => responder.send(Err(failure)),
-                Err(panic) => responder.send(Err(Failure::after_running(panic))),
+                Err(panic) => responder.send(Err(panic)),
             });
+        self.add(rpc, handler)
+    }
+
+    /// Serves a [`Channel`] as a future on the driving thread. The closure is cloned for each call, as in
+    /// [`handle_async`](Self::handle_async).
+    ///
+    /// The call ends when the handler fails, or when it has returned and both halves are dropped. So it
+    /// may hand them on, as to a list of watchers. Such a channel is ended when a shutdown begins.
+    pub fn handle_channel<A: Value, Up: Value, Down: Value, F>(
+        &self,
+        rpc: Rpc<A, Channel<Up, Down>>,
+        handler: impl FnOnce(Request, A, Sender<Down>, Receiver<Up>) -> F
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<()>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let handler = Handler::channel(move |request, bytes| {
+            let (handler, arguments) = (handler.clone(), decode(bytes)?);
+            Ok(move |sender, receiver| {
+                let (sender, receiver) = super::channel::typed((sender, receiver));
+                handler(request, arguments, sender, receiver)
+            })
+        });
         self.add(rpc, handler)
     }
 

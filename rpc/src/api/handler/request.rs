@@ -1,5 +1,6 @@
 //! What a handler knows of its call, and the work that it does on that call's behalf.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,14 +8,14 @@ use std::time::Duration;
 use crate::api::stream::Pipe;
 use crate::shard::{RequestState, Shard, Target};
 use crate::{
-    BufferPool, Call, Credentials, EncodesAs, Engine, Memory, MemoryMut, Peer, PeerId, PullChunks,
-    PushChunks, Remote, RemoteBulk, Rpc, Sleep, Transfer, Value,
+    BufferPool, Call, Credentials, EncodesAs, Engine, Memory, MemoryMut, Peer, PeerId, Provider,
+    PullChunks, PushChunks, Remote, RemoteBulk, Rpc, Sleep, Transfer, Value,
 };
 
 /// The call that a handler is serving.
 ///
 /// Calls, transfers and timers that are made through it inherit its deadline, and fail when it is
-/// cancelled; only a one-way call that has begun goes on. The handler is never stopped half-way.
+/// cancelled; only a one-way call that has begun goes on. Calls pass its metadata on. The handler is never stopped half-way.
 #[derive(Clone)]
 pub struct Request {
     engine: Engine,
@@ -43,6 +44,31 @@ impl Request {
     /// Which life of which engine the caller is: a key for what a service keeps for it.
     pub fn caller_id(&self) -> PeerId {
         self.state.caller.peer.id
+    }
+
+    /// The name of its RPC.
+    pub fn rpc(&self) -> &str {
+        self.state.name().0
+    }
+
+    /// The provider that it is for.
+    pub fn provider(&self) -> Provider {
+        self.state.name().1
+    }
+
+    /// The value that its [metadata](Call::metadata) has for `key`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.state.context.as_ref()?.metadata.get(key)
+    }
+
+    /// All its metadata, as keys and values.
+    pub fn all_metadata(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.state.context.iter().flat_map(|context| context.metadata.iter())
+    }
+
+    /// The `T` that an [interceptor](Engine::intercept) has returned for it.
+    pub fn attachment<T: Any>(&self) -> Option<&T> {
+        self.state.context.as_ref()?.attachment()
     }
 
     /// The caller's process and user, as the kernel says. Only on `sm`.

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use crate::raw::{self, Failure, Payload};
+use crate::raw::{self, Payload};
 use crate::shard::catching;
-use crate::{EncodesAs, Error, Value};
+use crate::{EncodesAs, Error, Result, Value};
 
 /// Answers one request, from any thread. If it is dropped instead, the caller gets an error.
 #[must_use = "dropping it fails the call"]
@@ -24,7 +24,7 @@ impl<R: Value> Responder<R> {
     /// Blocks only to register a reply over 64 KiB, with `pin` or on an RDMA card.
     pub fn reply(self, reply: &(impl EncodesAs<R> + ?Sized)) {
         let payload = catching(|| Payload::encode(reply, self.raw.max_bytes())).flatten();
-        self.raw.send(payload.map_err(Failure::after_running));
+        self.raw.send(payload.map_err(Error::after_running));
     }
 
     /// Fails the call. The caller gets the text, as [`Handler`](crate::ErrorKind::Handler).
@@ -32,11 +32,16 @@ impl<R: Value> Responder<R> {
     /// Past the deadline it is [`TimedOut`](crate::ErrorKind::TimedOut), so that the caller sees the
     /// same whether this or its own timer comes first.
     pub fn fail(self, error: impl fmt::Display) {
-        self.raw.send(Err(Failure::handler(error)));
+        self.raw.send(Err(Error::handler(error)));
     }
 
-    pub(crate) fn refuse(self, why: Error) {
-        self.raw.send(Err(Failure::before_running(why)));
+    /// Answers as a handler that returns `outcome` would, so the kind of an [`Error::refused`] or an
+    /// [`Error::failed`] reaches the caller.
+    pub fn send(self, outcome: Result<R>) {
+        match outcome {
+            Ok(reply) => self.reply(&reply),
+            Err(error) => self.raw.send(Err(error)),
+        }
     }
 }
 

@@ -3,12 +3,14 @@
 mod peers;
 mod prometheus;
 mod snapshot;
+mod times;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::peers::PeerStatistics;
+pub use self::times::{Histogram, Percentiles};
 use crate::{
     BufferPoolStatistics, CacheStatistics, Provider, Result, ThreadPoolStatistics, Traffic,
     TransportInfo,
@@ -34,6 +36,9 @@ pub struct Statistics {
     /// The 16 peers that hold most, most first. One that holds nothing is listed only if it has stalled.
     #[serde(default)]
     pub peers: Vec<PeerStatistics>,
+    /// Each RPC that it has called, if [`call_statistics`](crate::Config::call_statistics) is on.
+    #[serde(default)]
+    pub calls: Vec<CallStatistics>,
 }
 
 /// What an engine holds at one moment. When it is idle, all but `connections` are zero.
@@ -82,18 +87,34 @@ pub struct RpcStatistics {
     pub queue_time: Percentiles,
     /// From there to its reply.
     pub run_time: Percentiles,
+    /// The queue times of all requests.
+    #[serde(default)]
+    pub queue_histogram: Histogram,
+    /// Their run times.
+    #[serde(default)]
+    pub run_histogram: Histogram,
 }
 
-/// Times in microseconds, to about 6%. The first 1,000 requests are timed, and then one in 64.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// One RPC of one provider, as its caller sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Percentiles {
-    /// The median.
-    pub p50_us: f64,
-    /// The 99th percentile.
-    pub p99_us: f64,
-    /// The longest that was timed.
-    pub max_us: f64,
+pub struct CallStatistics {
+    /// Its name.
+    pub name: String,
+    /// Its provider.
+    pub provider: Provider,
+    /// The calls that have ended. One with retries counts once.
+    pub count: u64,
+    /// Those of them that failed.
+    pub errors: u64,
+    /// The bytes of their arguments.
+    pub bytes_out: u64,
+    /// The bytes of their replies.
+    pub bytes_in: u64,
+    /// From a call's start to its end.
+    pub time: Percentiles,
+    /// The same, of all calls.
+    pub histogram: Histogram,
 }
 
 /// Something that has begun and not ended.

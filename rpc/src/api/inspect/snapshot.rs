@@ -3,18 +3,22 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{InFlight, InFlightKind, Info, Percentiles, RpcStatistics, Statistics, Usage};
-use crate::shard::{Activity, Counts, Handler};
+use super::{
+    CallStatistics, Histogram, InFlight, InFlightKind, Info, Percentiles, RpcStatistics,
+    Statistics, Usage,
+};
+use crate::shard::{Activity, Counts, Handler, Meter};
 use crate::{Engine, ThreadPool, Traffic};
 
 impl Engine {
     /// A snapshot of the counters. Any thread may take one.
     pub fn statistics(&self) -> Statistics {
-        let (mut routes, mut traffic, mut usage) =
-            (Vec::new(), Traffic::default(), Usage::default());
+        let (mut routes, mut meters, mut traffic, mut usage) =
+            (Vec::new(), Vec::new(), Traffic::default(), Usage::default());
         for shard in self.shards() {
             let state = shard.lock();
             routes.extend(state.incoming.routes().cloned());
+            meters.extend(state.outgoing.meters().cloned());
             let moved = state.io.endpoint.traffic();
             traffic.read_bytes += moved.read_bytes;
             traffic.received_bytes += moved.received_bytes;
@@ -40,6 +44,7 @@ impl Engine {
             thread_pools: node.pools.all().iter().map(ThreadPool::statistics).collect(),
             cache: self.cache_statistics(),
             traffic,
+            calls: describe_calls(&meters),
             buffer_pools: node.shares.buffer_pools().iter().map(|it| it.statistics()).collect(),
             peers: self.peer_statistics(),
             usage: if node.lifecycle.is_closing() { Usage::default() } else { usage },
@@ -84,15 +89,7 @@ impl Engine {
 }
 
 fn describe(handler: &Arc<Handler>, counts: Counts) -> RpcStatistics {
-    let Counts { count, errors, bytes_in, bytes_out, times } = counts;
-    let percentiles = |index: usize| {
-        let at = |quantile| {
-            times
-                .as_ref()
-                .map_or(0.0, |times| times[index].value_at_quantile(quantile) as f64 / 1e3)
-        };
-        Percentiles { p50_us: at(0.5), p99_us: at(0.99), max_us: at(1.0) }
-    };
+    let Counts { count, errors, bytes_in, bytes_out, queue_time, run_time } = counts;
     RpcStatistics {
         name: handler.name.text.to_string(),
         provider: handler.name.id.provider,
@@ -103,7 +100,27 @@ fn describe(handler: &Arc<Handler>, counts: Counts) -> RpcStatistics {
         errors,
         bytes_in,
         bytes_out,
-        queue_time: percentiles(0),
-        run_time: percentiles(1),
+        queue_time: Percentiles::of(&queue_time),
+        run_time: Percentiles::of(&run_time),
+        queue_histogram: Histogram::of(&queue_time),
+        run_histogram: Histogram::of(&run_time),
     }
+}
+
+/// Adds up the meters that the shards have for their own calls.
+fn describe_calls(meters: &[Arc<Meter>]) -> Vec<CallStatistics> {
+    let mut all = BTreeMap::<_, Counts>::new();
+    meters.iter().for_each(|it| all.entry((it.id.provider, &*it.rpc)).or_default().add(it));
+    let describe = |((provider, name), counts): ((_, &str), Counts)| CallStatistics {
+        name: name.into(),
+        provider,
+        count: counts.count,
+        errors: counts.errors,
+        // A meter is named as a server sees it.
+        bytes_out: counts.bytes_in,
+        bytes_in: counts.bytes_out,
+        time: Percentiles::of(&counts.run_time),
+        histogram: Histogram::of(&counts.run_time),
+    };
+    all.into_iter().map(describe).collect()
 }

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 
 use super::header::{decode_arguments, decode_reply, encode_arguments, encode_reply};
 use super::{Call, id, raw_rpc};
-use crate::raw::{self, Failure, Handler};
-use crate::{Engine, Peer, Provider, Request, Result, ThreadPool, Value};
+use crate::raw::{self, Handler};
+use crate::{Engine, Error, Peer, Provider, Request, Result, ThreadPool, Value};
 
 /// `MARGO_DEFAULT_PROVIDER_ID`.
 const DEFAULT_PROVIDER: Provider = Provider(u16::MAX);
@@ -66,8 +66,8 @@ impl<A: Value, R: Value> Rpc<A, R> {
         let handler = Handler::future(move |request, bytes| {
             let (handler, arguments) = (handler.clone(), decode_arguments(bytes));
             async move {
-                let reply = handler(request, arguments.map_err(Failure::before_running)?).await?;
-                encode_reply(&reply).map_err(Failure::after_running)
+                let reply = handler(request, arguments.map_err(Error::before_running)?).await?;
+                encode_reply(&reply).map_err(Error::after_running)
             }
         });
         self.register(engine, handler)
@@ -81,9 +81,8 @@ impl<A: Value, R: Value> Rpc<A, R> {
         handler: impl Fn(Request, A) -> Result<R> + Send + Sync + 'static,
     ) -> Result<()> {
         let handler = Handler::on(pool, move |request, bytes| {
-            let reply =
-                handler(request, decode_arguments(bytes).map_err(Failure::before_running)?)?;
-            encode_reply(&reply).map_err(Failure::after_running)
+            let reply = handler(request, decode_arguments(bytes).map_err(Error::before_running)?)?;
+            encode_reply(&reply).map_err(Error::after_running)
         });
         self.register(engine, handler)
     }

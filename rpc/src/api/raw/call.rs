@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::{Payload, Reply, Rpc};
+use super::attempts::{Attempts, has_only_trace_id};
+use super::{Opening, Payload, Reply, Rpc};
 use crate::api::builtin::STREAM_TURN;
 use crate::api::peer::PeerOnShard;
 use crate::node::{begin_waiting_for_call, check_may_block, end_waiting_for_call, is_worker};
 use crate::protocol::Admission;
 use crate::shard::{self, CallRequest, Operation, RequestState};
-use crate::wire::Name;
-use crate::{Error, ErrorKind, Peer, Request, Result};
+use crate::wire::{Metadata, Name, Options};
+use crate::{Error, ErrorKind, Peer, Request, Result, Retry};
 
 /// A call that has not been sent. Its methods are those of the typed [`crate::Call`].
 #[must_use = "nothing is sent before `wait`, `.await` or `start`"]
@@ -25,6 +26,15 @@ pub struct Call<'a> {
     timeout: Option<Option<Duration>>,
     parent: Option<&'a Arc<RequestState>>,
     is_one_way: bool,
+    /// They start as its peer's.
+    settings: Option<Arc<CallSettings>>,
+}
+
+/// What few calls have.
+#[derive(Clone, Default)]
+pub(crate) struct CallSettings {
+    pub metadata: Metadata,
+    pub retry: Option<Retry>,
 }
 
 /// A call in flight. Dropping it cancels the call, unless it is a one-way call that was started.
@@ -53,7 +63,31 @@ impl<'a> Call<'a> {
     /// Like [`Peer::call_raw`]. If there are no `arguments`, the call fails with that error.
     #[inline]
     pub fn new(peer: &'a Peer, rpc: Rpc, arguments: Result<Payload>) -> Self {
-        Self { peer, rpc, arguments, timeout: None, parent: None, is_one_way: false }
+        let settings = peer.settings().cloned();
+        Self { peer, rpc, arguments, timeout: None, parent: None, is_one_way: false, settings }
+    }
+
+    fn settings(&mut self) -> &mut CallSettings {
+        Arc::make_mut(self.settings.get_or_insert_default())
+    }
+
+    /// As [`crate::Call::metadata`].
+    pub fn metadata(mut self, key: &str, value: &str) -> Self {
+        self.settings().metadata.set(key, value);
+        self
+    }
+
+    /// As [`crate::Call::retry`].
+    pub fn retry(mut self, policy: Retry) -> Self {
+        self.settings().retry = Some(policy);
+        self
+    }
+
+    /// As [`crate::Call::open`].
+    pub fn open(mut self) -> Opening {
+        (self.rpc.options, self.is_one_way) = (self.rpc.options.with(Options::CHANNEL), false);
+        self.settings();
+        Opening(self.send(Admission::Wait))
     }
 
     /// Makes it a one-way call, as [`Peer::notify`] does. Its reply is empty.
@@ -65,6 +99,9 @@ impl<'a> Call<'a> {
     /// Makes it on behalf of a request, as [`Request::call`] does.
     pub fn within(mut self, request: &'a Request) -> Self {
         self.parent = Some(&request.state);
+        if let Some(context) = request.state.context.as_ref().filter(|it| !it.metadata.is_empty()) {
+            self.settings().metadata.fill_from(&context.metadata);
+        }
         self
     }
 
@@ -91,6 +128,9 @@ impl<'a> Call<'a> {
         if callee.target.has_host_name() {
             check_may_block()?;
             callee.resolve_if_unconnected();
+        }
+        if (self.settings.is_some() || callee.shard().watches_calls()) && !self.make_plain(callee) {
+            return self.wait_for_task(callee);
         }
         let request = self.request(callee, Admission::Wait)?;
         let _waiting = WorkerWaits::begin(request.name);
@@ -119,9 +159,69 @@ impl<'a> Call<'a> {
     fn begin(&mut self, admission: Admission) -> Operation<Callee> {
         let callee = self.peer.for_this_thread();
         let holder = Callee(Arc::clone(callee));
+        if (self.settings.is_some() || callee.shard().watches_calls()) && !self.make_plain(callee) {
+            return self.attempts(callee).begin(holder, admission);
+        }
         match self.request(callee, admission) {
             Ok(request) => Operation::call(holder, request),
             Err(error) => Operation::new(holder, Err(error)),
+        }
+    }
+
+    /// Puts its metadata behind its arguments, unless it needs a task. Returns whether it did.
+    #[inline(never)]
+    fn make_plain(&mut self, callee: &PeerOnShard) -> bool {
+        // A stream's turns are the engine's own business.
+        if self.rpc.name() == STREAM_TURN {
+            return true;
+        }
+        let is_plain = |it: &&CallSettings| it.retry.is_none() && !has_only_trace_id(&it.metadata);
+        let needs_task = callee.shard().watches_calls() || self.rpc.options.has(Options::CHANNEL);
+        let Some(settings) = self.settings.as_deref().filter(is_plain).filter(|_| !needs_task)
+        else {
+            return false;
+        };
+        if let Ok(arguments) = &mut self.arguments {
+            match settings.metadata.append_to(arguments.tail_mut()) {
+                Ok(()) => self.rpc.options = self.rpc.options.with(Options::METADATA),
+                Err(why) => self.arguments = Err(why),
+            }
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn wait_for_task(&mut self, callee: &Arc<PeerOnShard>) -> Result<Reply> {
+        check_may_block()?;
+        let operation = self.attempts(callee).begin(Callee(Arc::clone(callee)), Admission::Wait);
+        PendingCall { operation, name: self.rpc.name.clone() }.block()
+    }
+
+    #[inline(never)]
+    fn attempts(&mut self, callee: &PeerOnShard) -> Attempts {
+        let (node, parent) = (&callee.shard().node, self.parent.map(|it| &**it));
+        let CallSettings { metadata, retry } =
+            self.settings.take().map(Arc::unwrap_or_clone).unwrap_or_default();
+        let mut retry = retry.unwrap_or(Retry::new(1));
+        let others = std::mem::take(&mut retry.others);
+        let others = others.iter().filter(|it| *it != self.peer).map(|it| &**it.for_this_thread());
+        let peers = [callee].into_iter().chain(others);
+        let arguments = std::mem::replace(&mut self.arguments, Ok(Payload::default()));
+        let (began, limit) = (node.now(), node.settings.limits.max_value);
+        let timeout =
+            self.timeout.unwrap_or(node.settings.call_timeout.filter(|_| parent.is_none()));
+        Attempts {
+            rpc: self.rpc.clone(),
+            arguments: arguments.and_then(|it| {
+                if it.len() > limit { Err(too_large(it.len(), limit)) } else { Ok(it) }
+            }),
+            metadata,
+            parent: self.parent.cloned(),
+            is_one_way: self.is_one_way,
+            peers: peers.map(|it| (Arc::clone(it.shard()), Arc::clone(&it.target))).collect(),
+            retry,
+            began,
+            deadline: RequestState::deadline_within(parent, timeout, began),
         }
     }
 
@@ -152,11 +252,11 @@ impl<'a> Call<'a> {
 
     /// Turns it into something that borrows nothing, and sends it when it is called.
     pub(crate) fn postpone(self) -> impl FnOnce() -> PendingCall + Send + use<> {
-        let Self { peer, rpc, arguments, timeout, parent, is_one_way } = self;
+        let Self { peer, rpc, arguments, timeout, parent, is_one_way, settings } = self;
         let (peer, parent) = (peer.clone(), parent.cloned());
         move || {
             let (peer, parent) = (&peer, parent.as_ref());
-            Call { peer, rpc, arguments, timeout, parent, is_one_way }.into_future()
+            Call { peer, rpc, arguments, timeout, parent, is_one_way, settings }.into_future()
         }
     }
 

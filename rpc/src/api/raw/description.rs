@@ -18,6 +18,8 @@ pub struct Description {
     pub signature: String,
     /// Whether its types may differ from a caller's.
     pub is_evolving: bool,
+    /// Whether its call opens a channel. The shape of its reply then has [two parts](Shape::channel_parts).
+    pub is_channel: bool,
     fingerprints: (u32, u32),
     /// Each is encoded apart, so that no RPC's types can make the others unreadable.
     shapes: Result<(Bytes, Bytes), String>,
@@ -53,6 +55,7 @@ pub(crate) fn describe(engine: &Engine, name: Option<&str>) -> Vec<Description> 
         provider: handler.name.id.provider,
         signature: handler.signature.clone(),
         is_evolving: handler.is_evolving,
+        is_channel: handler.is_channel,
         fingerprints: (handler.fingerprints.arguments, handler.fingerprints.reply),
         shapes: handler.shapes.clone(),
     }));

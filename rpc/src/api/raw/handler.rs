@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 use caloris_fabric::Time;
 
 use super::responder::checked;
-use super::{Arguments, Failure, Payload, Responder};
+use super::{Arguments, Payload, Receiver, Responder, Sender, serve_channel};
 use crate::codec::shape_to_bytes;
 use crate::node::Serving;
 use crate::shard::{Body, PendingReply, catching, charge, try_charge};
@@ -21,6 +21,7 @@ use crate::{Bytes, Request, Result, ThreadPool};
 pub struct Handler {
     pub(super) body: Body,
     pub(super) pool: Option<ThreadPool>,
+    pub(super) is_channel: bool,
     pub(super) signature: String,
     pub(super) shapes: Result<(Bytes, Bytes), String>,
 }
@@ -28,12 +29,12 @@ pub struct Handler {
 impl Handler {
     fn of(body: Body) -> Self {
         let shapes = Err("its handler takes plain bytes".into());
-        Self { body, pool: None, signature: "bytes -> bytes".into(), shapes }
+        Self { body, pool: None, is_channel: false, signature: "bytes -> bytes".into(), shapes }
     }
 
     /// One that runs on the driving thread. For work that is short and never blocks.
     pub fn inline(
-        handler: impl Fn(Arguments<'_>) -> Result<Payload, Failure> + Send + Sync + 'static,
+        handler: impl Fn(Arguments<'_>) -> Result<Payload> + Send + Sync + 'static,
     ) -> Self {
         Self::of(Body::Inline(Box::new(move |shard, input| {
             checked(handler(Arguments::new(input, shard)), shard, Time::NEVER)
@@ -79,7 +80,7 @@ impl Handler {
     /// One that makes a future, which the driving thread polls.
     pub fn future<F>(handler: impl Fn(Request, Arguments<'_>) -> F + Send + Sync + 'static) -> Self
     where
-        F: Future<Output = Result<Payload, Failure>> + Send + 'static,
+        F: Future<Output = Result<Payload>> + Send + 'static,
     {
         Self::of(Body::Deferred(Box::new(move |input, reply| {
             let (request, arguments) = open(input, &reply);
@@ -95,9 +96,11 @@ impl Handler {
                 // The first poll comes while the request is being served anyway.
                 let resumed = responder.as_ref().filter(|_| !std::mem::take(&mut is_first));
                 let _serving = resumed.map(|it| Serving::begin(Arc::clone(it.0.request()) as _));
+                let span = resumed.and_then(|it| it.0.request().context.as_ref()?.span().cloned());
+                let _entered = span.map(tracing::Span::entered);
                 let result = match catching(|| future.as_mut().poll(cx)) {
                     Ok(poll) => ready!(poll),
-                    Err(panic) => Err(Failure::after_running(panic)),
+                    Err(panic) => Err(panic),
                 };
                 responder.take().expect("a task ends once").send(result);
                 Poll::Ready(())
@@ -105,14 +108,28 @@ impl Handler {
         })))
     }
 
+    /// One for a channel. `prepare` reads the arguments, and returns what makes the future that the
+    /// driving thread polls. If it fails instead, the channel is not opened.
+    pub fn channel<H, F>(
+        prepare: impl Fn(Request, Arguments<'_>) -> Result<H> + Send + Sync + 'static,
+    ) -> Self
+    where
+        H: FnOnce(Sender, Receiver) -> F + Send + 'static,
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let handler =
+            Self::future(move |request, bytes| serve_channel::serve(request, bytes, &prepare));
+        Self { is_channel: true, ..handler }
+    }
+
     /// One that runs on a pool of threads. For work that blocks.
     pub fn on(
         pool: &ThreadPool,
-        handler: impl Fn(Request, Arguments<'_>) -> Result<Payload, Failure> + Send + Sync + 'static,
+        handler: impl Fn(Request, Arguments<'_>) -> Result<Payload> + Send + Sync + 'static,
     ) -> Self {
         let deferred = Self::deferred(move |request, arguments, responder| {
             let result = catching(|| handler(request, arguments));
-            responder.send(result.unwrap_or_else(|panic| Err(Failure::after_running(panic))));
+            responder.send(result.unwrap_or_else(|panic| Err(panic)));
         });
         Self { pool: Some(pool.clone()), ..deferred }
     }

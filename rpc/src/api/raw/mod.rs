@@ -21,19 +21,24 @@
 //! # Ok::<(), caloris::Error>(())
 //! ```
 
+mod attempts;
 mod call;
+mod channel;
 mod description;
 mod handler;
 mod registration;
 mod responder;
 mod rpc;
+mod serve_channel;
 mod value;
 
+pub(crate) use self::call::CallSettings;
 pub use self::call::{Call, PendingCall};
+pub use self::channel::{Item, Opening, Receiver, Sender};
 pub use self::description::Description;
 pub(crate) use self::description::describe;
 pub use self::handler::Handler;
-pub use self::responder::{Failure, Responder};
+pub use self::responder::Responder;
 pub(crate) use self::rpc::Mode;
 pub use self::rpc::Rpc;
 pub use self::value::{Arguments, Lease, Reply};

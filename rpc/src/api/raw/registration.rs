@@ -15,15 +15,16 @@ impl Engine {
     /// Fails as [`AlreadyRegistered`](ErrorKind::AlreadyRegistered) if the name is reserved, or has a
     /// handler and `rpc` is not [`replacing`](Rpc::replacing).
     pub fn handle_raw(&self, rpc: &Rpc, handler: Handler) -> Result<()> {
-        let (node, Handler { body, pool, signature, shapes }) = (self.node(), handler);
+        let (node, Handler { body, pool, is_channel, signature, shapes }) = (self.node(), handler);
         let handler = Arc::new(shard::Handler {
             name: rpc.name.clone(),
             fingerprints: rpc.fingerprints,
             signature,
             is_evolving: rpc.options.has(Options::EVOLVING),
+            is_channel,
             shapes,
             pool,
-            serves_while_draining: rpc.name() == STREAM_TURN,
+            is_continuation: rpc.name() == STREAM_TURN,
             body: CatchDrop::new(body),
         });
         node.check_process()?;

@@ -13,6 +13,7 @@ pub struct Rpc {
     pub(crate) fingerprints: Fingerprints,
     pub(crate) options: Options,
     pub(crate) mode: Mode,
+    pub(crate) is_idempotent: bool,
 }
 
 /// What registering a handler may do.
@@ -33,6 +34,7 @@ impl Rpc {
             fingerprints: Fingerprints::default(),
             options: Options::NONE,
             mode: Mode::Add,
+            is_idempotent: false,
         }
     }
 
@@ -59,6 +61,13 @@ impl Rpc {
         publish(self.fingerprints.arguments, arguments)?;
         publish(self.fingerprints.reply, reply)?;
         Ok(Self { options: Options::EVOLVING, ..self })
+    }
+
+    /// As [`crate::Rpc::idempotent`].
+    #[must_use]
+    pub fn idempotent(mut self) -> Self {
+        self.is_idempotent = true;
+        self
     }
 
     /// As [`crate::Rpc::replacing`].

@@ -1,10 +1,12 @@
 //! Bytes that have arrived, and the ways between them and typed values.
 
+use std::any::Any;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use caloris_bulk::__private::decode_with_lease;
+use parking_lot::Mutex;
 
 use crate::codec::{self, Depth, Dynamic, Role};
 use crate::shard::{self, Outcome, Shard};
@@ -28,6 +30,8 @@ pub struct Reply {
 struct Extras {
     lease: Option<Lease>,
     shape: Option<Arc<PeerShape>>,
+    /// Behind a lock only so that a reply is `Sync`.
+    channel: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 /// While any clone of it lives, the server keeps what its handler gave to
@@ -97,9 +101,9 @@ impl<'a> Arguments<'a> {
 
 impl Extras {
     #[inline(never)]
-    fn new(extras: Box<shard::Extras>, shard: &Arc<Shard>) -> Box<Self> {
-        let lease = shard::Lease::of(&extras, shard).map(|lease| Lease(Arc::new(lease)));
-        Box::new(Self { lease, shape: extras.shape })
+    fn new(mut extras: Box<shard::Extras>, shard: &Arc<Shard>) -> Box<Self> {
+        let lease = shard::Lease::take(&mut extras, shard).map(|lease| Lease(Arc::new(lease)));
+        Box::new(Self { lease, shape: extras.shape, channel: extras.channel.into() })
     }
 }
 
@@ -138,6 +142,10 @@ impl Reply {
             None => decode(),
         };
         value.map_err(|error| error.ran(true))
+    }
+
+    pub(super) fn into_channel(self) -> Option<Box<dyn Any + Send>> {
+        self.extras?.channel.into_inner()
     }
 
     /// The lease, if the reply lends memory. The reply holds it too.

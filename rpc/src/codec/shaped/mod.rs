@@ -46,7 +46,7 @@ pub(super) fn decode<T: Value>(
     value.map_err(|why| why.into_error(format_args!("cannot decode a `{}`", type_name::<T>())))
 }
 
-pub(super) fn decode_dynamic(bytes: &[u8], written: &Shape, depth: Depth) -> Result<Dynamic> {
+pub(crate) fn decode_dynamic(bytes: &[u8], written: &Shape, depth: Depth) -> Result<Dynamic> {
     let value = read_all(bytes, depth, |outside| outside.enter(written, dynamic::read));
     value.map_err(|why| why.into_error("cannot decode a value"))
 }

@@ -2,13 +2,14 @@
 
 mod config;
 mod pools;
+mod simulated;
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use caloris_bulk::__private::{Account, Claim, Holding, Monitor, Review, Share};
+use caloris_bulk::__private::{Account, Claim, Holding, LoanId, Monitor, Review, Share};
 use caloris_fabric::__private::{CatchDrop, catch_panic};
 use caloris_fabric::Time;
 use futures_channel::oneshot;
@@ -18,6 +19,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::config::MAX_THREADS;
 pub use self::config::ThreadPoolConfig;
 pub(crate) use self::pools::Pools;
+use self::simulated::SimulatedJob;
+pub(crate) use self::simulated::{is_simulated_job, pause_simulated_job};
 use super::thread::as_worker;
 use super::{Serving, Spawner, WaitStrategy};
 use crate::{Error, ErrorKind, Result};
@@ -64,6 +67,10 @@ struct State {
     next_warning: Time,
     done: u64,
     refused: u64,
+    /// A simulation runs its jobs one at a time, so its own threads take none.
+    is_simulated: bool,
+    /// The jobs of a simulation that are blocked.
+    paused: Vec<SimulatedJob>,
 }
 
 /// One pool of threads.
@@ -82,6 +89,28 @@ pub struct ThreadPoolStatistics {
     pub done: u64,
     /// The jobs that were refused because the queue was full or the pool had closed.
     pub refused: u64,
+}
+
+impl State {
+    /// A simulation must not depend on how soon the threads have started.
+    fn capacity(&self) -> usize {
+        if self.is_simulated { self.threads.max(self.config.threads) } else { self.threads }
+    }
+
+    fn update_capacity(&mut self) {
+        let capacity = self.capacity();
+        self.queue.iter_mut().for_each(|queue| queue.set_capacity(capacity));
+    }
+}
+
+fn run_job(state: &mut MutexGuard<'_, State>, loan: LoanId, job: Job) {
+    state.busy += 1;
+    MutexGuard::unlocked(state, || {
+        let _ = catch_panic("a pool's job", || job.into_inner()(Ok(())));
+        end_waiting_for_call();
+    });
+    state.queue.iter_mut().for_each(|queue| _ = queue.give_back(loan));
+    (state.busy, state.done) = (state.busy - 1, state.done + 1);
 }
 
 impl ThreadPool {
@@ -104,6 +133,8 @@ impl ThreadPool {
             next_warning: Time::ZERO,
             done: 0,
             refused: 0,
+            is_simulated: false,
+            paused: Vec::new(),
         });
         let (name, may_poll) = (name.into(), waiting != WaitStrategy::Sleep);
         Self(Arc::new(Inner { name, spawner, may_poll, state, has_work: Condvar::new() }))
@@ -134,21 +165,15 @@ impl ThreadPool {
             let outer = OWN_POOL.replace(Some(self.clone()));
             let mut state = self.0.state.lock();
             state.threads += 1;
-            let threads = state.threads;
-            state.queue.iter_mut().for_each(|queue| queue.set_capacity(threads));
+            state.update_capacity();
             let mut last_gap = Duration::MAX;
-            while let Some(queue) = &mut state.queue {
-                let Some((_, loan, job)) = queue.lend_next() else {
+            while let State { queue: Some(queue), is_simulated, .. } = &mut *state {
+                let Some((_, loan, job)) = (!*is_simulated).then(|| queue.lend_next()).flatten()
+                else {
                     last_gap = self.wait_for_job(&mut state, last_gap);
                     continue;
                 };
-                state.busy += 1;
-                MutexGuard::unlocked(&mut state, || {
-                    let _ = catch_panic("a pool's job", || job.into_inner()(Ok(())));
-                    end_waiting_for_call();
-                });
-                state.queue.iter_mut().for_each(|queue| _ = queue.give_back(loan));
-                (state.busy, state.done) = (state.busy - 1, state.done + 1);
+                run_job(&mut state, loan, job);
             }
             state.threads -= 1;
             OWN_POOL.set(outer);
@@ -191,7 +216,8 @@ impl ThreadPool {
             Claim { is_exempt: true, ..Claim::new(request.as_ref().map(|it| it.account()), 1) };
         self.submit(claim, move |admitted| {
             if !sender.is_canceled() {
-                let _serving = request.map(Serving::begin);
+                let _entered = request.as_ref().and_then(|it| it.span()).map(|span| span.enter());
+                let _serving = request.clone().map(Serving::begin);
                 let run = || catch_panic("a pool's job", work).map_err(Error::panicked);
                 let _ = sender.send(admitted.and_then(|()| run()));
             }
@@ -203,10 +229,9 @@ impl ThreadPool {
     pub(crate) fn submit(&self, claim: Claim, job: impl FnOnce(Result<()>) + Send + 'static) {
         let (job, mut state): (Job, _) = (CatchDrop::new(Box::new(job)), self.0.state.lock());
         // A job that an idle thread is about to take does not count as waiting.
-        let room = state
-            .config
-            .max_queued
-            .map_or(usize::MAX, |max| max.saturating_add(state.threads - state.busy));
+        let room = state.config.max_queued.map_or(usize::MAX, |max| {
+            max.saturating_add(state.capacity().saturating_sub(state.busy))
+        });
         let Some(queue) = &mut state.queue else {
             state.refused += 1;
             drop(state);
@@ -234,7 +259,7 @@ impl ThreadPool {
 
     /// It may only be slow, so this can do no more than tell.
     fn warn_if_stuck(&self, mut state: MutexGuard<'_, State>) {
-        let (threads, queued) = (state.threads, state.queue.as_ref().map_or(0, Share::waiting));
+        let (threads, queued) = (state.capacity(), state.queue.as_ref().map_or(0, Share::waiting));
         if state.waiting < threads.max(1) || queued == 0 || Time::now() < state.next_warning {
             return;
         }
@@ -252,7 +277,9 @@ impl ThreadPool {
 
     /// Fails the jobs that wait, now and to come. Each thread returns after the job that it has.
     pub fn close(&self) {
-        let _unrun = self.0.state.lock().queue.take();
+        let mut state = self.0.state.lock();
+        let _unrun = (state.queue.take(), std::mem::take(&mut state.paused));
+        drop(state);
         self.0.has_work.notify_all();
     }
 
@@ -309,7 +336,7 @@ pub(crate) fn is_worker_wanted() -> bool {
         return false;
     };
     let state = pool.0.state.lock();
-    state.busy == state.threads
+    state.busy >= state.capacity()
         && state.queue.as_ref().is_some_and(|it| it.has_waiter_besides(&account))
 }
 

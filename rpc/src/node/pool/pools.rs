@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use caloris_bulk::__private::Monitor;
 use parking_lot::Mutex;
 
-use super::{ThreadPool, ThreadPoolConfig};
+use super::{ThreadPool, ThreadPoolConfig, simulated};
 use crate::node::{Spawner, WaitStrategy};
 use crate::{Error, Result};
 
@@ -15,11 +15,12 @@ pub(crate) struct Pools {
     /// `None` once the engine has closed.
     list: Mutex<Option<Vec<ThreadPool>>>,
     exist: AtomicBool,
+    is_simulated: AtomicBool,
 }
 
 impl Default for Pools {
     fn default() -> Self {
-        Self { list: Mutex::new(Some(Vec::new())), exist: AtomicBool::new(false) }
+        Self { list: Mutex::new(Some(Vec::new())), exist: false.into(), is_simulated: false.into() }
     }
 }
 
@@ -45,12 +46,24 @@ impl Pools {
             .clone();
         drop(locked);
         self.exist.store(true, Relaxed);
+        simulated::set(&pool, self.is_simulated.load(Relaxed));
         pool.add_threads(threads).inspect_err(|_| pool.close()).map(|()| pool)
     }
 
     /// Whether it has ever had one.
     pub fn exist(&self) -> bool {
         self.exist.load(Relaxed)
+    }
+
+    /// While that is on, a job runs only in [`Pools::simulate`].
+    pub fn set_simulated(&self, is_on: bool) {
+        self.is_simulated.store(is_on, Relaxed);
+        self.all().iter().for_each(|pool| simulated::set(pool, is_on));
+    }
+
+    /// Runs each job that can run until it ends or blocks. Returns whether any got on.
+    pub fn simulate(&self) -> bool {
+        self.all().iter().fold(false, |any, pool| simulated::step(pool) | any)
     }
 
     pub fn all(&self) -> Vec<ThreadPool> {

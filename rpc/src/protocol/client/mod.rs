@@ -247,6 +247,11 @@ impl Client {
         self.update(link, out, |sent, _| sent.on_waiting(id, resource).map(|()| None))
     }
 
+    /// The operation of a sent call, unless that has ended or been given up.
+    pub fn awaited(&self, link: LinkId, id: CallId) -> Option<OpId> {
+        self.links.get(link)?.sent.as_ref()?.awaited(id)
+    }
+
     /// What a call waits for, other than its handler, if that is known.
     pub fn obstacle(&self, place: CallPlace) -> Option<String> {
         match place.id {

@@ -27,6 +27,7 @@ const PING_VALUE: [u8; 8] = [0; 8];
 pub(super) struct SentCalls {
     link: LinkId,
     pub credits: Credits,
+    features: Features,
     calls: Table<Call>,
     /// A ping is on its way. It has an id that no call has, and no entry.
     is_pinged: bool,
@@ -68,7 +69,7 @@ impl Call {
 impl SentCalls {
     pub fn new(link: LinkId, limits: Limits, features: Features) -> Self {
         let credits = Credits::new(limits, features);
-        Self { link, credits, calls: Table::default(), is_pinged: false }
+        Self { link, credits, features, calls: Table::default(), is_pinged: false }
     }
 
     pub fn len(&self) -> usize {
@@ -78,6 +79,9 @@ impl SentCalls {
     /// Whether the call may be sent now. An error means that it never will be.
     #[inline]
     pub fn admits(&self, call: &NewCall, payload: &[u8]) -> Result<bool> {
+        if call.header.options.has(Options::FEATURES) {
+            call.header.options.check(self.features)?;
+        }
         self.credits.admits(call.header.cost(payload), call.size(payload), call.header.nesting)
     }
 
@@ -241,6 +245,11 @@ impl SentCalls {
 
     pub fn waits_for(&self, id: CallId) -> Option<Resource> {
         self.calls.get(id)?.waits_for
+    }
+
+    /// The operation of a call that waits for its answer.
+    pub fn awaited(&self, id: CallId) -> Option<OpId> {
+        self.calls.get(id).filter(|call| call.is_awaited).map(|call| call.op)
     }
 
     pub fn is_one_way(&self, id: CallId) -> bool {
