@@ -39,6 +39,9 @@ pub struct Options {
     /// Run only the workloads of this name; may be repeated
     #[arg(long, value_name = "WORKLOAD", value_parser = WORKLOADS)]
     only: Vec<String>,
+    /// Transfer so many bytes, in place of the usual sizes
+    #[arg(long, value_name = "BYTES")]
+    size: Option<usize>,
 }
 
 /// How to measure, whichever framework it is.
@@ -85,6 +88,7 @@ pub fn run(options: &Options) -> Result<()> {
     let is_wanted =
         |name: &&str| options.only.is_empty() || options.only.iter().any(|only| only == name);
     let sizes = |name| match name {
+        "pull" | "push" | "pull_vec" | "push_vec" if options.size.is_some() => options.size.as_slice(),
         "pull" | "push" => &SIZES[..],
         "pull_vec" | "push_vec" => &[1 << 20],
         _ => &[8],

@@ -17,7 +17,7 @@ use caloris_fabric::LinkId;
 pub(crate) use self::client::{Admission, CallPlace, Client, ClientOutput, NewCall, QueuedCall};
 pub(crate) use self::queue_budget::QueueBudget;
 pub(crate) use self::reply_budget::ReplyBudget;
-pub(crate) use self::server::{Envelope, Response, Server, ServerOutput};
+pub(crate) use self::server::{ALWAYS_SENT, Envelope, Response, Server, ServerOutput};
 use crate::wire::Message;
 
 /// What both sides ask of their caller.

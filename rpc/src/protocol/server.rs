@@ -22,7 +22,9 @@ use caloris_fabric::{LinkId, Time};
 use super::credits::Credits;
 use super::request_table::RequestTable;
 use super::{LargeValue, Output, Owned, ReplyBudget, Violation};
-use crate::wire::{CallId, Features, Limits, Message, Nesting, ReplyFlags, ShapeNumber};
+use crate::wire::{
+    CallId, Features, Limits, Message, Nesting, ReplyFlags, RequestHeader, ShapeNumber,
+};
 use crate::{Error, ErrorKind};
 
 /// While more than this waits for a peer, its link is congested.
@@ -31,7 +33,7 @@ const CONGESTED_ABOVE: usize = 4 << 20;
 /// does not read fails no other's calls.
 const ALLOWANCE: usize = 2 * CONGESTED_ABOVE;
 /// A reply up to this length is sent whatever waits already, since a failure would be no shorter.
-const ALWAYS_SENT: usize = 1024;
+pub(crate) const ALWAYS_SENT: usize = 1024;
 
 /// What a [`Server`] asks of its caller. `P` is a request that has been parked.
 pub(crate) trait ServerOutput<P>: Output {
@@ -70,6 +72,23 @@ pub(crate) struct Envelope {
     pub cost: usize,
     /// The length of its arguments.
     pub size: usize,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn new(link: LinkId, header: &RequestHeader, payload: &[u8], now: Time) -> Self {
+        Self {
+            link,
+            call: header.call,
+            arrived: now,
+            deadline: header.time_left.deadline(now),
+            is_one_way: header.is_one_way,
+            nesting: header.nesting,
+            shape: ShapeNumber::default(),
+            cost: header.cost(payload),
+            size: payload.len(),
+        }
+    }
 }
 
 pub(crate) enum Response<'a> {
@@ -171,8 +190,15 @@ impl<C, T, P> Server<C, T, P> {
         self.links.get_mut(envelope.link).and_then(|state| state.remove(envelope.call));
     }
 
-    /// `lent` is kept until the caller releases the reply.
+    /// The short way for a reply of up to [`ALWAYS_SENT`] bytes that lends nothing.
     #[inline(always)]
+    pub fn reply(&mut self, envelope: &Envelope, value: &[u8], out: &mut impl ServerOutput<P>) {
+        let flags = ReplyFlags { shape: envelope.shape, ..ReplyFlags::default() };
+        out.send(envelope.link, Message::Reply(envelope.call, flags, value));
+        self.watch_backlog(envelope.link, out);
+    }
+
+    /// For any other response. `lent` is kept until the caller releases the reply.
     pub fn respond(
         &mut self,
         envelope: &Envelope,
@@ -180,20 +206,18 @@ impl<C, T, P> Server<C, T, P> {
         lent: Vec<Owned>,
         out: &mut impl ServerOutput<P>,
     ) {
-        match response {
-            Response::Value(bytes) if lent.is_empty() && bytes.len() <= ALWAYS_SENT => {
-                let flags = ReplyFlags { shape: envelope.shape, ..ReplyFlags::default() };
-                out.send(envelope.link, Message::Reply(envelope.call, flags, bytes))
-            }
-            _ => self.respond_in_full(envelope, response, lent, out),
-        }
-        if out.backlog(envelope.link) > CONGESTED_ABOVE {
-            self.review_congestion(envelope.link, out);
+        self.send_response(envelope, response, lent, out);
+        self.watch_backlog(envelope.link, out);
+    }
+
+    #[inline(always)]
+    fn watch_backlog(&mut self, link: LinkId, out: &mut impl ServerOutput<P>) {
+        if out.backlog(link) > CONGESTED_ABOVE {
+            self.review_congestion(link, out);
         }
     }
 
-    #[inline(never)]
-    fn respond_in_full(
+    fn send_response(
         &mut self,
         envelope: &Envelope,
         response: Response<'_>,

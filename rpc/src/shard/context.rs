@@ -35,10 +35,10 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(super) fn new(observers: Option<Arc<Observers>>) -> Box<Self> {
+    pub(super) fn new(observers: Option<Arc<Observers>>) -> Self {
         let interceptors = observers.iter().flat_map(|it| &it.interceptors);
         let attachments = interceptors.map(|_| OnceLock::new()).collect();
-        Box::new(Self { observers, attachments, ..Self::default() })
+        Self { observers, attachments, ..Self::default() }
     }
 
     /// The fingerprint of a shape that it needs, and that has yet to come.
@@ -64,8 +64,8 @@ impl Context {
         if self.span.get().is_some() {
             return Ok(());
         }
-        let open_span = || match self.metadata.get(TRACE_ID) {
-            Some(id) if shard.node.settings.spans => tracing::info_span!(
+        let open_span = || match shard.node.settings.spans.then(|| self.metadata.get(TRACE_ID)) {
+            Some(Some(id)) => tracing::info_span!(
                 parent: None,
                 "request",
                 rpc = &*request.meter.rpc,

@@ -9,7 +9,7 @@ use caloris_fabric::{Events, Time};
 
 use super::io::{LargeReply, Work};
 use super::meter::Timing;
-use super::reply::Answer;
+use super::reply::Answering;
 use super::request::{Arguments, Arrival};
 use super::review::review_shares;
 use super::{Body, PendingReply, Shard, admission};
@@ -32,25 +32,27 @@ pub(crate) fn catching<T>(run: impl FnOnce() -> T) -> Result<T> {
 }
 
 /// Does one piece of the work that a poll left to the driver.
-#[inline(always)]
+#[inline(never)]
 pub(super) fn perform(shard: &Arc<Shard>, work: &mut Work, events: &Events, now: Time) {
+    let _ = catch_panic("serving a request", || dispatch(shard, work, events, now));
+}
+
+#[inline(always)]
+fn dispatch(shard: &Arc<Shard>, work: &mut Work, events: &Events, now: Time) {
     match work {
         Work::Serve(arrival) => {
-            let in_event = match arrival.arguments {
-                Arguments::InEvent(index) => {
-                    let (_, message) = events.message(index).expect("the request came from there");
-                    &message[Message::REQUEST_HEADER..]
-                }
-                _ => &[],
+            // A request that has a context never has its arguments there.
+            let Arguments::InEvent(index) = arrival.arguments else {
+                return serve_in_full(shard, arrival, now, Place::Driver);
             };
-            serve(shard, arrival, in_event, now, Place::Driver, false);
+            let (_, message) = events.message(index).expect("the request came from there");
+            serve(shard, arrival, &message[Message::REQUEST_HEADER..], now, Place::Driver, false);
         }
         Work::LinkClosed(peer) => {
             if shard.node.directory.confirm_removal(*peer) {
                 shard.node.hooks.report_gone(*peer);
             }
         }
-        Work::ServeInFull(arrival) => serve_in_full(shard, arrival, now, Place::Driver),
         Work::FetchReply(reply) => fetch_reply(shard, reply),
         Work::ReviewShares => review_shares(shard, now),
     }
@@ -128,11 +130,8 @@ fn respond(
     timing: Option<Timing>,
     reply: Result<Payload>,
 ) {
-    let answer = Answer::new(shard, envelope, &route.meter, reply);
-    if let Some(timing) = timing {
-        answer.note_end(shard, envelope, &route.meter, state.as_deref(), timing);
-    }
-    answer.send(shard, envelope, &route.meter, state.as_deref(), Vec::new());
+    Answering { shard, envelope, meter: &route.meter, request: state.as_deref() }
+        .send(timing, reply);
 }
 
 #[cold]

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 
-use caloris_fabric::__private::{Lookout, catch_panic};
+use caloris_fabric::__private::Lookout;
 use caloris_fabric::{Events, Time};
 use parking_lot::MutexGuard;
 
@@ -47,12 +47,12 @@ impl DriverState {
     }
 
     /// Does what a poll has left to do without the lock.
-    #[inline(never)]
+    #[inline(always)]
     fn run(&mut self, shard: &Arc<Shard>, now: Time) {
         for (position, work) in self.work.iter_mut().enumerate() {
             // The handlers before this one may have taken a while.
             let now = if position == 0 { now } else { shard.node.now() };
-            let _ = catch_panic("serving a request", || perform(shard, work, &self.events, now));
+            perform(shard, work, &self.events, now);
         }
         self.work.clear();
         if !self.deferred.is_empty() {
@@ -115,10 +115,7 @@ impl<'a> DriverGuard<'a> {
         if locked.io.endpoint.needs_flush() {
             locked.io.endpoint.flush();
         }
-        if let Some(
-            Work::Serve(Arrival { envelope, .. }) | Work::ServeInFull(Arrival { envelope, .. }),
-        ) = state.work.last()
-        {
+        if let Some(Work::Serve(Arrival { envelope, .. })) = state.work.last() {
             locked.last_request = Some((envelope.link, envelope.call));
         }
         locked.is_working = !state.work.is_empty();

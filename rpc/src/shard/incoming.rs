@@ -17,7 +17,7 @@ use crate::node::Node;
 use crate::protocol::{Envelope, Output, Owned, Response, Server, Violation};
 use crate::wire::{
     CallId, Features, Kept, MAX_INLINE, Message, Metadata, Nesting, Options, RequestHeader,
-    Resource, RpcId, ShapeNumber, TRACE_ID,
+    Resource, RpcId, TRACE_ID,
 };
 use crate::{Error, ErrorKind};
 
@@ -104,8 +104,34 @@ impl Incoming {
         self.server.count() + self.early.len()
     }
 
+    /// The short way for a plain request. Returns false, and does nothing, if it has to be looked at.
+    ///
     /// `event` is the index of the message in the step's events.
     #[inline(always)]
+    pub(super) fn on_plain_request(
+        &mut self,
+        (link, event): (LinkId, usize),
+        header: RequestHeader,
+        payload: &[u8],
+        now: Time,
+        work: &mut Vec<Work>,
+    ) -> Result<bool, Violation> {
+        let route = match self.routes.get(header.rpc) {
+            _ if self.admits_all_in_full => return Ok(false),
+            Some(route) if route.handler.fingerprints == header.fingerprints => Arc::clone(route),
+            _ => return Ok(false),
+        };
+        let envelope = || Envelope::new(link, &header, payload, now);
+        let state = match *route.handler.body {
+            Body::Inline(_) => None,
+            Body::Deferred(_) if self.node.shares.orphans.crowd(header.rpc) => return Ok(false),
+            Body::Deferred(_) => Some(self.open(&route, envelope(), None)?),
+        };
+        let arguments = Arguments::InEvent(event);
+        work.push(Work::Serve(Arrival { route, envelope: envelope(), state, arguments }));
+        Ok(true)
+    }
+
     pub(super) fn on_request(
         &mut self,
         (link, event): (LinkId, usize),
@@ -115,56 +141,12 @@ impl Incoming {
         io: &mut Io,
         work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
-        let envelope = Envelope {
-            link,
-            call: header.call,
-            arrived: now,
-            deadline: header.time_left.deadline(now),
-            is_one_way: header.is_one_way,
-            nesting: header.nesting,
-            shape: ShapeNumber::default(),
-            cost: header.cost(payload),
-            size: payload.len(),
-        };
+        let envelope = Envelope::new(link, &header, payload, now);
         self.admit(envelope, (header, payload), Arguments::InEvent(event), now, io, work)
     }
 
-    #[inline(always)]
+    /// For any request. It may be refused, or may have to wait for something.
     fn admit(
-        &mut self,
-        envelope: Envelope,
-        (header, payload): (RequestHeader, &[u8]),
-        arguments: Arguments,
-        now: Time,
-        io: &mut Io,
-        work: &mut Vec<Work>,
-    ) -> Result<(), Violation> {
-        let is_plain =
-            !header.is_large && !header.options.has(Options::FEATURES) && !self.admits_all_in_full;
-        let route = match self.routes.get(header.rpc) {
-            Some(route) if is_plain && route.handler.fingerprints == header.fingerprints => {
-                Arc::clone(route)
-            }
-            _ => {
-                let (envelope, header) = (Envelope { ..envelope }, RequestHeader { ..header });
-                return self.admit_in_full(envelope, (header, payload), arguments, now, io, work);
-            }
-        };
-        let state = match *route.handler.body {
-            Body::Inline(_) => None,
-            Body::Deferred(_) if self.node.shares.orphans.crowd(header.rpc) => {
-                let (envelope, header) = (Envelope { ..envelope }, RequestHeader { ..header });
-                return self.admit_in_full(envelope, (header, payload), arguments, now, io, work);
-            }
-            Body::Deferred(_) => Some(self.open(&route, Envelope { ..envelope }, None)?),
-        };
-        work.push(Work::Serve(Arrival { route, envelope, state, arguments }));
-        Ok(())
-    }
-
-    /// For a request that may be refused, or may have to wait for something.
-    #[inline(never)]
-    fn admit_in_full(
         &mut self,
         mut envelope: Envelope,
         (header, payload): (RequestHeader, &[u8]),
@@ -202,7 +184,8 @@ impl Incoming {
             arguments = Arguments::Kept(Box::new(Kept { shape, ..Kept::copy(payload) }));
         }
         let needs_state = is_deferred || header.is_large || context.is_some();
-        let state = needs_state.then(|| self.open(&route, envelope, context)).transpose()?;
+        let state =
+            needs_state.then(|| self.open(&route, envelope, context.map(Arc::new))).transpose()?;
         proceed(Arrival { route, envelope, state, arguments }, io, work);
         Ok(())
     }
@@ -213,7 +196,7 @@ impl Incoming {
         handler: &Handler,
         header: &RequestHeader,
         mut payload: &'a [u8],
-    ) -> Result<(&'a [u8], Option<Box<Context>>), Violation> {
+    ) -> Result<(&'a [u8], Option<Context>), Violation> {
         let is_watched = !handler.is_continuation;
         let observers = self.observers.clone().filter(|_| is_watched);
         let has_span = self.node.settings.spans && is_watched;
@@ -237,7 +220,7 @@ impl Incoming {
         &mut self,
         route: &Route,
         envelope: Envelope,
-        context: Option<Box<Context>>,
+        context: Option<Arc<Context>>,
     ) -> Result<Arc<RequestState>, Violation> {
         let engine = self.node.domain.id();
         let new = |caller: &_| RequestState::new(route, envelope, caller, engine, context);
@@ -353,19 +336,20 @@ impl Incoming {
         true
     }
 
+    /// Stops counting a request against its caller. Follow it with its response.
     #[inline(always)]
+    pub(super) fn close_request(&mut self, request: &RequestState) {
+        self.server.close(&request.envelope);
+        request.drop_charge();
+    }
+
     pub(super) fn respond(
         &mut self,
         envelope: &Envelope,
-        state: Option<&RequestState>,
         mut response: Response<'_>,
         mut lent: Vec<Owned>,
         io: &mut Io,
     ) {
-        if let Some(state) = state {
-            self.server.close(envelope);
-            state.drop_charge();
-        }
         if !lent.is_empty() || matches!(response, Response::Large(..)) {
             self.charge_reply(envelope, &mut response, &mut lent);
         }
@@ -422,7 +406,7 @@ fn exchange_shapes(
     handler: &Handler,
     request: &RequestHeader,
     envelope: &mut Envelope,
-    context: &mut Option<Box<Context>>,
+    context: &mut Option<Context>,
     io: &mut Io,
 ) -> Result<(), Error> {
     let (link, ours, theirs) = (envelope.link, handler.fingerprints, request.fingerprints);
@@ -453,6 +437,6 @@ pub(super) fn proceed(arrival: Arrival, io: &mut Io, work: &mut Vec<Work>) {
     state.is_held.store(missing.is_some() || is_large || is_crowded, Relaxed);
     match missing {
         Some(fingerprint) => io.shapes.keep(fingerprint, arrival),
-        None => work.push(Work::serve(arrival)),
+        None => work.push(Work::Serve(arrival)),
     }
 }

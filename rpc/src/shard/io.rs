@@ -27,8 +27,6 @@ pub(crate) struct Io {
 /// What the driver has to do after a poll, without the lock.
 pub(super) enum Work {
     Serve(Arrival),
-    /// A request that has a context.
-    ServeInFull(Arrival),
     FetchReply(Option<Box<LargeReply>>),
     /// It comes after the link's last requests.
     LinkClosed(PeerId),
@@ -42,13 +40,6 @@ pub(super) struct LargeReply {
     pub remote: RemoteBulk,
     /// Ready when the call has ended.
     pub ended: oneshot::Receiver<()>,
-}
-
-impl Work {
-    pub fn serve(request: Arrival) -> Self {
-        let has_context = request.state.as_ref().is_some_and(|state| state.context.is_some());
-        if has_context { Self::ServeInFull(request) } else { Self::Serve(request) }
-    }
 }
 
 impl Io {
@@ -138,7 +129,7 @@ impl ServerOutput<Arrival> for Io {
     }
 
     fn resume(&mut self, request: Arrival) {
-        self.schedule(Work::serve(request));
+        self.schedule(Work::Serve(request));
     }
 
     fn violated(&mut self, link: LinkId, why: &str) {

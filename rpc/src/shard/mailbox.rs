@@ -12,11 +12,7 @@ use std::sync::atomic::{AtomicBool, fence};
 use crossbeam::queue::SegQueue;
 
 use super::{RequestState, State};
-use crate::protocol::Response;
 use crate::wire::SmallBytes;
-
-/// A longer reply is not worth one more copy.
-pub(super) const LONGEST_MAIL: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Mailbox {
@@ -58,9 +54,9 @@ impl Mailbox {
     pub fn deliver(&self, state: &mut State) -> bool {
         let count = self.replies.len();
         for (request, reply) in (0..count).map_while(|_| self.replies.pop()) {
-            let (envelope, response) = (&request.envelope, Response::Value(&reply));
-            request.meter.count(envelope.size, Some(reply.len()));
-            state.incoming.respond(envelope, Some(&request), response, Vec::new(), &mut state.io);
+            request.meter.count(request.envelope.size, Some(reply.len()));
+            state.incoming.close_request(&request);
+            state.incoming.server.reply(&request.envelope, &reply, &mut state.io);
         }
         count > 0
     }

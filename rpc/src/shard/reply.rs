@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::mailbox::LONGEST_MAIL;
 use super::meter::Timing;
 use super::{Meter, RequestState, Shard, large};
-use crate::protocol::{Envelope, LargeValue, Owned, Response};
+use crate::protocol::{ALWAYS_SENT, Envelope, Owned, Response};
 use crate::wire::{Options, Payload};
 use crate::{Error, Result};
 
@@ -17,10 +16,13 @@ pub(crate) struct PendingReply {
     timing: Option<Timing>,
 }
 
-/// A handler's result, ready to be sent under the lock.
-pub(super) struct Answer {
-    value: Result<Payload>,
-    large: Option<Box<LargeValue>>,
+/// A request whose answer is at hand.
+#[derive(Clone, Copy)]
+pub(super) struct Answering<'a> {
+    pub shard: &'a Shard,
+    pub envelope: &'a Envelope,
+    pub meter: &'a Meter,
+    pub request: Option<&'a RequestState>,
 }
 
 impl PendingReply {
@@ -47,27 +49,21 @@ impl PendingReply {
         let Some(request) = self.request.take().filter(|_| !shard.node.domain.has_forked()) else {
             return;
         };
-        let answer = Answer::new(shard, &request.envelope, &request.meter, reply);
-        if let Some(timing) = self.timing {
-            answer.note_end(shard, &request.envelope, &request.meter, Some(&request), timing);
-        }
+        let (envelope, meter) = (&request.envelope, &*request.meter);
+        let answering = Answering { shard, envelope, meter, request: Some(&request) };
+        answering.note_end(self.timing, &reply);
         let lent = request.finish();
-        match &answer.value {
-            Ok(value)
-                if shard.mailbox.is_open()
-                    && value.len() <= LONGEST_MAIL
-                    && answer.large.is_none()
-                    && request.context.is_none()
-                    && lent.is_empty() =>
-            {
-                if !shard.mailbox.post(request, value.tail()) {
+        match answering.short(&reply) {
+            Some(value) if lent.is_empty() => {
+                if !shard.mailbox.is_open() || request.context.is_some() {
+                    answering.send_short(value);
+                } else if !shard.mailbox.post(request, value) {
                     shard.mailbox.deliver(&mut shard.lock());
                 }
+                // It has never held anything, and saying so spares the code to drop it.
+                std::mem::forget(lent);
             }
-            _ => {
-                let (envelope, meter) = (&request.envelope, &request.meter);
-                answer.send(shard, envelope, meter, Some(&request), lent);
-            }
+            _ => answering.send_any(reply, lent),
         }
     }
 }
@@ -82,56 +78,81 @@ impl Drop for PendingReply {
     }
 }
 
-impl Answer {
-    /// Does what must not happen under the lock.
+impl Answering<'_> {
+    /// For a request that lends nothing.
     #[inline(always)]
-    pub fn new(shard: &Shard, envelope: &Envelope, meter: &Meter, reply: Result<Payload>) -> Self {
-        let error = match reply {
-            Ok(_) if envelope.is_one_way => {
-                return Self { value: Ok(Payload::default()), large: None };
+    pub fn send(self, timing: Option<Timing>, reply: Result<Payload>) {
+        self.note_end(timing, &reply);
+        match self.short(&reply) {
+            Some(value) => self.send_short(value),
+            None => Self { ..self }.send_any(reply, Vec::new()),
+        }
+    }
+
+    #[inline(always)]
+    fn note_end(self, timing: Option<Timing>, reply: &Result<Payload>) {
+        if let Some(timing) = timing {
+            self.meter.end_timing(self.envelope.arrived, timing, self.shard.node.now());
+            self.request.inspect(|request| request.report_end(self.shard, reply.as_ref().err()));
+        }
+    }
+
+    /// What to send, if the reply can take the short way.
+    #[inline(always)]
+    fn short(self, reply: &Result<Payload>) -> Option<&[u8]> {
+        match reply {
+            Ok(value) if value.len() <= ALWAYS_SENT && !self.envelope.is_one_way => {
+                Some(value.tail())
             }
-            Ok(mut value) => match large::expose_if_large(&shard.node, &mut value, Options::NONE) {
-                Ok(large) => return Self { value: Ok(value), large },
-                Err(error) => error.ran(true),
-            },
-            Err(error) => error,
-        };
-        tracing::debug!(rpc = &*meter.rpc, %error, "a request failed");
-        Self { value: Err(error), large: None }
-    }
-
-    /// For a request that is timed.
-    #[inline(always)]
-    pub fn note_end(
-        &self,
-        shard: &Shard,
-        envelope: &Envelope,
-        meter: &Meter,
-        request: Option<&RequestState>,
-        timing: Timing,
-    ) {
-        meter.end_timing(envelope.arrived, timing, shard.node.now());
-        request.inspect(|request| request.report_end(shard, self.value.as_ref().err()));
+            Ok(_) if self.envelope.is_one_way => Some(&[]),
+            _ => None,
+        }
     }
 
     #[inline(always)]
-    pub fn send(
-        self,
-        shard: &Shard,
-        envelope: &Envelope,
-        meter: &Meter,
-        request: Option<&RequestState>,
-        lent: Vec<Owned>,
-    ) {
-        let (size, response) = match (&self.value, self.large) {
-            (Ok(value), None) => (Some(value.len()), Response::Value(value.tail())),
-            (Ok(value), Some(large)) => (Some(large.size), Response::Large(value.tail(), large)),
-            (Err(error), _) => (None, Response::Failure(error)),
+    fn send_short(self, value: &[u8]) {
+        self.locked(
+            Some(value.len()),
+            #[inline(always)]
+            |state| state.incoming.server.reply(self.envelope, value, &mut state.io),
+        );
+    }
+
+    #[inline(never)]
+    fn send_any(self, reply: Result<Payload>, lent: Vec<Owned>) {
+        let mut reply =
+            reply.map(|it| if self.envelope.is_one_way { Payload::default() } else { it });
+        let large = reply.as_mut().map_err(|error| error.clone()).and_then(|value| {
+            large::expose_if_large(&self.shard.node, value, Options::NONE)
+                .map_err(|it| it.ran(true))
+        });
+        let error;
+        let value = reply.unwrap_or_default();
+        let (size, response) = match large {
+            Ok(None) => (Some(value.len()), Response::Value(value.tail())),
+            Ok(Some(large)) => (Some(large.size), Response::Large(value.tail(), large)),
+            Err(why) => {
+                error = why;
+                tracing::debug!(rpc = &*self.meter.rpc, %error, "a request failed");
+                (None, Response::Failure(&error))
+            }
         };
-        let state = &mut *shard.lock();
-        meter.count(envelope.size, size);
-        state.io.sends_at_once = state.last_request == Some((envelope.link, envelope.call));
-        state.incoming.respond(envelope, request, response, lent, &mut state.io);
+        self.locked(size, |state| {
+            state.incoming.respond(self.envelope, response, lent, &mut state.io)
+        });
+    }
+
+    /// `size` is that of the reply, unless it is a failure.
+    #[inline(always)]
+    fn locked(self, size: Option<usize>, send: impl FnOnce(&mut super::State)) {
+        let state = &mut *self.shard.lock();
+        self.meter.count(self.envelope.size, size);
+        if let Some(request) = self.request {
+            state.incoming.close_request(request);
+        }
+        state.io.sends_at_once =
+            state.last_request == Some((self.envelope.link, self.envelope.call));
+        send(state);
         state.io.sends_at_once = false;
     }
 }

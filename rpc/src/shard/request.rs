@@ -48,7 +48,7 @@ pub(crate) struct RequestState {
     pub envelope: Envelope,
     pub caller: Arc<Caller>,
     pub(super) meter: Arc<Meter>,
-    pub context: Option<Box<Context>>,
+    pub context: Option<Arc<Context>>,
     /// The engine that serves it.
     engine: PeerId,
     /// What it takes of a budget until it is answered.
@@ -99,7 +99,7 @@ impl RequestState {
         envelope: Envelope,
         caller: &Arc<Caller>,
         engine: PeerId,
-        context: Option<Box<Context>>,
+        context: Option<Arc<Context>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             envelope,

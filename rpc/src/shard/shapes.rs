@@ -98,5 +98,5 @@ pub(super) fn on_shape(link: LinkId, fingerprint: u32, bytes: &[u8], io: &mut Io
 /// The requests that still wait have been cancelled, so serving them only ends them.
 pub(super) fn on_closed(link: LinkId, io: &mut Io) {
     let waiting = io.shapes.0.remove(link).into_iter().flat_map(|it| it.waiting.into_values());
-    waiting.flatten().for_each(|request| io.schedule(Work::serve(request)));
+    waiting.flatten().for_each(|request| io.schedule(Work::Serve(request)));
 }

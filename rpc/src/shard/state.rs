@@ -19,7 +19,7 @@ use super::{Handler, Route, Shard, Target, shapes};
 use crate::Error;
 use crate::node::Node;
 use crate::protocol::{OpId, Output, Serial, Violation};
-use crate::wire::{CallId, Features, Limits, Message, Side, remote_error};
+use crate::wire::{CallId, Features, Limits, Message, ReplyFlags, Side, remote_error};
 
 pub(crate) struct State {
     pub io: Io,
@@ -122,27 +122,34 @@ impl State {
         now: Time,
         work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
-        match Message::decode(bytes).ok_or(Violation)? {
-            Message::Request(header, payload) => {
-                self.incoming.on_request((link, event), header, payload, now, &mut self.io, work)
-            }
-            Message::Reply(call, flags, payload) => {
-                let (client, mut events) = self.outgoing.client(&mut self.io);
-                client.on_reply(link, call, flags, payload, &mut events)
-            }
-            _ => self.on_rare_message(link, bytes, work),
+        if let Some((call, payload)) = Message::plain_reply(bytes) {
+            let (client, mut events) = self.outgoing.client(&mut self.io);
+            return client.on_reply(link, call, ReplyFlags::default(), payload, &mut events);
         }
+        if let Some((header, payload)) = Message::plain_request(bytes)
+            && self.incoming.on_plain_request((link, event), header, payload, now, work)?
+        {
+            return Ok(());
+        }
+        self.on_rare_message((link, event), bytes, now, work)
     }
 
     #[inline(never)]
     fn on_rare_message(
         &mut self,
-        link: LinkId,
+        (link, event): (LinkId, usize),
         bytes: &[u8],
+        now: Time,
         work: &mut Vec<Work>,
     ) -> Result<(), Violation> {
         let (client, mut events) = self.outgoing.client(&mut self.io);
         match Message::decode(bytes).ok_or(Violation)? {
+            Message::Request(header, payload) => {
+                self.incoming.on_request((link, event), header, payload, now, &mut self.io, work)?
+            }
+            Message::Reply(call, flags, payload) => {
+                client.on_reply(link, call, flags, payload, &mut events)?
+            }
             Message::Fetched(call) => client.on_fetched(link, call, &mut events)?,
             Message::Failure { call, kind, may_have_run, text } => {
                 let error = remote_error(kind, may_have_run, text);
@@ -174,7 +181,6 @@ impl State {
                     self.channels.on_message(key, (link, call), message, &mut self.io)?;
                 }
             }
-            Message::Request(..) | Message::Reply(..) => unreachable!("those are not rare"),
         }
         Ok(())
     }

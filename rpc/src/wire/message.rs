@@ -140,6 +140,7 @@ impl Options {
     }
 
     /// Fails if a link with only those features cannot carry it.
+    #[inline(never)]
     pub fn check(self, features: Features) -> Result<(), Error> {
         let needs = [
             (Self::CHANNEL, Features::CHANNELS, "channels"),
@@ -198,11 +199,8 @@ impl Nesting {
 
     #[inline]
     fn from_flags(flags: u8) -> Self {
-        match (flags >> 2 & 1, flags >> 3 & 3) {
-            (0, _) => Self::NONE,
-            (_, 0) => Self::LAST,
-            (_, level) => Self(level),
-        }
+        const BY_BITS: [u8; 8] = [0, Nesting::LAST.0, 0, 1, 0, 2, 0, 3];
+        Self(BY_BITS[usize::from(flags >> 2 & 7)])
     }
 }
 
@@ -293,6 +291,24 @@ impl<'a> Message<'a> {
             | u64::from(call.0) << 32;
         header[..8].copy_from_slice(&first.to_le_bytes());
         send(&[&header[..if tag == tag::REQUEST { header.len() } else { 8 }], payload])
+    }
+
+    /// A reply that has no flags, which is the usual one.
+    #[inline(always)]
+    pub fn plain_reply(bytes: &'a [u8]) -> Option<(CallId, &'a [u8])> {
+        let (first, payload) = bytes.split_first_chunk()?;
+        let first = u64::from_le_bytes(*first);
+        (first as u32 == u32::from(tag::REPLY)).then_some((CallId((first >> 32) as u32), payload))
+    }
+
+    /// A request that is not large, and needs no feature.
+    #[inline(always)]
+    pub fn plain_request(bytes: &'a [u8]) -> Option<(RequestHeader, &'a [u8])> {
+        let [tag::REQUEST, flags, ..] = *bytes else { return None };
+        match (flags & (1 | Options::FEATURES.0) == 0).then(|| Self::decode(bytes))? {
+            Some(Self::Request(header, payload)) => Some((header, payload)),
+            _ => None,
+        }
     }
 
     #[inline(always)]

@@ -12,14 +12,14 @@ const LENGTH: usize = size_of::<u32>();
 #[derive(Clone, Default)]
 pub(crate) struct Metadata(Vec<u8>);
 
-fn take_text<'a>(bytes: &mut &'a [u8]) -> Option<&'a str> {
+fn take_text<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let (len, rest) = bytes.split_first_chunk()?;
     let (text, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
     *bytes = rest;
-    str::from_utf8(text).ok()
+    Some(text)
 }
 
-fn take_entry<'a>(bytes: &mut &'a [u8]) -> Option<(&'a str, &'a str)> {
+fn take_entry<'a>(bytes: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
     Some((take_text(bytes)?, take_text(bytes)?))
 }
 
@@ -28,13 +28,22 @@ impl Metadata {
         self.0.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+    fn entries(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         let mut rest = &self.0[..];
         std::iter::from_fn(move || take_entry(&mut rest))
     }
 
+    /// An entry of a peer's that is not UTF-8 counts as absent.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.entries().filter_map(|(key, it)| str::from_utf8(key).ok().zip(str::from_utf8(it).ok()))
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.iter().find(|(own, _)| *own == key).map(|(_, value)| value)
+        str::from_utf8(self.entries().find(|(own, _)| *own == key.as_bytes())?.1).ok()
+    }
+
+    pub fn has_only_trace_id(&self) -> bool {
+        !self.is_empty() && self.entries().all(|(key, _)| key == TRACE_ID.as_bytes())
     }
 
     pub fn set(&mut self, key: &str, value: &str) {

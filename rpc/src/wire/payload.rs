@@ -36,7 +36,8 @@ pub(crate) struct Parts {
 }
 
 /// A copy of a message's payload. The shortest need no allocation.
-pub(crate) type SmallBytes = SmallVec<[u8; 32]>;
+pub(crate) type SmallBytes = SmallVec<[u8; SHORT]>;
+const SHORT: usize = 32;
 
 /// A value that has arrived, and outlasts the poll that brought it.
 #[derive(Clone)]
@@ -165,8 +166,16 @@ impl fmt::Debug for Payload {
 }
 
 impl Received {
+    #[inline(always)]
     pub fn copy(bytes: &[u8]) -> Self {
-        Self::Copied(SmallBytes::from_slice(bytes))
+        let mut short = [0; SHORT];
+        Self::Copied(match short.get_mut(..bytes.len()) {
+            Some(start) => {
+                start.copy_from_slice(bytes);
+                SmallBytes::from_buf_and_len(short, bytes.len())
+            }
+            None => SmallBytes::from_slice(bytes),
+        })
     }
 
     pub fn empty() -> Self {

@@ -205,8 +205,13 @@ impl<'a> Position<'a> {
 
     /// Visits `part`, which lies directly in this place, without the names and recursions around it.
     /// `visit` sees one of those only if the shape is malformed.
+    #[inline]
     pub fn enter<T>(self, part: &Shape, visit: impl FnOnce(Position<'_>) -> T) -> T {
-        Position { shape: part, named: self.named }.unwrap(MAX_WRAPPERS, visit)
+        let at = Position { shape: part, named: self.named };
+        match part {
+            Shape::Named(..) | Shape::Recursion(_) => at.unwrap(MAX_WRAPPERS, visit),
+            _ => visit(at),
+        }
     }
 
     fn unwrap<T>(self, steps: u32, visit: impl FnOnce(Position<'_>) -> T) -> T {

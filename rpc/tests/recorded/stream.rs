@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use caloris::{Bytes, Config, Engine, RemoteBulk, Rpc};
+use caloris::{Bytes, Config, Engine, Error, ErrorKind, Receiver, RemoteBulk, Request, Rpc, Sender};
 
 use crate::{HELLO, PING, PONG, PREAMBLE, bytes, hex};
 
@@ -33,6 +33,15 @@ impl Stranger {
         it.expect(&format!("{PREAMBLE} 01 {frame_len:02x}0000 01 {id} {len:02x}00 {address}"));
         it.expect("1000 0000200000000000 0000001000000000");
         it
+    }
+
+    /// It announces every bit, and the engine answers with those that it knows.
+    fn greet_with_all_features(&mut self) {
+        let limits = "1000 0000200000000000 0000001000000000";
+        self.send(&format!("{PREAMBLE} 01 250000 00 0700000000000000 0000 {limits} ffffffffffffffff"));
+        self.expect(PREAMBLE);
+        let known = hex(&bytes(&format!("{limits} 0f00000000000000")));
+        assert!(self.expect_frame("01", "01").ends_with(&known));
     }
 
     fn id(&self) -> String {
@@ -173,12 +182,7 @@ fn features_a_notice_and_a_nested_call() {
         request.call(&request.caller(), Rpc::<(), ()>::new("wait"), &()).await
     };
     it.engine.handle_async(Rpc::new("wait"), wait).unwrap();
-    let limits = "1000 0000200000000000 0000001000000000";
-    it.send(&format!("{PREAMBLE} 01 250000 00 0700000000000000 0000 {limits} ffffffffffffffff"));
-    it.expect(PREAMBLE);
-    assert!(
-        it.expect_frame("01", "01").ends_with(&hex(&bytes(&format!("{limits} 0300000000000000"))))
-    );
+    it.greet_with_all_features();
 
     // It is nested at the first level, and has about four seconds.
     it.send("03 200000  01 0c 0000 06000000 a0ea272cf6a4815e 0000000000000000 0000000001000000");
@@ -186,4 +190,41 @@ fn features_a_notice_and_a_nested_call() {
     drop(held);
     it.expect("03 080000  07 00 0000 06000000");
     it.expect_frame("03", "01 14 0000 00000000 a0ea272cf6a4815e");
+}
+
+#[test]
+fn metadata_a_channel_and_a_kind_of_failure() {
+    let mut it = Stranger::connect(Config::default());
+    let relay = async |request: Request, (), mut down: Sender<u8>, mut up: Receiver<u8>| {
+        while let Some(value) = up.recv().await? {
+            down.send(&(value + 1)).await?;
+        }
+        drop(up);
+        Err(Error::failed(ErrorKind::Unavailable, request.metadata("k").unwrap()))
+    };
+    it.engine.handle_channel(Rpc::new("wait"), relay).unwrap();
+    it.greet_with_all_features();
+    let metadata = "01000000 6b 02000000 6869 0b000000";
+    it.send(&format!(
+        "03 2f0000  01 c0 0000 06000000 a0ea272cf6a4815e 0000000000000000 {NO_DEADLINE} {metadata}"
+    ));
+    it.expect("03 080000  0a 00 0000 06000000");
+    it.send("03 0c0000  0a 03 0000 06000000 01000000  03 0d0000  0a 03 0000 06000000 00000000 07");
+    it.expect("03 110000  0a 02 0000 06000000 0100000000000000 08");
+    it.send("03 080000  0a 05 0100 06000000  03 080000  0a 07 0100 06000000");
+    it.expect("03 080000  0a 08 0000 06000000  03 0a0000  03 01 0c00 06000000 6869");
+}
+
+#[test]
+fn shapes_in_both_directions() {
+    let mut it = Stranger::greeted();
+    it.engine.handle(Rpc::new("wait").evolving(), |value: u16| Some(value)).unwrap();
+    let ours = caloris::raw::Shape::of::<Option<u16>>().unwrap().fingerprint().to_le_bytes();
+    it.send(&format!(
+        "03 210000  01 20 0000 06000000 a0ea272cf6a4815e 11000000 22000000 {NO_DEADLINE} 07"
+    ));
+    it.expect(&format!("03 100000  09 00 0000 {} 10000000 05000000", hex(&ours)));
+    it.expect("03 080000  08 00 0000 11000000");
+    it.send("03 0c0000  09 00 0000 11000000 04000000");
+    it.expect("03 0b0000  02 00 0100 06000000 01 0700");
 }

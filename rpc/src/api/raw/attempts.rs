@@ -58,10 +58,6 @@ struct Task {
     has_ended: bool,
 }
 
-pub(super) fn has_only_trace_id(metadata: &Metadata) -> bool {
-    !metadata.is_empty() && metadata.iter().all(|(key, _)| key == TRACE_ID)
-}
-
 impl Attempts {
     /// `holder` leads to the shard of the first peer.
     pub fn begin<H: AsRef<Shard>>(mut self, holder: H, admission: Admission) -> Operation<H> {
@@ -200,7 +196,7 @@ impl Task {
     fn can_omit_metadata(&self, why: &Error) -> bool {
         why.kind() == ErrorKind::Unsupported
             && !self.omits_metadata
-            && has_only_trace_id(&self.call.metadata)
+            && self.call.metadata.has_only_trace_id()
     }
 
     async fn answer_to(&self, Attempt { operation, channel, answer }: &mut Attempt) -> Outcome {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::attempts::{Attempts, has_only_trace_id};
+use super::attempts::Attempts;
 use super::{Opening, Payload, Reply, Rpc};
 use crate::api::builtin::STREAM_TURN;
 use crate::api::peer::PeerOnShard;
@@ -175,7 +175,7 @@ impl<'a> Call<'a> {
         if self.rpc.name() == STREAM_TURN {
             return true;
         }
-        let is_plain = |it: &&CallSettings| it.retry.is_none() && !has_only_trace_id(&it.metadata);
+        let is_plain = |it: &&CallSettings| it.retry.is_none() && !it.metadata.has_only_trace_id();
         let needs_task = callee.shard().watches_calls() || self.rpc.options.has(Options::CHANNEL);
         let Some(settings) = self.settings.as_deref().filter(is_plain).filter(|_| !needs_task)
         else {

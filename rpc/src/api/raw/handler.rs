@@ -96,12 +96,13 @@ impl Handler {
                 // The first poll comes while the request is being served anyway.
                 let resumed = responder.as_ref().filter(|_| !std::mem::take(&mut is_first));
                 let _serving = resumed.map(|it| Serving::begin(Arc::clone(it.0.request()) as _));
-                let span = resumed.and_then(|it| it.0.request().context.as_ref()?.span().cloned());
-                let _entered = span.map(tracing::Span::entered);
+                let span = resumed.and_then(|it| it.0.request().context.as_ref()?.span());
+                let entered = span.map(tracing::Span::enter);
                 let result = match catching(|| future.as_mut().poll(cx)) {
                     Ok(poll) => ready!(poll),
                     Err(panic) => Err(panic),
                 };
+                drop(entered);
                 responder.take().expect("a task ends once").send(result);
                 Poll::Ready(())
             }));

@@ -23,14 +23,14 @@ pub struct Arguments<'a> {
 /// A reply's bytes. It derefs to `[u8]`.
 pub struct Reply {
     bytes: Received,
-    extras: Option<Box<Extras>>,
+    /// Not a box, since dropping an `Arc` is code that the usual reply need not have inline.
+    extras: Option<Arc<Extras>>,
     depth: Depth,
 }
 
 struct Extras {
     lease: Option<Lease>,
     shape: Option<Arc<PeerShape>>,
-    /// Behind a lock only so that a reply is `Sync`.
     channel: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -101,9 +101,9 @@ impl<'a> Arguments<'a> {
 
 impl Extras {
     #[inline(never)]
-    fn new(mut extras: Box<shard::Extras>, shard: &Arc<Shard>) -> Box<Self> {
+    fn new(mut extras: Box<shard::Extras>, shard: &Arc<Shard>) -> Arc<Self> {
         let lease = shard::Lease::take(&mut extras, shard).map(|lease| Lease(Arc::new(lease)));
-        Box::new(Self { lease, shape: extras.shape, channel: extras.channel.into() })
+        Arc::new(Self { lease, shape: extras.shape, channel: extras.channel.into() })
     }
 }
 
@@ -145,7 +145,7 @@ impl Reply {
     }
 
     pub(super) fn into_channel(self) -> Option<Box<dyn Any + Send>> {
-        self.extras?.channel.into_inner()
+        self.extras?.channel.lock().take()
     }
 
     /// The lease, if the reply lends memory. The reply holds it too.

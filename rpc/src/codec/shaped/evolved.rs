@@ -74,27 +74,38 @@ fn element<'de, S: DeserializeSeed<'de>>(
     reader.part(shape, seed)
 }
 
-/// The first of a member's names that the type knows. So an `alias` works in both directions.
-fn known_name<'s>(
-    reader: Reader<'_, '_>,
-    member: &'s Member,
-    known: Names,
-) -> Result<Option<&'s str>> {
+/// The first of a member's names that the type knows, or else its own. So an `alias` works in both
+/// directions.
+#[inline]
+fn known_name<'s>(reader: Reader<'_, '_>, member: &'s Member, known: Names) -> Result<&'s str> {
+    if member.aliases.is_empty() {
+        return Ok(&member.name);
+    }
     reader.allowance.spend::<Mismatch>(member.aliases.len() * known.len())?;
-    Ok(member.names().find(|name| known.contains(name)))
+    Ok(member.names().find(|name| known.contains(name)).unwrap_or(&member.name))
 }
 
 /// Has `read` read a value that may have become optional.
+#[inline(always)]
 fn required<'de, T>(
     reader: Reader<'_, 'de>,
     read: impl FnOnce(Reader<'_, 'de>) -> Result<T>,
 ) -> Result<T> {
     match reader.shape() {
-        Shape::Option(inner) if reader.flag()? => {
-            reader.descend::<()>()?.enter(inner, |inner| required(inner, read))
-        }
-        Shape::Option(_) => Err(Mismatch::new("it is `None`")),
+        Shape::Option(inner) => inside_option(reader, inner, read),
         _ => read(reader),
+    }
+}
+
+#[inline(never)]
+fn inside_option<'de, T>(
+    reader: Reader<'_, 'de>,
+    inner: &Shape,
+    read: impl FnOnce(Reader<'_, 'de>) -> Result<T>,
+) -> Result<T> {
+    match reader.flag()? {
+        true => reader.descend::<()>()?.enter(inner, |inner| required(inner, read)),
+        false => Err(Mismatch::new("it is `None`")),
     }
 }
 
@@ -366,7 +377,7 @@ impl<'de> MapAccess<'de> for Entries<'_, 'de> {
                 element(self.reader, key, seed).map(Some)
             }
             Pairs::Fields(fields, known) if let Some(field) = fields.get(self.taken) => {
-                let name = known_name(self.reader, field, known)?.unwrap_or(&field.name);
+                let name = known_name(self.reader, field, known)?;
                 self.reader.allowance.spend::<Mismatch>(if known.is_empty() {
                     name.len()
                 } else {
@@ -399,7 +410,7 @@ impl<'de> EnumAccess<'de> for Variant<'_, 'de> {
     type Variant = Self;
 
     fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self)> {
-        let name = known_name(self.reader, self.written, self.known)?.unwrap_or(&self.written.name);
+        let name = known_name(self.reader, self.written, self.known)?;
         Ok((seed.deserialize(StrDeserializer::<Mismatch>::new(name))?, self))
     }
 }
@@ -419,10 +430,10 @@ impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
     type Error = Mismatch;
 
     fn unit_variant(self) -> Result<()> {
-        match known_name(self.reader, self.written, self.known)? {
-            Some(_) => self.contents("()", skip_fields),
+        match self.known.contains(&known_name(self.reader, self.written, self.known)?) {
+            true => self.contents("()", skip_fields),
             // It has become the variant that is marked `other`.
-            None => self.contents("()", |it| it.skip()),
+            false => self.contents("()", |it| it.skip()),
         }
     }
 

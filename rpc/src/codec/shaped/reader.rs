@@ -66,6 +66,7 @@ impl<'s, 'de> Reader<'s, 'de> {
     }
 
     /// Goes one level down, into what becomes a `T`.
+    #[inline]
     pub fn descend<T>(self) -> Result<Self> {
         Ok(Self { allowance: self.allowance.descend::<T, Mismatch>()?, ..self })
     }
@@ -74,6 +75,7 @@ impl<'s, 'de> Reader<'s, 'de> {
         self.allowance.take(len)
     }
 
+    #[inline]
     fn array<const N: usize>(self) -> Result<[u8; N]> {
         Ok(self.take(N)?.try_into().expect("it has that length"))
     }
@@ -103,7 +105,18 @@ impl<'s, 'de> Reader<'s, 'de> {
     }
 
     /// Fails if the part holds others.
+    #[inline]
     pub fn leaf(self) -> Result<Leaf<'de>> {
+        Ok(match self.shape() {
+            Shape::U8 => Leaf::U64(u8::from_le_bytes(self.array()?).into()),
+            Shape::U32 => Leaf::U64(u32::from_le_bytes(self.array()?).into()),
+            Shape::U64 => Leaf::U64(u64::from_le_bytes(self.array()?)),
+            _ => return self.rarer_leaf(),
+        })
+    }
+
+    #[inline(never)]
+    fn rarer_leaf(self) -> Result<Leaf<'de>> {
         let text = |bytes| str::from_utf8(bytes).map_err(Mismatch::new);
         Ok(match self.shape() {
             Shape::Unit => Leaf::Unit,

@@ -77,7 +77,7 @@ impl SentCalls {
     }
 
     /// Whether the call may be sent now. An error means that it never will be.
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, call: &NewCall, payload: &[u8]) -> Result<bool> {
         if call.header.options.has(Options::FEATURES) {
             call.header.options.check(self.features)?;

@@ -49,7 +49,7 @@ impl<T> Table<T> {
     /// For an id that has a value.
     #[inline(always)]
     pub fn remove(&mut self, id: CallId) {
-        self.values[id.0 as usize] = None;
+        drop(self.values[id.0 as usize].take());
         self.vacant.push(id);
     }
 
