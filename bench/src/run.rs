@@ -88,7 +88,9 @@ pub fn run(options: &Options) -> Result<()> {
     let is_wanted =
         |name: &&str| options.only.is_empty() || options.only.iter().any(|only| only == name);
     let sizes = |name| match name {
-        "pull" | "push" | "pull_vec" | "push_vec" if options.size.is_some() => options.size.as_slice(),
+        "pull" | "push" | "pull_vec" | "push_vec" if options.size.is_some() => {
+            options.size.as_slice()
+        }
         "pull" | "push" => &SIZES[..],
         "pull_vec" | "push_vec" => &[1 << 20],
         _ => &[8],

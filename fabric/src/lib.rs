@@ -50,7 +50,7 @@ mod transport;
 mod unwind;
 
 pub use address::{Address, Subnet};
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, Flush};
 pub use error::{Error, ErrorKind, Printable};
 pub use ids::{LinkId, PeerId, TransferId};
 pub use link::{Direction, Event, Events, MAX_MESSAGE, PeerInfo, Traffic, Transfer};

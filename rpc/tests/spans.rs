@@ -16,7 +16,10 @@ fn one_id_ties_client_server_and_replica_together() {
     let [client, server, replica] =
         [(); 3].map(|()| Engine::listen_with("sm", config.clone()).unwrap());
     client.on_call_end(|_| tracing::info!("in the client's hook"));
-    let copy = |_, ()| Ok(tracing::info!("on the replica's pool"));
+    let copy = |_, ()| {
+        tracing::info!("on the replica's pool");
+        Ok(())
+    };
     replica.handle_on(&replica.thread_pool("disk", 1).unwrap(), COPY, copy).unwrap();
     let disk = server.thread_pool("disk", 1).unwrap();
     let replica_peer = server.peer(replica.address().unwrap()).unwrap();

@@ -75,6 +75,13 @@ fn not_open() -> Error {
     Error::new(ErrorKind::PeerLost, "the connection is not open")
 }
 
+/// From [`Endpoint::begin_flush`].
+#[derive(Debug)]
+pub struct Flush(
+    /// The links that have yet to deliver, each with its transport's mark.
+    Vec<(LinkId, Option<u64>)>,
+);
+
 impl Endpoint {
     /// An endpoint that connects to others and does not listen.
     ///
@@ -279,9 +286,25 @@ impl Endpoint {
 
     /// Whether dropping the endpoint now would lose no message that was sent.
     pub fn is_flushed(&mut self) -> bool {
-        self.links.iter().filter(|entry| entry.link.peer().is_some()).all(|entry| {
-            entry.link.backlog() == 0 && self.transports.get(entry.link.kind).is_delivered(entry.id)
-        })
+        self.has_flushed(&mut self.begin_flush())
+    }
+
+    /// Begins to follow the messages that were sent so far. Unlike [`is_flushed`](Self::is_flushed),
+    /// that comes to an end even while peers keep being answered.
+    pub fn begin_flush(&self) -> Flush {
+        let open = self.links.iter().filter(|entry| entry.link.peer().is_some());
+        Flush(open.map(|entry| (entry.id, None)).collect())
+    }
+
+    /// Whether dropping the endpoint now would lose no message that was sent before `flush` began.
+    pub fn has_flushed(&mut self, flush: &mut Flush) -> bool {
+        flush.0.retain_mut(|(id, mark)| {
+            self.links.get(*id).is_some_and(|entry| {
+                mark.is_none() && entry.link.backlog() > 0
+                    || !self.transports.get(entry.link.kind).is_delivered(*id, mark)
+            })
+        });
+        flush.0.is_empty()
     }
 
     /// Starts a transfer, which ends with an [`Event::Transferred`](crate::Event::Transferred). The link need not be open yet.

@@ -22,7 +22,7 @@ pub(crate) use poller::{Interest, Token, has_hung_up};
 pub use process::Credentials;
 pub(crate) use process::{Process, credentials, read_process};
 pub use stack::is_stack_low;
-pub(crate) use tcp::{unacknowledged_bytes, unanswered_for};
+pub(crate) use tcp::{acknowledged_bytes, unacknowledged_bytes, unanswered_for};
 pub(crate) use window::Window;
 
 /// The size of a page of memory.

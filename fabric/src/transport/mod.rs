@@ -90,8 +90,9 @@ pub(crate) trait Transport: Send {
     fn check_delivery(&mut self, _link: LinkId, _now: Time) -> Time {
         Time::NEVER
     }
-    /// Whether closing the link now would lose nothing that was written.
-    fn is_delivered(&mut self, _link: LinkId) -> bool {
+    /// Whether closing the link now would lose nothing that was written before `mark`. If there is no
+    /// mark yet, that means now, and it may set one.
+    fn is_delivered(&mut self, _link: LinkId, _mark: &mut Option<u64>) -> bool {
         true
     }
 
@@ -264,7 +265,7 @@ impl Transports {
             None => Err(Error::new(
                 ErrorKind::InvalidAddress,
                 format_args!(
-                    "cannot use `{route}`: a simulated network serves `sim` addresses, and only those"
+                    "cannot use `{route}`: with the setting `network`, a simulated network serves `sim` addresses, and only those"
                 ),
             )),
         }

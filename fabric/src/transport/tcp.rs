@@ -238,8 +238,11 @@ impl Transport for Tcp {
         *self.connections.get_mut(link).expect(KNOWN).next_check.insert(due)
     }
 
-    fn is_delivered(&mut self, link: LinkId) -> bool {
-        sys::unacknowledged_bytes(self.socket(link)) == 0
+    fn is_delivered(&mut self, link: LinkId, mark: &mut Option<u64>) -> bool {
+        // In this order, an acknowledgement between the two cannot make the mark too low.
+        let socket = self.socket(link);
+        let (waiting, done) = (sys::unacknowledged_bytes(socket), sys::acknowledged_bytes(socket));
+        waiting == 0 || done >= *mark.get_or_insert(done + waiting as u64)
     }
 
     fn arm(&mut self, link: LinkId, writing: bool) -> bool {

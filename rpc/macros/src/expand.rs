@@ -5,7 +5,7 @@ use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::{Error, Ident, ItemTrait, LitStr, Result, TraitItem, parse_quote};
 
-use crate::method::{Half, Method, Parameter, Place};
+use crate::method::{Half, Method, Parameter, Place, split_on_conditions};
 
 pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let is_evolving = syn::parse2::<Ident>(options.clone()).is_ok_and(|word| word == "evolving");
@@ -17,11 +17,16 @@ pub fn service(options: TokenStream, item: TokenStream) -> Result<TokenStream> {
     if !service.generics.params.is_empty() {
         return Err(Error::new_spanned(&service.generics, "a service cannot be generic"));
     }
-    let methods = service.items.iter_mut().map(|item| match item {
-        TraitItem::Fn(method) => Method::extract(method),
-        other => Err(Error::new_spanned(other, "a service holds only methods")),
-    });
-    let mut methods = methods.collect::<Result<Vec<_>>>()?;
+    let mut methods = Vec::new();
+    for item in std::mem::take(&mut service.items) {
+        let TraitItem::Fn(method) = item else {
+            return Err(Error::new_spanned(item, "a service holds only methods"));
+        };
+        for mut method in split_on_conditions(&method)? {
+            methods.push(Method::extract(&mut method)?);
+            service.items.push(TraitItem::Fn(method));
+        }
+    }
     methods.iter_mut().for_each(|method| method.is_evolving |= is_evolving && !method.is_unchecked);
     let (visibility, name) = (service.vis.clone(), service.ident.clone());
     let client = format_ident!("{name}Client");

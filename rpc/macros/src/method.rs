@@ -58,6 +58,22 @@ fn take_default(input: &mut FnArg) -> Result<bool> {
     }
 }
 
+/// A method with `#[cfg]` on a parameter becomes two, with and without it, since its RPC's type differs.
+pub fn split_on_conditions(method: &TraitItemFn) -> Result<Vec<TraitItemFn>> {
+    let mut with = method.clone();
+    let conditional = with.sig.inputs.iter_mut().enumerate().find_map(|(position, input)| {
+        let FnArg::Typed(input) = input else { return None };
+        Some((position, input.attrs.extract_if(.., |it| it.path().is_ident("cfg")).next()?))
+    });
+    let Some((position, attribute)) = conditional else { return Ok(vec![with]) };
+    let (condition, mut without) = (&attribute.meta.require_list()?.tokens, with.clone());
+    let inputs = without.sig.inputs.into_iter().enumerate();
+    without.sig.inputs = inputs.filter(|(at, _)| *at != position).map(|(_, it)| it).collect();
+    without.attrs.push(parse_quote!(#[cfg(not(#condition))]));
+    with.attrs.push(attribute);
+    Ok([split_on_conditions(&with)?, split_on_conditions(&without)?].concat())
+}
+
 fn last_segment(kind: &Type) -> Option<&syn::PathSegment> {
     if let Type::Path(path) = kind { path.path.segments.last() } else { None }
 }

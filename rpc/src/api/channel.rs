@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_util::{Sink, Stream};
 use serde::{Deserialize, Serialize};
@@ -56,7 +57,8 @@ pub struct Receiver<T> {
 }
 
 impl<Up: Value, Down: Value> Call<'_, Channel<Up, Down>> {
-    /// Sends the call, which opens the channel. It is open once its handler has started.
+    /// Sends the call, which opens the channel. It is open once its handler has sent, waited or returned.
+    /// If the handler fails before that, so does the opening, and a [`Retry`](crate::Retry) applies.
     ///
     /// The call's deadline is that of the whole channel, so give a watch `.timeout(None)`. Dropping both
     /// halves cancels the call.
@@ -155,6 +157,12 @@ impl<T: Value> Receiver<T> {
     /// Like [`recv`](Self::recv), but it blocks, driving the engine unless another thread does.
     pub fn wait_recv(&mut self) -> Result<Option<T>> {
         decode(self.raw.wait_recv()?)
+    }
+
+    /// Like [`wait_recv`](Self::wait_recv), but it fails as `TimedOut` if nothing comes in that time.
+    /// The channel stays open.
+    pub fn wait_recv_timeout(&mut self, timeout: Duration) -> Result<Option<T>> {
+        decode(self.raw.wait_recv_timeout(timeout)?)
     }
 }
 

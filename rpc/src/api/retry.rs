@@ -35,7 +35,8 @@ impl Retry {
         Self { attempts, first_pause, longest_pause, attempt_timeout: None, others: Vec::new() }
     }
 
-    /// Peers to try in this order after the call's own, with no pause. They get the call's metadata.
+    /// Peers to try in this order after the call's own, with no pause. They get the call's metadata, except
+    /// for keys that they have [values of their own](Peer::with_metadata) for.
     ///
     /// The call's own peer may be among them, and is not tried twice for that.
     #[must_use]

@@ -34,21 +34,26 @@ impl ChannelEnd {
         Ok((Operation::new(Arc::clone(shard), Ok(Some(op))), Arc::new(end)))
     }
 
-    /// Tells the caller that its channel is open. [Finish](Self::finish) it before the response.
+    /// A handler's end. [Finish](Self::finish) it before the response.
     pub fn accept(shard: &Arc<Shard>, request: &Arc<RequestState>) -> Arc<Self> {
         let (envelope, wakers) = (&request.envelope, Arc::<Wakers>::default());
-        let State { channels, io, .. } = &mut *shard.lock();
+        let channels = &mut shard.lock().channels;
         let key = CallKey::Handler(envelope.link, envelope.call);
         let index = channels.add(key, None, Arc::clone(&wakers));
         let other = request.context.as_ref().and_then(|it| it.channel_shape.as_ref());
         channels.get(index).shape = other.map(|(_, shape)| Arc::clone(shape));
-        channels.get(index).send(ChannelMessage::Opened(envelope.shape), io);
+        channels.get(index).unannounced = Some(envelope.shape);
         Arc::new(Self {
             shard: Arc::clone(shard),
             request: Some(Arc::clone(request)),
             index,
             wakers,
         })
+    }
+
+    /// Tells the caller that its channel is open, unless a write has done so.
+    pub fn announce(&self) {
+        let _ = self.with(|end, _, io| end.announce(io));
     }
 
     /// `act` is told whether the call is under way, and so whether it may send.

@@ -1,7 +1,8 @@
 //! This side's ends of the channels on one shard, and the messages that move them on.
 //!
-//! A channel belongs to a call. It opens when the handler starts, and ends with the call's answer. Each
-//! direction has credit of its own, so a slow reader holds up no other channel and no call.
+//! A channel belongs to a call. It opens when the handler first sends, waits or returns, and ends with
+//! the call's answer. Each direction has credit of its own, so a slow reader holds up no other channel
+//! and no call.
 
 use std::sync::Arc;
 
@@ -52,6 +53,8 @@ pub(super) struct End {
     wakers: Arc<Wakers>,
     /// Set once it has opened.
     pub route: Option<(LinkId, CallId)>,
+    /// A handler's own shape, until its caller has been told that the channel is open.
+    pub unannounced: Option<ShapeNumber>,
     /// That of the peer's values, unless it is this side's own.
     pub shape: Option<Arc<PeerShape>>,
     inbox: Vec<u8>,
@@ -83,6 +86,7 @@ impl Channels {
             op,
             wakers,
             route,
+            unannounced: None,
             shape: None,
             inbox: Vec::new(),
             granted,
@@ -122,6 +126,7 @@ impl Channels {
     pub fn write(&mut self, index: usize, bytes: &[u8], io: &mut Io) -> usize {
         let end = &mut self.ends[index];
         let Some((link, _)) = end.route else { return 0 };
+        end.announce(io);
         if io.endpoint.backlog(link) > MAX_BACKLOG {
             if !self.blocked.contains(&(link, index)) {
                 self.blocked.push((link, index));
@@ -190,7 +195,18 @@ impl End {
     /// Only while its call is under way: afterwards the call's id may be another's.
     pub fn send(&self, message: ChannelMessage<'_>, io: &mut Io) {
         let from = if self.op.is_some() { Side::Caller } else { Side::Handler };
-        self.route.inspect(|(link, call)| io.send(*link, Message::Channel(*call, from, message)));
+        let route = self.route.filter(|_| self.unannounced.is_none());
+        route.inspect(|(link, call)| io.send(*link, Message::Channel(*call, from, message)));
+    }
+
+    /// Tells a handler's caller that the channel is open, and what has happened to it so far.
+    pub fn announce(&mut self, io: &mut Io) {
+        if let Some(shape) = self.unannounced.take().filter(|_| self.outcome.is_none()) {
+            self.send(ChannelMessage::Opened(shape), io);
+            if !self.has_reader {
+                self.send(ChannelMessage::Stop, io);
+            }
+        }
     }
 
     /// Moves what has arrived to the end of `into`, and returns whether there was anything.

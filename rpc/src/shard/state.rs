@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use caloris_bulk::__private::{Account, Monitor};
 use caloris_fabric::{
-    self as fabric, Endpoint, Event, Events, LinkId, PeerId, PeerInfo, Time, Wait,
+    self as fabric, Endpoint, Event, Events, Flush, LinkId, PeerId, PeerInfo, Time, Wait,
 };
 
 use super::channels::{CallKey, Channels};
@@ -299,14 +299,17 @@ impl State {
     }
 
     /// Whether closing now would cut nothing short, leaving aside calls made after `mark`.
-    pub fn is_drained(&mut self, mark: Serial) -> bool {
+    ///
+    /// `flush` begins once only delivery is left, so that later refusals do not hold it up.
+    pub fn is_drained(&mut self, mark: Serial, flush: &mut Option<Flush>) -> bool {
         let holds_up = |(op, kind): (OpId, Kind)| op.serial <= mark && !matches!(kind, Kind::Timer);
-        !self.is_working
+        let is_idle = !self.is_working
             && !self.incoming.server.has_open()
             && !self.incoming.server.has_large_replies()
             && !self.outgoing.operations.pending().any(holds_up)
-            && !self.has_one_way_calls_since(Serial::default())
-            && self.io.endpoint.is_flushed()
+            && !self.has_one_way_calls_since(Serial::default());
+        let endpoint = &mut self.io.endpoint;
+        is_idle && endpoint.has_flushed(flush.get_or_insert_with(|| endpoint.begin_flush()))
     }
 
     /// Whether a one-way call that was made after `mark` has yet to run.

@@ -141,7 +141,8 @@ impl Target {
     pub fn connected_id(&self, shard: &Shard) -> Option<PeerId> {
         let endpoint = &mut shard.lock().io.endpoint;
         let link = self.existing_link(shard, endpoint)?;
-        endpoint.peer(link).map(|peer| peer.id)
+        let is_usable = endpoint.is_usable(link, shard.node.now());
+        endpoint.peer(link).filter(|_| is_usable).map(|peer| peer.id)
     }
 
     /// Closes the link that `shard` has to it.

@@ -4,7 +4,9 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use caloris::{Bytes, Config, Engine, Error, ErrorKind, Receiver, RemoteBulk, Request, Rpc, Sender};
+use caloris::{
+    Bytes, Config, Engine, Error, ErrorKind, Receiver, RemoteBulk, Request, Rpc, Sender,
+};
 
 use crate::{HELLO, PING, PONG, PREAMBLE, bytes, hex};
 
@@ -38,7 +40,9 @@ impl Stranger {
     /// It announces every bit, and the engine answers with those that it knows.
     fn greet_with_all_features(&mut self) {
         let limits = "1000 0000200000000000 0000001000000000";
-        self.send(&format!("{PREAMBLE} 01 250000 00 0700000000000000 0000 {limits} ffffffffffffffff"));
+        self.send(&format!(
+            "{PREAMBLE} 01 250000 00 0700000000000000 0000 {limits} ffffffffffffffff"
+        ));
         self.expect(PREAMBLE);
         let known = hex(&bytes(&format!("{limits} 0f00000000000000")));
         assert!(self.expect_frame("01", "01").ends_with(&known));

@@ -358,3 +358,34 @@ fn opening_is_retried_and_only_it_has_the_attempts_time() {
     });
     assert_eq!(simulate(&sim.network, echo).unwrap().unwrap().unwrap()[..], *b"late");
 }
+
+#[test]
+fn a_handler_that_refuses_at_once_opens_nothing_and_its_caller_fails_over() {
+    let sim = Sim::new();
+    let config = Config::default().network(&sim.network);
+    let primary = Engine::listen_with("sim://primary", config).unwrap();
+    // Dropping the receiver does not count as using the channel.
+    let refuse = |_, _, _, _| async { Err(Error::refused(Unavailable, "catching up")) };
+    primary.handle_channel(COUNT, refuse).unwrap();
+    serve_count(&sim.server);
+    let peer = sim.client.peer("sim://primary").unwrap();
+    let refused = simulate(&sim.network, peer.call(COUNT, &2).open()).unwrap();
+    assert!(!fails(refused, Unavailable, &["catching up"]).may_have_run());
+
+    let call = peer.call(COUNT, &2).retry(Retry::new(2).others([sim.peer.clone()]));
+    let numbers = async { call.open().await?.1.try_collect::<Vec<_>>().await };
+    assert_eq!(simulate(&sim.network, numbers).unwrap().unwrap(), [0, 1]);
+}
+
+#[test]
+fn a_receiver_that_has_waited_in_vain_can_go_on() {
+    let sim = Sim::new();
+    let ((_, mut receiver), (mut sender, _)) = open_kept(&sim, None);
+    sim.settle();
+    let began = sim.network.now();
+    fails(receiver.wait_recv_timeout(ms(300)), TimedOut, &["no value"]);
+    assert_eq!(sim.network.now() - began, ms(300));
+    sim.finish(sender.send(&7)).unwrap();
+    sim.settle();
+    assert_eq!(receiver.wait_recv_timeout(Duration::ZERO).unwrap(), Some(7));
+}

@@ -401,7 +401,7 @@ fn a_program_without_the_types_describes_calls_and_serves() {
     assert!(matches!(&tree, Dynamic::Variant(name, Some(_)) if name == "Ok"));
 
     let answer = move |_: raw::Arguments<'_>| {
-        Ok(Payload::encode_dynamic(&own, tree.clone(), 100, |_, part| Ok(part))?)
+        Payload::encode_dynamic(&own, tree.clone(), 100, |_, part| Ok(part))
     };
     let rpc = raw::Rpc::new("Files.stat").evolving(&takes, &returns).unwrap();
     sim.server.handle_raw(&rpc, raw::Handler::inline(answer)).unwrap();
@@ -415,4 +415,19 @@ fn a_program_without_the_types_describes_calls_and_serves() {
         let sim = Sim::with(config);
         fails(sim.finish(sim.peer.call(DESCRIBE, &None)), ErrorKind::Denied, &[says]);
     }
+}
+
+#[test]
+fn a_parameter_can_depend_on_the_build() {
+    #[caloris::service(evolving)]
+    trait Sums {
+        fn add(&self, a: u8, #[cfg(test)] b: u8, #[cfg(not(test))] c: u8) -> u8 {
+            a + b
+        }
+    }
+    impl Sums for () {}
+
+    let sim = Sim::new();
+    Sums::register(std::sync::Arc::new(()), &sim.server, caloris::Provider(0)).unwrap();
+    assert_eq!(sim.finish(SumsClient::new(sim.peer.clone()).add(&2, &3)).unwrap(), 5);
 }

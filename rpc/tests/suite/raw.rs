@@ -81,7 +81,7 @@ fn a_failure_says_whether_the_handler_ran() {
     let handler = Handler::inline(|bytes| match bytes[0] {
         0 => Err(Error::refused(ErrorKind::TypeMismatch, bytes.decode::<u64>().unwrap_err())),
         1 => Err(Error::failed(ErrorKind::TypeMismatch, bytes.decode::<u64>().unwrap_err())),
-        2 => Err(Error::handler("on purpose").into()),
+        2 => Err(Error::handler("on purpose")),
         _ => panic!("on purpose"),
     });
     sim.server.handle_raw(&rpc, handler).unwrap();

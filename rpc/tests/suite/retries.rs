@@ -74,6 +74,27 @@ fn an_error_says_that_an_earlier_attempt_may_have_run() {
 }
 
 #[test]
+fn a_dead_backup_does_not_hide_what_the_primary_has_answered() {
+    let sim = Sim::new();
+    flaky(&sim, 9, Error::refused(Unavailable, "no quorum"));
+    let policy = Retry::new(4).others([sim.client.peer("sim://nobody").unwrap()]);
+    let call = sim.peer.call(GATED, &1).retry(policy);
+    fails(run(&sim, call), Unreachable, &["attempt 4", "sim://nobody", "no quorum"]);
+}
+
+#[test]
+fn another_peer_keeps_its_own_metadata() {
+    const SEEN: Rpc<(), [String; 2]> = Rpc::new("seen");
+    let sim = Sim::new();
+    let seen = |it: Request| ["token", "job"].map(|key| it.metadata(key).unwrap().to_owned());
+    sim.server.handle_async(SEEN, async move |request, ()| Ok(seen(request))).unwrap();
+    let primary = sim.client.peer("sim://nobody").unwrap().with_metadata("token", "A");
+    let policy = Retry::new(2).others([sim.peer.with_metadata("token", "B")]);
+    let call = primary.call(SEEN, &()).metadata("job", "7").retry(policy);
+    assert_eq!(run(&sim, call).unwrap(), ["B", "7"]);
+}
+
+#[test]
 fn a_call_outlives_a_crash_and_a_restart_and_a_peer_tells_its_state() {
     let sim = Sim::new();
     assert!(sim.peer.is_connected() && sim.peer.id() == Some(sim.server.id()));

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use caloris::builtin::PING;
 use caloris::{Bytes, Config, Engine, ErrorKind, Rpc};
 use futures::StreamExt;
 use futures::channel::oneshot;
@@ -11,8 +12,20 @@ use crate::support::*;
 
 on_real_backends!(
     a_handler_can_shut_its_engine_down_and_still_reply,
-    one_way_calls_all_arrive_before_a_clean_shutdown_ends
+    one_way_calls_all_arrive_before_a_clean_shutdown_ends,
+    callers_that_keep_being_refused_do_not_hold_a_shutdown_up,
 );
+
+fn callers_that_keep_being_refused_do_not_hold_a_shutdown_up(backend: Backend) {
+    let config = Config::default().shutdown_timeout(ms(3_600_000));
+    let server = Server::serving(Engine::listen_with(&backend.address, config).unwrap());
+    let clients = [(); 4].map(|()| server.client());
+    let round =
+        || clients.iter().filter(|(_, it)| it.call(PING, &1).timeout(ms(100)).wait().is_ok());
+    eventually(|| round().count() == clients.len());
+    server.shutdown();
+    eventually(|| round().count() == 0 && server.is_closed());
+}
 
 fn a_handler_can_shut_its_engine_down_and_still_reply(backend: Backend) {
     const STOP: Rpc<(), Bytes> = Rpc::new("stop");

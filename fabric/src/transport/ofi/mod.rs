@@ -443,9 +443,12 @@ impl Transport for Ofi {
         }
     }
 
-    fn is_delivered(&mut self, link: LinkId) -> bool {
+    fn is_delivered(&mut self, link: LinkId, mark: &mut Option<u64>) -> bool {
         let connection = self.connections.open(link);
-        connection.sends_in_flight == 0 && Time::now() >= connection.last_sent + TIME_TO_LEAVE
+        if connection.sends_in_flight == 0 {
+            mark.get_or_insert((connection.last_sent + TIME_TO_LEAVE).as_nanos());
+        }
+        mark.is_some_and(|left_at| Time::now().as_nanos() >= left_at)
     }
 
     fn arm(&mut self, link: LinkId, _writing: bool) -> bool {

@@ -79,7 +79,9 @@ pub fn serve(context: &Arc<Context>, arrival: Arrival) -> bool {
 fn refuse(arrival: Arrival) {
     let why = match arrival.registration.is_removed() {
         true => Error::refused(ErrorKind::UnknownRpc, "the peer has deregistered this RPC"),
-        false => Error::refused(ErrorKind::Handler, "the peer has registered this RPC without a handler"),
+        false => {
+            Error::refused(ErrorKind::Handler, "the peer has registered this RPC without a handler")
+        }
     };
     arrival.refuse(why);
 }

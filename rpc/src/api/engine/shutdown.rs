@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use caloris_fabric::Time;
+use caloris_fabric::{Flush, Time};
 use futures_channel::oneshot;
 use futures_util::future::select;
 
@@ -93,7 +93,8 @@ impl Engine {
             if has_drained {
                 self.drain(deadline, &marks, State::is_drained).await;
             } else {
-                let has_run = |state: &mut State, mark| !state.has_one_way_calls_since(mark);
+                let has_run =
+                    |state: &mut State, mark, _: &mut _| !state.has_one_way_calls_since(mark);
                 self.drain(deadline, &before_hooks, has_run).await;
             }
         }
@@ -105,12 +106,15 @@ impl Engine {
         &self,
         deadline: Time,
         marks: &[Serial],
-        is_done: fn(&mut State, Serial) -> bool,
+        is_done: fn(&mut State, Serial, &mut Option<Flush>) -> bool,
     ) -> bool {
+        let mut shards: Vec<_> = self.shards().zip(marks).map(|it| (it, None)).collect();
         loop {
             // The first pause also lets the handler that asked for the shutdown send its reply.
             if self.sleep(LOOK_EVERY).await.is_err()
-                || self.shards().zip(marks).all(|(shard, mark)| is_done(&mut shard.lock(), *mark))
+                || shards
+                    .iter_mut()
+                    .all(|((it, mark), flush)| is_done(&mut it.lock(), **mark, flush))
             {
                 return true;
             }

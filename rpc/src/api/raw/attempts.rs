@@ -32,10 +32,18 @@ pub(super) struct Attempts {
     pub parent: Option<Arc<RequestState>>,
     pub is_one_way: bool,
     /// The call's own comes first.
-    pub peers: Vec<(Arc<Shard>, Arc<Target>)>,
+    pub peers: Vec<Candidate>,
     pub retry: Retry,
     pub began: Time,
     pub deadline: Time,
+}
+
+/// A peer that the call may go to.
+pub(super) struct Candidate {
+    pub shard: Arc<Shard>,
+    pub target: Arc<Target>,
+    /// It gets these values in place of the call's.
+    pub metadata: Metadata,
 }
 
 struct Attempt {
@@ -53,6 +61,8 @@ struct Task {
     omits_metadata: bool,
     /// The handler of an earlier attempt may have run.
     may_have_run: bool,
+    /// The last failure of an attempt that has reached its peer.
+    last_answer: Option<String>,
     observers: Option<Arc<Observers>>,
     channel: Option<Arc<ChannelEnd>>,
     has_ended: bool,
@@ -61,7 +71,7 @@ struct Task {
 impl Attempts {
     /// `holder` leads to the shard of the first peer.
     pub fn begin<H: AsRef<Shard>>(mut self, holder: H, admission: Admission) -> Operation<H> {
-        let shard = Arc::clone(&self.peers[0].0);
+        let shard = Arc::clone(&self.peers[0].shard);
         let is_detached = self.is_one_way && admission == Admission::IfRoom;
         let (operation, relay) = Relay::begin((holder, &shard), self.deadline + GRACE, is_detached);
         let Ok(relay) = relay else { return operation };
@@ -73,6 +83,7 @@ impl Attempts {
             failures,
             omits_metadata,
             may_have_run,
+            last_answer: None,
             observers,
             channel,
             has_ended,
@@ -89,7 +100,7 @@ impl Attempts {
     }
 
     fn open_span(&mut self) -> Span {
-        let (shard, peer) = &self.peers[0];
+        let Candidate { shard, target: peer, .. } = &self.peers[0];
         if self.metadata.get(TRACE_ID).is_none() {
             self.metadata.set(TRACE_ID, &shard.node.new_trace_id());
         }
@@ -100,12 +111,12 @@ impl Attempts {
 }
 
 impl Task {
-    fn peer(&self) -> &(Arc<Shard>, Arc<Target>) {
+    fn peer(&self) -> &Candidate {
         &self.call.peers[self.failures as usize % self.call.peers.len()]
     }
 
     fn start(&mut self, admission: Admission) -> Attempt {
-        let shard = Arc::clone(&self.peer().0);
+        let shard = Arc::clone(&self.peer().shard);
         self.try_start(admission).unwrap_or_else(|why| Attempt {
             operation: Operation::new(shard, Err(why)),
             channel: None,
@@ -114,12 +125,19 @@ impl Task {
     }
 
     fn try_start(&mut self, admission: Admission) -> Result<Attempt> {
-        let (shard, target) = self.peer().clone();
+        let Candidate { shard, target, metadata } = self.peer();
+        let (shard, target, mut own) = (Arc::clone(shard), Arc::clone(target), metadata.clone());
         let call = &mut self.call;
         let mut arguments = call.arguments.as_mut().map_err(|why| why.clone())?.duplicate();
         let mut options = call.rpc.options;
-        if !call.metadata.is_empty() && !self.omits_metadata {
-            call.metadata.append_to(arguments.tail_mut())?;
+        let metadata = if own.is_empty() {
+            &call.metadata
+        } else {
+            own.fill_from(&call.metadata);
+            &own
+        };
+        if !metadata.is_empty() && !self.omits_metadata {
+            metadata.append_to(arguments.tail_mut())?;
             options = options.with(Options::METADATA);
         }
         let is_channel = options.has(Options::CHANNEL);
@@ -180,6 +198,9 @@ impl Task {
             } else if self.pause_after(why).await {
                 tracing::debug!(rpc = self.call.rpc.name(), %why, "a call is made again");
                 self.may_have_run |= why.may_have_run();
+                if why.kind() != ErrorKind::Unreachable {
+                    self.last_answer = Some(format!("{}: {why}", self.peer().target));
+                }
                 (self.failures, self.omits_metadata) = (self.failures + 1, false);
             } else {
                 return outcome;
@@ -189,18 +210,19 @@ impl Task {
     }
 
     fn why_abandoned(&self) -> Error {
-        let is_closing = self.peer().0.node.lifecycle.is_closing();
+        let is_closing = self.peer().shard.node.lifecycle.is_closing();
         if is_closing { Error::shut_down() } else { Error::cancelled() }.ran(true)
     }
 
     fn can_omit_metadata(&self, why: &Error) -> bool {
         why.kind() == ErrorKind::Unsupported
             && !self.omits_metadata
+            && self.peer().metadata.is_empty()
             && self.call.metadata.has_only_trace_id()
     }
 
     async fn answer_to(&self, Attempt { operation, channel, answer }: &mut Attempt) -> Outcome {
-        let shard = &self.peer().0;
+        let shard = &self.peer().shard;
         let limit = self.call.retry.attempt_timeout.filter(|_| channel.is_some());
         let mut timer = limit.map(|limit| Sleep::until(shard, shard.node.now() + limit, None));
         let mut outcome = poll_fn(|cx| {
@@ -236,7 +258,7 @@ impl Task {
         if !is_safe || !Retry::may_pass(why) || next >= retry.attempts {
             return false;
         }
-        let (shard, count) = (&peers[0].0, peers.len() as u32);
+        let (shard, count) = (&peers[0].shard, peers.len() as u32);
         let now = shard.node.now();
         let random =
             stable_hash(&(now.as_nanos() ^ shard.node.domain.id().to_bits()).to_be_bytes());
@@ -251,11 +273,14 @@ impl Task {
     fn conclude(&mut self, Outcome { value, extras }: Outcome) -> Outcome {
         let value = value.map_err(|why| {
             let may_have_run = self.may_have_run || why.may_have_run();
-            let why = match self.failures {
-                0 => why,
-                earlier => why.during(format_args!("attempt {}", earlier + 1)),
+            // That the last peer is down says less than what an earlier one has answered.
+            let answer = self.last_answer.as_ref().filter(|_| why.kind() == ErrorKind::Unreachable);
+            let why = match (self.failures + 1, answer) {
+                (1, _) => why,
+                (number, None) => why.during(format_args!("attempt {number}")),
+                (number, Some(it)) => why.during(format_args!("attempt {number}, after [{it}]")),
             };
-            why.ran(may_have_run).in_call(&self.call.rpc.name, &self.peer().1)
+            why.ran(may_have_run).in_call(&self.call.rpc.name, &self.peer().target)
         });
         self.end(value.as_ref().map(|reply| reply.len()));
         Outcome { value, extras }
@@ -265,7 +290,7 @@ impl Task {
     fn end(&mut self, outcome: Result<usize, &Error>) {
         self.has_ended = true;
         let Attempts { rpc, metadata, began, arguments, peers, .. } = &self.call;
-        let (shard, error) = (&peers[0].0, outcome.err());
+        let (shard, error) = (&peers[0].shard, outcome.err());
         tracing::debug!(error = error.map(tracing::field::display), "a call has ended");
         if shard.node.settings.call_statistics {
             let sent = arguments.as_ref().map_or(0, Payload::len);
@@ -275,7 +300,7 @@ impl Task {
         observers.report(&EndedCall {
             rpc: rpc.name(),
             provider: rpc.name.id.provider,
-            peer: self.peer().1.label(),
+            peer: self.peer().target.label(),
             is_incoming: false,
             duration: shard.node.now() - *began,
             error,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::attempts::Attempts;
+use super::attempts::{Attempts, Candidate};
 use super::{Opening, Payload, Reply, Rpc};
 use crate::api::builtin::STREAM_TURN;
 use crate::api::peer::PeerOnShard;
@@ -204,8 +204,13 @@ impl<'a> Call<'a> {
             self.settings.take().map(Arc::unwrap_or_clone).unwrap_or_default();
         let mut retry = retry.unwrap_or(Retry::new(1));
         let others = std::mem::take(&mut retry.others);
-        let others = others.iter().filter(|it| *it != self.peer).map(|it| &**it.for_this_thread());
-        let peers = [callee].into_iter().chain(others);
+        let others = others.iter().filter(|it| *it != self.peer);
+        let others = others.map(|it| (&**it.for_this_thread(), it.settings()));
+        let peers = [(callee, None)].into_iter().chain(others).map(|(it, own)| Candidate {
+            shard: Arc::clone(it.shard()),
+            target: Arc::clone(&it.target),
+            metadata: own.map(|own| own.metadata.clone()).unwrap_or_default(),
+        });
         let arguments = std::mem::replace(&mut self.arguments, Ok(Payload::default()));
         let (began, limit) = (node.now(), node.settings.limits.max_value);
         let timeout =
@@ -218,7 +223,7 @@ impl<'a> Call<'a> {
             metadata,
             parent: self.parent.cloned(),
             is_one_way: self.is_one_way,
-            peers: peers.map(|it| (Arc::clone(it.shard()), Arc::clone(&it.target))).collect(),
+            peers: peers.collect(),
             retry,
             began,
             deadline: RequestState::deadline_within(parent, timeout, began),

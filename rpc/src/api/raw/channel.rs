@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use caloris_bulk::__private::Charge;
 
@@ -13,7 +14,7 @@ use super::{Dynamic, Payload, PendingCall, Reply, Shape};
 use crate::codec::{self, Depth};
 use crate::shard::{self, ChannelEnd};
 use crate::wire::{CHANNEL_WINDOW, FIRST_CHANNEL_WINDOW, PeerShape};
-use crate::{Engine, Error, ErrorKind, Result, Value};
+use crate::{Engine, Error, ErrorKind, Result, Sleep, Value};
 
 /// Each value follows its length.
 const PREFIX: usize = size_of::<u64>();
@@ -110,7 +111,7 @@ fn take_ends(reply: Reply, engine: Engine) -> Result<(Sender, Receiver)> {
 }
 
 impl Opening {
-    /// Blocks until the handler has started, driving the engine unless another thread does.
+    /// Blocks until the channel is open, driving the engine unless another thread does.
     pub fn wait(self) -> Result<(Sender, Receiver)> {
         let engine = self.0.callee().engine().clone();
         self.0.wait_and(|reply| take_ends(reply, engine))
@@ -193,6 +194,20 @@ impl Receiver {
     #[inline]
     pub fn wait_recv(&mut self) -> Result<Option<Item<'_>>> {
         let has_value = self.has_value() || block(&Arc::clone(&self.end), |cx| self.poll_fill(cx))?;
+        Ok(has_value.then(|| self.take()))
+    }
+
+    /// As [`crate::Receiver::wait_recv_timeout`].
+    pub fn wait_recv_timeout(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
+        let has_value = self.has_value() || {
+            let end = Arc::clone(&self.end);
+            let mut timer = Sleep::until(&end.shard, end.shard.node.now() + timeout, None);
+            let late = || Error::new(ErrorKind::TimedOut, "no value has come in time").ran(true);
+            block(&end, |cx| match self.poll_fill(cx) {
+                Poll::Pending => pin!(&mut timer).poll(cx).map(|slept| slept.and(Err(late()))),
+                filled => filled,
+            })?
+        };
         Ok(has_value.then(|| self.take()))
     }
 

@@ -129,8 +129,7 @@ impl Handler {
         handler: impl Fn(Request, Arguments<'_>) -> Result<Payload> + Send + Sync + 'static,
     ) -> Self {
         let deferred = Self::deferred(move |request, arguments, responder| {
-            let result = catching(|| handler(request, arguments));
-            responder.send(result.unwrap_or_else(|panic| Err(panic)));
+            responder.send(catching(|| handler(request, arguments)).flatten());
         });
         Self { pool: Some(pool.clone()), ..deferred }
     }

@@ -3,6 +3,7 @@
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use futures_util::future::select;
 
@@ -24,7 +25,7 @@ impl Drop for Open {
     }
 }
 
-/// Runs `prepare` on the arguments. Unless that fails, it opens the channel and runs the handler.
+/// Runs `prepare` on the arguments. Unless that fails, it runs the handler with the channel's halves.
 pub(super) fn serve<H, F, P>(
     request: Request,
     arguments: Arguments<'_>,
@@ -46,7 +47,13 @@ where
         let open = Open(ChannelEnd::accept(&engine.shard, &request.state));
         let (Ends(sender, receiver), end) = (Ends::new(&open.0), &open.0);
         let work = async {
-            handler(sender, receiver).await?;
+            let mut handler = pin!(handler(sender, receiver));
+            // One that fails at once opens nothing, so that its caller can turn to another peer.
+            let first = poll_fn(|cx| Poll::Ready(handler.as_mut().poll(cx))).await?;
+            end.announce();
+            if first.is_pending() {
+                handler.await?;
+            }
             // Halves that the handler has handed on would otherwise hold a shutdown up.
             let (unused, ending) = (poll_fn(|cx| end.poll_unused(cx)), engine.shutting_down());
             let outcome = match select(unused, pin!(ending)).await {
