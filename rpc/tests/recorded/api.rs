@@ -144,8 +144,8 @@ fn listing(layer: &str) -> BTreeSet<String> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(layer).join("src");
     let names = public_names(&folder, &["lib.rs", "api/builtin.rs", "transport/sim/mod.rs"]);
     // Their types have the same names as some in the root.
-    let modules =
-        [("raw", &["api/raw", "wire"][..]), ("margo", &["api/margo"])].map(|(name, parts)| {
+    let modules = [("raw", &["api/raw", "wire", "codec/shaped"][..]), ("margo", &["api/margo"])]
+        .map(|(name, parts)| {
             (name, parts, public_names(&folder, &[&format!("api/{name}/mod.rs")]))
         });
     let mut listing = names.clone();
