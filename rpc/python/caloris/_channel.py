@@ -1,5 +1,6 @@
 """Channels of values."""
 
+import threading
 from typing import Any, Generic, Self, TypeVar
 
 from . import _native, _shapes
@@ -14,6 +15,7 @@ class _End:
         self, driver: Driver, native: _native.Channel, build: _shapes.Build = _shapes.as_is
     ) -> None:
         self._driver, self._native, self._build = driver, native, build
+        self._waits: set[tuple[str, int]] = set()
 
     def finish(self) -> None:
         """Tells the handler that it has had all the values. Otherwise its loop raises."""
@@ -32,13 +34,27 @@ class Channel(_End, Generic[Sent, Received]):
 
     def send(self, value: Sent) -> None:
         """Sends a value at once, unless the receiver is too far behind. Then it waits."""
-        self._driver.wait(self._native.send(value))
+        self._wait("send", self._native.send(value))
+
+    def _wait(self, verb: str, operation: _native.Operation) -> Any:
+        # A thread that waits may run a handler, which could never get its turn at the same half.
+        key = verb, threading.get_ident()
+        if key in self._waits:
+            raise RuntimeError(
+                f"this handler runs on a thread that waits to {verb} on the same channel;"
+                " call `serve` on another thread"
+            )
+        self._waits.add(key)
+        try:
+            return self._driver.wait(operation)
+        finally:
+            self._waits.remove(key)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Received:
-        item: tuple[Any] | None = self._driver.wait(self._native.receive())
+        item: tuple[Any] | None = self._wait("receive", self._native.receive())
         if item is None:
             raise StopIteration
         value: Received = self._build(item[0])

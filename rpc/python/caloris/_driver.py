@@ -66,7 +66,8 @@ class _LoopDriver:
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_watching = False
-        self._next_turn: asyncio.Handle | None = None
+        self._has_next_turn = False
+        self._timer: asyncio.TimerHandle | None = None
         self._poll_until = 0.0
 
     async def wait(self, operation: _native.Operation) -> Any:
@@ -83,14 +84,15 @@ class _LoopDriver:
         return result[0]
 
     def _turn_soon(self) -> None:
-        if isinstance(self._next_turn, asyncio.TimerHandle):
-            self._next_turn.cancel()
-            self._next_turn = None
-        if self._next_turn is None and not self._loop.is_closed():
-            self._next_turn = self._loop.call_soon(self._turn)
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if not self._has_next_turn and not self._loop.is_closed():
+            self._has_next_turn = True
+            self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
-        self._next_turn = None
+        self._has_next_turn, self._timer = False, None
         if not self._waiting and not self._tasks:
             self._state.disarm()
             return self._watch(False)
@@ -108,7 +110,7 @@ class _LoopDriver:
             return self._turn_soon()
         self._watch(True)
         if (limit := self._state.arm()) is not None:
-            self._next_turn = self._loop.call_later(limit, self._turn)
+            self._timer = self._loop.call_later(limit, self._turn)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)

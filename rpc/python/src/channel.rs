@@ -82,7 +82,7 @@ impl Channel {
         let value = encode(&self.sender.shape, &value, self.max_bytes).or_raise(value.py())?;
         let (sender, mut value) = (Arc::clone(&self.sender), Some(value));
         let send = move |half: &mut raw::Sender, cx: &mut Context<'_>| {
-            value.take().map_or(Ok(()), |value| half.push(value))?;
+            value.take().map_or(Ok(()), |value| half.enqueue(value))?;
             half.poll_flush(cx)
         };
         Ok(Operation::unit(async move { sender.with(send).await }))

@@ -1,7 +1,7 @@
 //! What an asyncio loop needs to drive an engine.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
@@ -38,13 +38,14 @@ struct Notes {
     has_rung: bool,
 }
 
-struct Note(Arc<Inbox>, u64);
+/// A waker may be kept long after its loop, so it must not keep the alarm's descriptor open.
+struct Note(Weak<Inbox>, u64);
 
 impl Wake for Note {
     fn wake(self: Arc<Self>) {
-        let Self(inbox, token) = &*self;
+        let Some(inbox) = self.0.upgrade() else { return };
         let mut notes = inbox.notes.lock();
-        notes.woken.push(*token);
+        notes.woken.push(self.1);
         if notes.is_armed && !std::mem::replace(&mut notes.has_rung, true) {
             inbox.alarm.ring();
         }
@@ -54,7 +55,7 @@ impl Wake for Note {
 impl LoopState {
     pub fn new(engine: caloris::Engine, jobs: Arc<Jobs>) -> std::io::Result<Self> {
         let inbox = Arc::new(Inbox { notes: Mutex::default(), alarm: Alarm::new()? });
-        let on_job = Arc::new(Note(Arc::clone(&inbox), 0)).into();
+        let on_job = Arc::new(Note(Arc::downgrade(&inbox), 0)).into();
         Ok(Self { engine, jobs, inbox, on_job, process: std::process::id() })
     }
 }
@@ -73,7 +74,7 @@ impl LoopState {
         operation: &Operation,
         token: u64,
     ) -> PyResult<Option<(Py<PyAny>,)>> {
-        let waker = Arc::new(Note(Arc::clone(&self.inbox), token)).into();
+        let waker = Arc::new(Note(Arc::downgrade(&self.inbox), token)).into();
         Ok(operation.poll(py, &waker)?.map(|result| (result,)))
     }
 

@@ -1,7 +1,7 @@
 //! `caloris._native`, which the Python package wraps. It is a user of `caloris::raw` like any other.
 //!
-//! No Python code runs inside the engine. Handlers only queue [jobs](jobs::Job), and whatever can wait is
-//! an [`Operation`](operation::Operation), which Python blocks on or polls.
+//! No Python code runs inside the engine. Handlers only queue jobs, and whatever can wait is
+//! an `Operation`, which Python blocks on or polls.
 #![cfg(feature = "extension")]
 #![allow(missing_debug_implementations, reason = "no Rust program uses its types")]
 

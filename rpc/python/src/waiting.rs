@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::error::OrRaise;
 /// The engine waits in its own way, which is faster but deaf to signals, for this long at a time.
 const SLICE: Duration = Duration::from_millis(5);
 
-/// A waker that makes a descriptor readable.
+/// A descriptor that any thread can make readable.
 pub struct Alarm(OwnedFd);
 
 impl Alarm {
@@ -39,9 +39,12 @@ impl AsFd for Alarm {
     }
 }
 
-impl Wake for Alarm {
+/// A waker may be kept long after its wait, so it must not keep a descriptor open.
+struct Ringer(Weak<Alarm>);
+
+impl Wake for Ringer {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.0.upgrade().inspect(|alarm| alarm.ring());
     }
 }
 
@@ -56,7 +59,7 @@ pub fn block<T: Send>(
             return Ok(output);
         }
         py.check_signals()?;
-        if let Some(output) = py.detach(|| sleep(engine, &mut poll))? {
+        if let Some(output) = py.detach(|| sleep(engine, &mut poll)) {
             return Ok(output);
         }
         py.check_signals()?;
@@ -80,16 +83,17 @@ fn for_one_slice<T>(
 fn sleep<T>(
     engine: &Engine,
     poll_output: &mut impl FnMut(&mut Context<'_>) -> Poll<T>,
-) -> std::io::Result<Option<T>> {
-    let alarm = Arc::new(Alarm::new()?);
-    let waker = Waker::from(Arc::clone(&alarm));
+) -> Option<T> {
+    // A server that is out of descriptors goes on, in slices.
+    let alarm = Arc::new(Alarm::new().ok()?);
+    let waker = Waker::from(Arc::new(Ringer(Arc::downgrade(&alarm))));
     if let Poll::Ready(output) = poll_output(&mut Context::from_waker(&waker)) {
-        return Ok(Some(output));
+        return Some(output);
     }
     let timeout = engine.prepare_wait().and_then(|span| Timespec::try_from(span).ok());
     let mut watched =
         [engine.as_fd(), alarm.as_fd()].map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
     let _ = poll(&mut watched, timeout.as_ref());
     engine.finish_wait();
-    Ok(None)
+    None
 }

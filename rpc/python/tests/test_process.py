@@ -1,6 +1,9 @@
 """What the package does to its process: threads, signals, forks and the exit."""
 
+import asyncio
+import concurrent.futures
 import multiprocessing
+import os
 import pathlib
 import re
 import signal
@@ -100,3 +103,50 @@ def test_the_manuals_code_runs(tmp_path):
 def test_the_example_runs():
     output = subprocess.check_output([sys.executable, PACKAGE / "examples/mean.py"], text=True)
     assert output == "the mean of 8388608 numbers is 4194303.5\n"
+
+
+def test_waits_that_have_ended_keep_no_descriptor(serving):
+    peer = serving(caloris.listen("sm"))
+
+    async def count_after_calls():
+        for _ in range(30):
+            with pytest.raises(caloris.UnknownRpc):
+                await peer.call_async("absent")
+            await asyncio.sleep(0.015)
+        return len(os.listdir("/proc/self/fd"))
+
+    first = asyncio.run(count_after_calls())
+    assert asyncio.run(count_after_calls()) < first + 5
+
+
+def test_a_server_goes_on_when_it_is_out_of_descriptors(start):
+    code = """
+        import caloris, resource
+        engine = caloris.listen("sm")
+        @engine.handler()
+        def limit(count: int) -> None:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count, 1024))
+        print(engine.address)
+        engine.serve()
+    """
+    with caloris.connect(start(code=code).stdout.readline().strip()) as peer:
+        peer.call("limit", 3)
+        time.sleep(0.1)
+        assert peer.call("limit", 1024) is None
+
+
+def test_a_handler_cannot_wait_behind_its_own_thread_on_a_channel(address):
+    with caloris.listen("sm") as engine, engine.peer(address).open("add", 1) as channel:
+
+        @engine.handler()
+        def meddle() -> None:
+            try:
+                with pytest.raises(RuntimeError, match="waits to receive"):
+                    next(channel)
+            finally:
+                channel.send(2)
+
+        # Only the wait for the value drives the engine, so the handler runs within that.
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            call = threads.submit(caloris.connect(engine.address).call, "meddle")
+            assert next(channel) == 3 and call.result() is None

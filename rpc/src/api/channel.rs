@@ -95,19 +95,19 @@ impl<T: Value> Sender<T> {
         &mut self,
         value: &V,
     ) -> impl Future<Output = Result<()>> + Send + use<'_, T, V> {
-        let mut failure = self.push(value).err();
+        let mut failure = self.enqueue(value).err();
         poll_fn(move |cx| failure.take().map_or_else(|| self.0.poll_flush(cx), |it| Err(it).into()))
     }
 
     /// Like [`send`](Self::send), but it blocks, driving the engine unless another thread does.
     pub fn wait_send(&mut self, value: &(impl EncodesAs<T> + ?Sized)) -> Result<()> {
         crate::node::check_may_block()?;
-        self.push(value).and_then(|()| self.0.wait_flush())
+        self.enqueue(value).and_then(|()| self.0.wait_flush())
     }
 
     #[inline]
-    fn push(&mut self, value: &(impl EncodesAs<T> + ?Sized)) -> Result<()> {
-        self.0.push(Payload::encode(value, self.0.max_bytes())?)
+    fn enqueue(&mut self, value: &(impl EncodesAs<T> + ?Sized)) -> Result<()> {
+        self.0.enqueue(Payload::encode(value, self.0.max_bytes())?)
     }
 
     /// Tells the handler that it has had all the values. A handler's own sender need only be dropped.
@@ -129,7 +129,7 @@ impl<T: Value> Sink<T> for Sender<T> {
     }
 
     fn start_send(mut self: Pin<&mut Self>, value: T) -> Result<()> {
-        self.push(&value)
+        self.enqueue(&value)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {

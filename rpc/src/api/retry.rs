@@ -6,7 +6,7 @@ use crate::{Error, ErrorKind, Peer};
 
 /// A policy for [`Call::retry`](crate::Call::retry) or [`Peer::with_retry`].
 ///
-/// A call is repeated after a failure that may pass: `Unreachable`, `PeerLost`, `ShutDown`, `Overloaded`,
+/// A call is repeated after a transient failure: `Unreachable`, `PeerLost`, `ShutDown`, `Overloaded`,
 /// `Unavailable` or `TimedOut`. If its handler may have run, that happens only for an
 /// [idempotent](crate::Rpc::idempotent) RPC. All attempts together keep to the call's one deadline, and
 /// the call fails with the error of the last.
@@ -61,7 +61,7 @@ impl Retry {
         self
     }
 
-    pub(super) fn may_pass(error: &Error) -> bool {
+    pub(super) fn is_transient(error: &Error) -> bool {
         use ErrorKind::*;
         matches!(
             error.kind(),

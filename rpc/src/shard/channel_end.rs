@@ -70,7 +70,7 @@ impl ChannelEnd {
             && end.op.is_none_or(|op| state.outgoing.operations.kind(op).is_some())
     }
 
-    /// That of the peer's values, unless it is this side's own.
+    /// The shape in which the peer writes, if that differs from this side's.
     pub fn shape(&self) -> Option<Arc<PeerShape>> {
         self.with(|end, _, _| end.shape.clone()).ok()?
     }

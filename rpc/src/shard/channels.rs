@@ -48,14 +48,14 @@ pub(super) struct Wakers {
 
 pub(super) struct End {
     key: CallKey,
-    /// A caller's operation.
+    /// The call, at a caller's end. A handler's has none.
     pub op: Option<OpId>,
     wakers: Arc<Wakers>,
-    /// Set once it has opened.
+    /// Where its messages go. A caller learns that when the channel opens.
     pub route: Option<(LinkId, CallId)>,
-    /// A handler's own shape, until its caller has been told that the channel is open.
+    /// A handler's end sends nothing while it has this: the number that its `Opened` is to carry.
     pub unannounced: Option<ShapeNumber>,
-    /// That of the peer's values, unless it is this side's own.
+    /// The shape in which the peer writes, if that differs from this side's.
     pub shape: Option<Arc<PeerShape>>,
     inbox: Vec<u8>,
     /// The bytes that the peer may still send, and that this side may.
@@ -161,6 +161,7 @@ impl Channels {
         let woken = match (end.route, message) {
             (None, ChannelMessage::Opened(number)) => {
                 end.route = Some(route);
+                // An unknown number gives an empty shape, with which each value fails to decode.
                 end.shape = (number != ShapeNumber::default())
                     .then(|| io.shapes.numbered(route.0, number).unwrap_or_default());
                 owner
@@ -219,7 +220,8 @@ impl End {
         has_read
     }
 
-    /// Tops the peer's credit up to `window`, once it has used half. Only with an empty inbox.
+    /// Tops the peer's credit up to `window`, once it has used half. The inbox has to be empty, or
+    /// it could grow beyond the window.
     pub fn grant(&mut self, window: usize, io: &mut Io) {
         if self.granted <= window / 2 {
             let blocks = (window - self.granted) / ChannelMessage::BLOCK;

@@ -31,6 +31,8 @@ pub(crate) struct Incoming {
     withdrawn: foldhash::HashMap<(LinkId, CallId), usize>,
     observers: Option<Arc<Observers>>,
     is_draining: bool,
+    /// It has admitted a request while draining: a turn of a stream that was under way.
+    pub(super) has_continued: bool,
     /// No request can take the short way: it is draining, or each gets a span or is observed.
     admits_all_in_full: bool,
 }
@@ -46,6 +48,7 @@ impl Incoming {
             withdrawn: Default::default(),
             observers: None,
             is_draining: false,
+            has_continued: false,
             admits_all_in_full: node.settings.spans,
         }
     }
@@ -162,6 +165,7 @@ impl Incoming {
                 return self.keep_or_refuse(envelope, header, payload, why, now, io);
             }
         };
+        self.has_continued = self.is_draining;
         let (payload, mut context) = self.context_for(&route.handler, &header, payload)?;
         let mut prepare = || {
             exchange_shapes(&route.handler, &header, &mut envelope, &mut context, io)?;

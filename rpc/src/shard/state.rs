@@ -300,7 +300,8 @@ impl State {
 
     /// Whether closing now would cut nothing short, leaving aside calls made after `mark`.
     ///
-    /// `flush` begins once only delivery is left, so that later refusals do not hold it up.
+    /// `flush` begins once only delivery is left, so that later refusals do not hold it up. Other work
+    /// has it begin again.
     pub fn is_drained(&mut self, mark: Serial, flush: &mut Option<Flush>) -> bool {
         let holds_up = |(op, kind): (OpId, Kind)| op.serial <= mark && !matches!(kind, Kind::Timer);
         let is_idle = !self.is_working
@@ -308,6 +309,9 @@ impl State {
             && !self.incoming.server.has_large_replies()
             && !self.outgoing.operations.pending().any(holds_up)
             && !self.has_one_way_calls_since(Serial::default());
+        if std::mem::take(&mut self.incoming.has_continued) || !is_idle {
+            *flush = None;
+        }
         let endpoint = &mut self.io.endpoint;
         is_idle && endpoint.has_flushed(flush.get_or_insert_with(|| endpoint.begin_flush()))
     }

@@ -389,3 +389,13 @@ fn a_receiver_that_has_waited_in_vain_can_go_on() {
     sim.settle();
     assert_eq!(receiver.wait_recv_timeout(Duration::ZERO).unwrap(), Some(7));
 }
+
+#[test]
+fn a_call_ends_with_its_handler_even_if_the_finished_future_holds_a_half() {
+    let sim = Sim::new();
+    let skip = |_, (), _, values: Receiver<u64>| values.try_for_each(async |_| Ok(()));
+    sim.server.handle_channel(KEEP, skip).unwrap();
+    let (sender, mut receiver) = sim.finish(sim.peer.call(KEEP, &()).open()).unwrap();
+    sender.finish();
+    assert_eq!(sim.finish(receiver.recv()).unwrap(), None);
+}

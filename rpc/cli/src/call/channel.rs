@@ -38,7 +38,7 @@ fn send_lines(sender: &mut raw::Sender, shape: &Shape) -> Result<()> {
             continue;
         }
         let value = encode(line, sender.max_bytes());
-        sender.push(value.with_context(|| format!("line {} of the input", index + 1))?)?;
+        sender.enqueue(value.with_context(|| format!("line {} of the input", index + 1))?)?;
         // The receiver tells why the handler takes no more.
         if sender.wait_flush().is_err() {
             return Ok(());

@@ -1,4 +1,4 @@
-//! A call that a task looks after: one that may be repeated, is watched, or opens a channel.
+//! A call that a task looks after: one that may be repeated, opens a channel, or has a span or a hook.
 //!
 //! Its first attempt starts at once. Its user waits for a [`Relay`], which the task ends.
 
@@ -61,17 +61,18 @@ struct Task {
     omits_metadata: bool,
     /// The handler of an earlier attempt may have run.
     may_have_run: bool,
-    /// The last failure of an attempt that has reached its peer.
-    last_answer: Option<String>,
+    /// Why the last attempt that reached its peer has failed, as text.
+    earlier_cause: Option<String>,
     observers: Option<Arc<Observers>>,
     channel: Option<Arc<ChannelEnd>>,
     has_ended: bool,
 }
 
 impl Attempts {
-    /// `holder` leads to the shard of the first peer.
+    /// `holder` keeps the first peer's shard alive for the user's operation.
     pub fn begin<H: AsRef<Shard>>(mut self, holder: H, admission: Admission) -> Operation<H> {
         let shard = Arc::clone(&self.peers[0].shard);
+        // A one-way call that was `start`ed goes on when its handle is dropped.
         let is_detached = self.is_one_way && admission == Admission::IfRoom;
         let (operation, relay) = Relay::begin((holder, &shard), self.deadline + GRACE, is_detached);
         let Ok(relay) = relay else { return operation };
@@ -83,7 +84,7 @@ impl Attempts {
             failures,
             omits_metadata,
             may_have_run,
-            last_answer: None,
+            earlier_cause: None,
             observers,
             channel,
             has_ended,
@@ -141,14 +142,15 @@ impl Task {
             options = options.with(Options::METADATA);
         }
         let is_channel = options.has(Options::CHANNEL);
-        let limits = [call.deadline.left(shard.node.now()), call.retry.attempt_timeout];
+        // A channel's call outlasts its opening, so `answer_to` limits that instead.
+        let attempt_timeout = call.retry.attempt_timeout.filter(|_| !is_channel);
         let request = CallRequest {
             name: &call.rpc.name,
             fingerprints: call.rpc.fingerprints,
             options,
             target: &target,
             arguments: &mut arguments,
-            timeout: if is_channel { limits[0] } else { limits.into_iter().flatten().min() },
+            timeout: call.deadline.left(shard.node.now()).into_iter().chain(attempt_timeout).min(),
             parent: call.parent.as_deref(),
             is_one_way: call.is_one_way,
             admission,
@@ -199,7 +201,7 @@ impl Task {
                 tracing::debug!(rpc = self.call.rpc.name(), %why, "a call is made again");
                 self.may_have_run |= why.may_have_run();
                 if why.kind() != ErrorKind::Unreachable {
-                    self.last_answer = Some(format!("{}: {why}", self.peer().target));
+                    self.earlier_cause = Some(format!("{}: {why}", self.peer().target));
                 }
                 (self.failures, self.omits_metadata) = (self.failures + 1, false);
             } else {
@@ -244,6 +246,7 @@ impl Task {
             }
         })
         .await;
+        // Memory that the reply lends is released through the shard of this attempt, not of the first.
         if let Some(extras) = &mut outcome.extras {
             extras.lease = Lease::take(extras, shard);
         }
@@ -255,7 +258,7 @@ impl Task {
         let (Attempts { rpc, retry, peers, parent, deadline, .. }, next) =
             (&self.call, self.failures + 1);
         let is_safe = !why.may_have_run() || rpc.is_idempotent;
-        if !is_safe || !Retry::may_pass(why) || next >= retry.attempts {
+        if !is_safe || !Retry::is_transient(why) || next >= retry.attempts {
             return false;
         }
         let (shard, count) = (&peers[0].shard, peers.len() as u32);
@@ -274,8 +277,9 @@ impl Task {
         let value = value.map_err(|why| {
             let may_have_run = self.may_have_run || why.may_have_run();
             // That the last peer is down says less than what an earlier one has answered.
-            let answer = self.last_answer.as_ref().filter(|_| why.kind() == ErrorKind::Unreachable);
-            let why = match (self.failures + 1, answer) {
+            let cause =
+                self.earlier_cause.as_ref().filter(|_| why.kind() == ErrorKind::Unreachable);
+            let why = match (self.failures + 1, cause) {
                 (1, _) => why,
                 (number, None) => why.during(format_args!("attempt {number}")),
                 (number, Some(it)) => why.during(format_args!("attempt {number}, after [{it}]")),
@@ -315,7 +319,7 @@ fn unopened(Outcome { value, extras }: Outcome) -> Outcome {
     Outcome { value: value.and_then(|_| Err(why())), extras }
 }
 
-/// The engine closes.
+/// A task is dropped unfinished only when its engine closes.
 impl Drop for Task {
     fn drop(&mut self) {
         if !self.has_ended {

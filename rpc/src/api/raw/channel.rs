@@ -130,7 +130,7 @@ impl Future for Opening {
 impl Sender {
     /// Adds a value to those that are to be sent. Follow it with a flush.
     #[inline]
-    pub fn push(&mut self, value: Payload) -> Result<()> {
+    pub fn enqueue(&mut self, value: Payload) -> Result<()> {
         if value.len() > self.max_bytes() {
             return Err(too_large(value.len(), self.max_bytes()));
         }
@@ -139,7 +139,7 @@ impl Sender {
         Ok(())
     }
 
-    /// Sends the values that were pushed, as far as the receiver has room.
+    /// Sends the values that were enqueued, as far as the receiver has room.
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         if self.unsent.is_empty() {
             return Poll::Ready(Ok(()));

@@ -25,6 +25,15 @@ impl Drop for Open {
     }
 }
 
+/// A handler that fails at once opens nothing, so that its caller can turn to another peer. Its future
+/// is dropped at the end of this, and with it the halves that it still holds.
+async fn run_announced(handler: impl Future<Output = Result<()>>, end: &ChannelEnd) -> Result<()> {
+    let mut handler = pin!(handler);
+    let first = poll_fn(|cx| Poll::Ready(handler.as_mut().poll(cx))).await?;
+    end.announce();
+    if first.is_pending() { handler.await } else { Ok(()) }
+}
+
 /// Runs `prepare` on the arguments. Unless that fails, it runs the handler with the channel's halves.
 pub(super) fn serve<H, F, P>(
     request: Request,
@@ -47,13 +56,7 @@ where
         let open = Open(ChannelEnd::accept(&engine.shard, &request.state));
         let (Ends(sender, receiver), end) = (Ends::new(&open.0), &open.0);
         let work = async {
-            let mut handler = pin!(handler(sender, receiver));
-            // One that fails at once opens nothing, so that its caller can turn to another peer.
-            let first = poll_fn(|cx| Poll::Ready(handler.as_mut().poll(cx))).await?;
-            end.announce();
-            if first.is_pending() {
-                handler.await?;
-            }
+            run_announced(handler(sender, receiver), end).await?;
             // Halves that the handler has handed on would otherwise hold a shutdown up.
             let (unused, ending) = (poll_fn(|cx| end.poll_unused(cx)), engine.shutting_down());
             let outcome = match select(unused, pin!(ending)).await {

@@ -8,7 +8,7 @@ use crate::wire::{Member, Position, Shape};
 
 type Result<T> = std::result::Result<T, Mismatch>;
 
-/// What passing over one part of a value counts as, in bytes of memory.
+/// The guard has one allowance, in bytes, for memory and time. Passing over a part costs so much of it.
 const STEP: usize = 16;
 
 /// It stands before one part of a value, and knows that part's shape.
@@ -52,6 +52,7 @@ impl Leaf<'_> {
 }
 
 impl<'s, 'de> Reader<'s, 'de> {
+    /// One that has not entered the value yet.
     pub fn outside(allowance: Allowance<'de>) -> Self {
         Self { at: Position::OUTSIDE, allowance }
     }
@@ -60,12 +61,13 @@ impl<'s, 'de> Reader<'s, 'de> {
         self.at.shape
     }
 
-    /// Reads the next part, which lies directly in this one.
+    /// Reads the next part, which lies directly in this one. `read` sees its shape with any `Named` or
+    /// `Recursion` resolved.
     pub fn enter<T>(self, part: &Shape, read: impl FnOnce(Reader<'_, 'de>) -> T) -> T {
         self.at.enter(part, |at| read(Reader { at, allowance: self.allowance }))
     }
 
-    /// Goes one level down, into what becomes a `T`.
+    /// Pays for one more level of nesting, and for the `T` that is built there. It keeps its place.
     #[inline]
     pub fn descend<T>(self) -> Result<Self> {
         Ok(Self { allowance: self.allowance.descend::<T, Mismatch>()?, ..self })
