@@ -120,7 +120,9 @@ fn buffers_in_pulls_that_do_not_end_come_back_or_are_replaced(backend: Backend) 
     // After a first pull, libfabric reads into the buffers at once.
     let data = stopped.0.expose(pattern(1, BUFFER_LEN)).unwrap();
     stopped.1.call(WRITE, &data.remote()).wait().unwrap();
-    let _calls = [(); 16].map(|()| stopped.1.call(WRITE, &data.remote()).start().unwrap());
+    // Sent one by one, each call would let the provider serve the reads for those before it.
+    let start = |()| stopped.1.call(WRITE, &data.remote()).start().unwrap();
+    let _calls = stopped.0.batch(|| [(); 16].map(start));
     send_calls(&stopped.0);
     if backend.address != "sm" {
         worst_peer(&healthy, |it| it.buffers >= 14);
