@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use caloris_fabric::{Domain, Error, ErrorKind, Registration};
 use lru::LruCache;
@@ -61,6 +61,8 @@ struct Entries {
     evictions: u64,
     /// The skips that earlier stores have left unused.
     saved_skips: usize,
+    /// The last that found no room. While it is in use, further pieces of its region share it.
+    unstored: Option<(RegionId, Weak<Registration>)>,
 }
 
 /// Dropping one unpins, so it never happens under the lock.
@@ -85,6 +87,7 @@ impl Cache {
             bytes: 0,
             evictions: 0,
             saved_skips: 0,
+            unstored: None,
         });
         Self {
             domain: domain.clone(),
@@ -159,9 +162,7 @@ impl Cache {
             Some(all) => {
                 all.lock().iter().find(|it| it.0 == self.domain.id()).map(|it| it.1.clone())
             }
-            None => {
-                self.entries.lock().by_region.get(&region.id()).map(|it| it.registration.clone())
-            }
+            None => self.entries.lock().get(region.id()),
         }
     }
 
@@ -227,12 +228,14 @@ impl Cache {
             return registration;
         }
         let Budgets { cache_bytes, cache_entries, .. } = self.budgets;
-        let fits = |len| len <= cache_bytes && cache_entries > 0;
-        let Some(region) = piece.region.filter(|region| fits(region.bytes.len())) else {
-            return registration;
-        };
-        region.note_cached_in(Arc::<Self>::downgrade(self));
+        let Some(region) = piece.region else { return registration };
         let (len, mut evicted) = (region.bytes.len(), Vec::new());
+        let unstored = || Some((region.id(), Arc::downgrade(&registration)));
+        if len > cache_bytes || cache_entries == 0 {
+            self.entries.lock().unstored = unstored();
+            return registration;
+        }
+        region.note_cached_in(Arc::<Self>::downgrade(self));
         let mut entries = self.entries.lock();
         let mut skips = entries.saved_skips.min(entries.by_region.len()) + SKIPS_PER_STORE;
         // Another thread may have registered another part of the region meanwhile.
@@ -245,6 +248,7 @@ impl Cache {
             } else if let Some(entry) = entries.evict(&mut skips) {
                 evicted.push(entry);
             } else {
+                entries.unstored = unstored();
                 break;
             }
         }
@@ -278,6 +282,13 @@ impl RegionCache for Cache {
 }
 
 impl Entries {
+    fn get(&mut self, region: RegionId) -> Option<Arc<Registration>> {
+        match self.by_region.get(&region) {
+            Some(entry) => Some(Arc::clone(&entry.registration)),
+            None => self.unstored.as_ref().filter(|it| it.0 == region)?.1.upgrade(),
+        }
+    }
+
     /// Removes the least recently used entry that is idle. Each one in use takes one of `skips`.
     fn evict(&mut self, skips: &mut usize) -> Option<Entry> {
         for _ in 0..self.by_region.len().min(*skips) {

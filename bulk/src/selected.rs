@@ -29,7 +29,7 @@ impl<M: Memory> Selected<M> {
     }
 
     /// The whole memory.
-    pub fn into_inner(self) -> M {
+    pub fn into_memory(self) -> M {
         self.memory
     }
 }

@@ -111,6 +111,18 @@ impl<T> ByLink<T> {
         &mut self.0[link.index()].insert((link, Box::new(value))).1
     }
 
+    /// The value of `link`, which gets the default if it has none. It must not have closed.
+    pub fn get_or_default(&mut self, link: LinkId) -> &mut T
+    where
+        T: Default,
+    {
+        if self.get(link).is_none() {
+            debug_assert!(self.id_at(link.index()).is_none(), "another link has its index");
+            self.insert(link, T::default());
+        }
+        self.get_mut(link).expect("it was just inserted")
+    }
+
     /// The value of `link`, if it has one.
     #[inline]
     pub fn get(&self, link: LinkId) -> Option<&T> {

@@ -50,7 +50,7 @@ mod transport;
 mod unwind;
 
 pub use address::{Address, Subnet};
-pub use endpoint::{Endpoint, Flush};
+pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Printable};
 pub use ids::{LinkId, PeerId, TransferId};
 pub use link::{Direction, Event, Events, MAX_MESSAGE, PeerInfo, Traffic, Transfer};
@@ -66,7 +66,7 @@ pub use transport::{TransportInfo, sim};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::deadlines::Deadlines;
-    pub use crate::endpoint::{Lookout, ReadCursor, Reader};
+    pub use crate::endpoint::{Lookout, ReadCursor, Reader, Sent};
     pub use crate::ids::ByLink;
     pub use crate::link::RangeIter;
     pub use crate::network::attachment;

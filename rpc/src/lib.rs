@@ -37,12 +37,13 @@ pub use self::api::config::{Config, MargoConversion};
 pub use self::api::engine::{Engine, EngineGroup, Hook, Shutdown, Sleep, simulate};
 pub use self::api::handler::{Request, Responder};
 pub use self::api::inspect::{
-    CallStatistics, Histogram, InFlight, InFlightKind, Info, PeerStatistics, Percentiles,
-    RpcStatistics, Statistics, Usage, survey_transports,
+    BufferPoolSummary, CallStatistics, Histogram, InFlight, InFlightKind, Info, PeerStatistics,
+    Percentiles, RpcStatistics, Statistics, Usage, survey_transports,
 };
 pub use self::api::peer::Peer;
 pub use self::api::retry::Retry;
 pub use self::api::rpc::Rpc;
+pub use self::api::service::Defaulted;
 pub use self::api::stream::{PullChunks, PushChunks, Remote, RemoteStream, Streaming};
 pub use self::api::{builtin, margo, raw};
 pub use self::codec::{Borrowed, EncodesAs, Value};
@@ -50,13 +51,13 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::node::{
     ThreadBody, ThreadPool, ThreadPoolConfig, ThreadPoolStatistics, WaitStrategy,
 };
-pub use self::shard::EndedCall;
+pub use self::shard::CallEnd;
 pub use self::wire::Provider;
 
 /// For `#[service]`, whose version is tied to this one. It is not part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::api::service::{Defaulted, Rollback, Twin};
+    pub use crate::api::service::{Rollback, Twin};
     pub use crate::codec::encoded_as;
 }
 

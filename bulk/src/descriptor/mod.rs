@@ -75,7 +75,7 @@ impl RemoteBulk {
         Self { wire, lease: None }
     }
 
-    pub(crate) fn with_snapshot(mut self, bytes: Blob) -> Self {
+    pub(crate) fn carrying(mut self, bytes: Blob) -> Self {
         self.wire.snapshot = bytes;
         self
     }
@@ -119,20 +119,26 @@ impl RemoteBulk {
         };
         let len = end.checked_sub(start).filter(|_| end <= self.len())?;
         let snapshot = self.snapshot().map(|bytes| bytes[start as usize..end as usize].into());
-        let mut part = self.clone().with_snapshot(snapshot.unwrap_or_default());
+        let mut part = self.clone().carrying(snapshot.unwrap_or_default());
         (part.wire.offset, part.wire.len) = (self.place(start).offset, len);
         Some(part)
     }
 
-    /// Has `bytes` travel inside it, as those of short read-only memory do by themselves, or with `None`
-    /// takes such a copy out. A pull then delivers the copy, whatever has become of the memory.
+    /// Has `bytes` travel inside it, as those of short read-only memory do by themselves. A pull then
+    /// delivers that snapshot, whatever has become of the memory.
     ///
     /// # Panics
     /// If they are not as long as the range.
     #[must_use]
-    pub fn with_copy(self, bytes: Option<&[u8]>) -> Self {
-        assert!(bytes.is_none_or(|bytes| bytes.len() as u64 == self.len()), "the lengths differ");
-        self.with_snapshot(bytes.unwrap_or_default().into())
+    pub fn with_snapshot(self, bytes: &[u8]) -> Self {
+        assert!(bytes.len() as u64 == self.len(), "the lengths differ");
+        self.carrying(bytes.into())
+    }
+
+    /// Takes its snapshot out, so that a pull reads the memory itself.
+    #[must_use]
+    pub fn without_snapshot(self) -> Self {
+        self.carrying(Blob::default())
     }
 
     #[inline]

@@ -23,8 +23,9 @@ pub(crate) struct MemoryGuard<M: Memory> {
 
 /// What taking the memory back involves.
 enum LastStep<M> {
-    /// Undoing a failed pull, which wrote to `copied` before there was an exposure to tell.
-    Wipe { zero: fn(&mut M, Range<u64>), copied: Range<u64> },
+    /// Undoing a failed pull, which wrote to `copied` before there was an exposure to tell. Memory that
+    /// can be read after it is dropped is wiped then too, in the process of `on_drop`.
+    Wipe { zero: fn(&mut M, Range<u64>), copied: Range<u64>, on_drop: Option<Domain> },
     /// The exposure is that of a copy. If that is writable, the function [scatters](scatter) bytes.
     CopyBack(Box<StagedCopy>, Option<Scatter<M>>),
 }
@@ -202,12 +203,19 @@ impl<M: Memory> MemoryGuard<M> {
             }
             (_, None) => (0..0, Vec::new()),
         };
-        let mut memory = self.memory.take().expect("it is taken only by value");
-        if let Some(LastStep::Wipe { zero, copied }) = &self.last_step {
-            let ranges = [copied.clone(), written].into_iter().filter(|it| !it.is_empty());
-            ranges.for_each(|range| zero(&mut memory, range));
-        }
+        self.wipe(written);
+        let memory = self.memory.take().expect("it is taken only by value");
         Ok((memory, (!damaged.is_empty()).then(|| Error::damaged(damaged))))
+    }
+
+    /// Undoes a failed pull. `written` is what its exposure, which has been revoked, let in.
+    fn wipe(&mut self, written: Range<u64>) {
+        if let (Some(LastStep::Wipe { zero, copied, .. }), Some(memory)) =
+            (&self.last_step, &mut self.memory)
+        {
+            let ranges = [copied.clone(), written].into_iter().filter(|it| !it.is_empty());
+            ranges.for_each(|range| zero(memory, range));
+        }
     }
 
     /// Revokes the exposure of a copy, and brings what was pushed to it to the memory. Returns the damage.
@@ -229,7 +237,7 @@ impl<M: Memory> MemoryGuard<M> {
 
     /// Memory that a pull writes to, and has written to `copied` of. Taking it back zeroes all that
     /// was written, unless [`MemoryGuard::keep_writes`] comes first.
-    pub fn pulled_into(memory: M, copied: Range<u64>) -> Self
+    pub fn pulled_into(domain: &Domain, memory: M, copied: Range<u64>) -> Self
     where
         M: MemoryMut,
     {
@@ -240,10 +248,13 @@ impl<M: Memory> MemoryGuard<M> {
                 part[..len].fill(0);
             })
         };
+        let mut outlives = M::IS_BORROWED;
+        memory.pieces(&mut |piece| outlives |= piece.may_be_file || piece.is_raw());
+        let on_drop = outlives.then(|| domain.clone());
         Self {
             exposure: None,
             memory: Some(memory),
-            last_step: Some(LastStep::Wipe { zero, copied }),
+            last_step: Some(LastStep::Wipe { zero, copied, on_drop }),
         }
     }
 
@@ -283,13 +294,18 @@ impl<M: Memory> MemoryGuard<M> {
     fn release(&mut self) {
         // The memory may be a file, in which pushes have to arrive although nobody takes it back.
         self.copy_back();
-        if let Some(exposure) = self.exposure.take().filter(|exposure| exposure.revoke().is_none())
-        {
+        let exposure = self.exposure.take();
+        let written = exposure.as_ref().map_or(Some(0..0), |it| Some(it.revoke()?.extent));
+        if let (None, Some(exposure)) = (&written, exposure) {
             // The memory is dropped only once the exposure has let go of its registrations.
             let memory =
                 Arc::new(parking_lot::Mutex::new((self.memory.take(), self.last_step.take())));
             exposure.keep_until_released(Box::new(Arc::clone(&memory)));
             drop(exposure);
+        } else if let Some(LastStep::Wipe { on_drop: Some(domain), .. }) = &self.last_step
+            && !domain.has_forked()
+        {
+            self.wipe(written.unwrap_or_default());
         }
     }
 }
@@ -297,7 +313,7 @@ impl<M: Memory> MemoryGuard<M> {
 impl<M: Memory> Drop for MemoryGuard<M> {
     #[inline]
     fn drop(&mut self) {
-        if self.exposure.is_some() {
+        if self.exposure.is_some() || self.last_step.is_some() {
             self.release();
         }
     }

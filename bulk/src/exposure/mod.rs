@@ -35,13 +35,13 @@ pub struct ExposedMut<M: MemoryMut> {
 }
 
 impl Bulk {
-    /// Lets peers pull from `memory`. Blocks only if it has to be registered.
+    /// Lets peers pull from `memory`. Blocks only to register or copy it.
     pub fn expose<M: Memory>(&self, memory: M) -> Result<Exposed<M>, MemoryError<M>> {
         let guard = MemoryGuard::readable_or_copy(self, memory)?;
         Ok(Exposed { remote: self.describe(guard.exposure(), Access::Read), guard })
     }
 
-    /// Lets peers pull from `memory` and push to it. Blocks only if it has to be registered.
+    /// Lets peers pull from `memory` and push to it. Blocks only to register or copy it.
     pub fn expose_mut<M: MemoryMut>(&self, memory: M) -> Result<ExposedMut<M>, MemoryError<M>> {
         let guard = MemoryGuard::writable_or_copy(self, memory)?;
         Ok(ExposedMut { remote: self.describe(guard.exposure(), Access::ReadWrite), guard })
@@ -79,7 +79,7 @@ impl<M: Memory> Exposed<M> {
     pub fn remote(&self) -> RemoteBulk {
         match self.remote.len() {
             ..=SNAPSHOT_LIMIT if !is_raw(&**self) => {
-                self.remote.clone().with_snapshot(copy_of(&**self).into())
+                self.remote.clone().carrying(copy_of(&**self).into())
             }
             _ => self.remote.clone().with_hint(self.guard.exposure()),
         }

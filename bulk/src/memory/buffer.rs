@@ -1,7 +1,7 @@
 //! Writable memory with an identity.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -60,6 +60,20 @@ pub(crate) fn part_of(bytes: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]
     assert!(range.start <= range.end && range.end <= len, "{range:?} is not within {len} bytes");
     // SAFETY: the start was just checked to lie within the allocation.
     NonNull::slice_from_raw_parts(unsafe { bytes.cast::<u8>().add(range.start) }, range.len())
+}
+
+pub(super) fn slice_of(bytes: NonNull<[u8]>, range: impl RangeBounds<usize>) -> NonNull<[u8]> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => bytes.len(),
+    };
+    part_of(bytes, start..end)
 }
 
 impl Buffer {

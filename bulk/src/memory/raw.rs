@@ -1,22 +1,23 @@
 //! Memory behind a raw pointer, which its owner goes on using.
 
 use std::fmt;
-use std::ops::Range;
+use std::ops::RangeBounds;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock};
 
-use super::{Memory, MemoryMut, Piece, Region, part_of, sealed};
+use super::buffer::slice_of;
+use super::{Memory, MemoryMut, Piece, Region, sealed};
 
 /// A C program may have thousands of such segments for one call, and no device would read them.
 const LONGEST_UNREGISTERED: usize = 4096;
 
 /// The region of those, so that they allocate none. It has no bytes to register.
 static UNREGISTERED: LazyLock<Box<Region>> =
-    LazyLock::new(|| raw_region(NonNull::from(&[][..]), ()));
+    LazyLock::new(|| raw_region(NonNull::from(&[][..]), (), false));
 
-fn raw_region(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Box<Region> {
+fn raw_region(bytes: NonNull<[u8]>, owner: impl Send + 'static, is_file: bool) -> Box<Region> {
     let mut region = Region::adopt(owner, |_| bytes);
-    (region.may_be_file, region.raw_registrations) = (false, Some(Default::default()));
+    (region.may_be_file, region.raw_registrations) = (is_file, Some(Default::default()));
     region
 }
 
@@ -54,7 +55,15 @@ impl RawMemory {
     /// else in this process may touch those, and while one reads them, nothing may write to them.
     pub unsafe fn new(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Self {
         let is_needed = bytes.len() > LONGEST_UNREGISTERED || needs_drop_of(&owner);
-        Self { bytes, region: is_needed.then(|| raw_region(bytes, owner).into()) }
+        Self { bytes, region: is_needed.then(|| raw_region(bytes, owner, false).into()) }
+    }
+
+    /// Like [`new`](Self::new), for a mapped file that may be cut short. Transfers then fail.
+    ///
+    /// # Safety
+    /// As for `new`, but the bytes need not stay within their file.
+    pub unsafe fn mapped(bytes: NonNull<[u8]>, owner: impl Send + 'static) -> Self {
+        Self { bytes, region: Some(raw_region(bytes, owner, true).into()) }
     }
 
     /// A part of it, under the same registration.
@@ -62,8 +71,8 @@ impl RawMemory {
     /// # Panics
     /// If `range` is not within it.
     #[must_use]
-    pub fn slice(&self, range: Range<usize>) -> Self {
-        Self { bytes: part_of(self.bytes, range), region: self.region.clone() }
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        Self { bytes: slice_of(self.bytes, range), region: self.region.clone() }
     }
 
     /// Where it lies.

@@ -1,11 +1,11 @@
 //! Read-only memory with an identity.
 
 use std::fmt;
-use std::ops::{Bound, Deref, RangeBounds};
+use std::ops::{Deref, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::buffer::{OwnedRegion, part_of};
+use super::buffer::{OwnedRegion, slice_of};
 use super::{Buffer, Bytes, Memory, Piece, Region, sealed};
 
 /// Read-only bytes that are cheap to clone. Clones and slices share one cached registration.
@@ -38,13 +38,7 @@ impl SharedBuffer {
     /// If `range` is not within it.
     #[must_use]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(before) => before + 1,
-            Bound::Unbounded => 0,
-        };
-        let len = self[(Bound::Included(start), range.end_bound().cloned())].len();
-        Self::new(part_of(self.bytes, start..start + len), Arc::clone(&self.owned))
+        Self::new(slice_of(self.bytes, range), Arc::clone(&self.owned))
     }
 }
 

@@ -84,7 +84,10 @@ impl Bulk {
             let range = extent.local_offset..extent.local_offset + len;
             let source = &snapshot[extent.remote_offset as usize..][..len as usize];
             scatter(&mut memory, range.start, source);
-            return Ok(Transfer::new(MemoryGuard::pulled_into(memory, range), None));
+            return Ok(Transfer::new(
+                MemoryGuard::pulled_into(&self.0.domain, memory, range),
+                None,
+            ));
         }
         self.plan_pull(remote, memory, extent, len)
     }
@@ -109,7 +112,7 @@ impl Bulk {
         let bytes = ranges.iter().flat_map(|it| &snapshot[it.start as usize..it.end as usize]);
         scatter(&mut memory, extent.local_offset, &Vec::from_iter(bytes.copied()));
         let range = extent.local_offset..extent.local_offset + len;
-        Ok(Transfer::new(MemoryGuard::pulled_into(memory, range), None))
+        Ok(Transfer::new(MemoryGuard::pulled_into(&self.0.domain, memory, range), None))
     }
 
     #[inline(always)]
@@ -125,10 +128,10 @@ impl Bulk {
             Err(error) => return Err(MemoryError::new(error, memory)),
         };
         let nothing_yet = extent.local_offset..extent.local_offset;
-        Ok(Transfer::new(MemoryGuard::pulled_into(memory, nothing_yet), Some(plan)))
+        Ok(Transfer::new(MemoryGuard::pulled_into(&self.0.domain, memory, nothing_yet), Some(plan)))
     }
 
-    /// Prepares to copy from `memory` to `remote`. Blocks only if that has to be registered.
+    /// Prepares to copy from `memory` to `remote`. Blocks only to register or copy that.
     ///
     /// A push needs the owner of `remote` to be driving its endpoint.
     pub fn push<M: Memory>(
@@ -284,8 +287,8 @@ impl<M: Memory> Transfer<M> {
 
     /// Takes the memory back, with the transfer's result or the reason for giving it up.
     #[inline(always)]
-    pub fn finish<E: From<Error>>(self, result: Result<(), E>) -> Result<M, MemoryError<M, E>> {
-        drop(self.plan);
+    pub fn finish<E: From<Error>>(mut self, result: Result<(), E>) -> Result<M, MemoryError<M, E>> {
+        self.plan = None;
         let mut guard = self.guard.into_inner();
         if let Err(error) = result {
             return Err(MemoryError::with_guard(error, guard));

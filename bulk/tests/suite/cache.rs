@@ -173,3 +173,14 @@ fn pool_buffers_stay_registered_even_with_the_cache_off() {
     drop(pool);
     assert_eq!(bulk.cache_statistics().pinned_bytes, 0);
 }
+
+#[test]
+fn the_ranges_of_a_buffer_that_the_cache_has_no_room_for_share_one_registration() {
+    let Node { bulk, .. } = &pinning(|budgets| budgets.cache_bytes = 0);
+    let rows = caloris_bulk::Ranges::stride(0..8000, 8192, 50);
+    let column = caloris_bulk::Selected::new(bulk.buffer(50 * 8192).unwrap(), rows).unwrap();
+    let exposed = bulk.expose(column).unwrap();
+    assert_eq!(counts(bulk).1, 1);
+    drop(exposed);
+    assert_eq!(bulk.cache_statistics().pinned_bytes, 0);
+}

@@ -79,7 +79,7 @@ fn ranges_on_either_side_move_only_their_bytes(backend: Backend) {
     let (remote, all) = (exposed.remote(), Extent::default());
     let pull =
         world.start(bulk.pull_ranges(&remote, ranges.clone(), column(ours.clone()), all).unwrap());
-    let pulled = world.finish(pull).unwrap().into_inner();
+    let pulled = world.finish(pull).unwrap().into_memory();
     assert!(
         gathered(&pulled, &here) == gathered(&theirs, &there) && !changed(&pulled, &ours, &here)
     );

@@ -109,11 +109,12 @@ impl Endpoint {
     /// An [`Event::Confirmed`](crate::Event::Confirmed) or the link's end follows.
     #[inline]
     pub fn is_confirmed(&mut self, link: LinkId, now: Time) -> bool {
-        !self.transports.has_provider()
-            || self
-                .links
-                .get(link)
-                .is_none_or(|entry| self.transports.get(entry.link.kind).is_confirmed(link, now))
+        if !self.transports.has_provider() {
+            return true;
+        }
+        self.disown_if_forked();
+        let entry = self.links.get(link);
+        entry.is_none_or(|entry| self.transports.get(entry.link.kind).is_confirmed(link, now))
     }
 
     /// Ends the link if its peer has shown no sign of life for [`Settings::silence_timeout`].

@@ -22,7 +22,7 @@ use self::scan::ScanTimer;
 use self::schedule::Schedule;
 use self::table::{Entry, LinkTable};
 use crate::address::Route;
-use crate::link::{Greeting, Link, Local, MAX_HELLO, RangeIter, message_header};
+use crate::link::{Greeting, Link, Local, MAX_HELLO, Mark, RangeIter, message_header};
 use crate::memory::{DomainOptions, Hint};
 use crate::transport::{Kind, Provider, Purpose, Ready, TransportInfo, Transports};
 use crate::{
@@ -75,11 +75,11 @@ fn not_open() -> Error {
     Error::new(ErrorKind::PeerLost, "the connection is not open")
 }
 
-/// From [`Endpoint::begin_flush`].
+/// The messages that had been sent at one moment; see [`Endpoint::sent_so_far`].
 #[derive(Debug)]
-pub struct Flush(
-    /// The links that have yet to deliver, each with its transport's mark.
-    Vec<(LinkId, Option<u64>)>,
+pub struct Sent(
+    /// The links that have yet to deliver theirs, with the marks of outbox and transport.
+    Vec<(LinkId, Mark, Option<u64>)>,
 );
 
 impl Endpoint {
@@ -280,31 +280,34 @@ impl Endpoint {
     }
 
     /// Asks for an [`Event::Drained`](crate::Event::Drained) once what is queued on `link` now has been written.
+    /// Until that has come, asking again changes nothing.
     pub fn watch_drain(&mut self, link: LinkId) {
         self.with_link(link, Link::watch_drain);
     }
 
     /// Whether dropping the endpoint now would lose no message that was sent.
     pub fn is_flushed(&mut self) -> bool {
-        self.has_flushed(&mut self.begin_flush())
+        self.has_delivered(&mut self.sent_so_far())
     }
 
-    /// Begins to follow the messages that were sent so far. Unlike [`is_flushed`](Self::is_flushed),
-    /// that comes to an end even while peers keep being answered.
-    pub fn begin_flush(&self) -> Flush {
+    /// Unlike [`is_flushed`](Self::is_flushed), waiting for these ends even while peers keep being answered.
+    #[doc(hidden)]
+    pub fn sent_so_far(&self) -> Sent {
         let open = self.links.iter().filter(|entry| entry.link.peer().is_some());
-        Flush(open.map(|entry| (entry.id, None)).collect())
+        Sent(open.map(|entry| (entry.id, entry.link.mark(), None)).collect())
     }
 
-    /// Whether dropping the endpoint now would lose no message that was sent before `flush` began.
-    pub fn has_flushed(&mut self, flush: &mut Flush) -> bool {
-        flush.0.retain_mut(|(id, mark)| {
+    /// Whether dropping the endpoint now would lose none of those messages.
+    #[doc(hidden)]
+    pub fn has_delivered(&mut self, sent: &mut Sent) -> bool {
+        self.disown_if_forked();
+        sent.0.retain_mut(|(id, queued, written)| {
             self.links.get(*id).is_some_and(|entry| {
-                mark.is_none() && entry.link.backlog() > 0
-                    || !self.transports.get(entry.link.kind).is_delivered(*id, mark)
+                entry.link.backlog() > 0 && !entry.link.has_written(*queued)
+                    || !self.transports.get(entry.link.kind).is_delivered(*id, written)
             })
         });
-        flush.0.is_empty()
+        sent.0.is_empty()
     }
 
     /// Starts a transfer, which ends with an [`Event::Transferred`](crate::Event::Transferred). The link need not be open yet.
@@ -332,6 +335,7 @@ impl Endpoint {
     /// Passes on what [`Exposure::hint`](crate::Exposure::hint) gave the peer for `key`.
     #[doc(hidden)]
     pub fn take_hint(&mut self, link: LinkId, key: Key, hint: &[u8]) {
+        self.disown_if_forked();
         if let Some((kind, hint)) = self.link(link).map(|it| it.kind).zip(Hint::decode(hint)) {
             self.transports.get(kind).on_hint(link, key, hint);
         }

@@ -43,11 +43,12 @@ pub(crate) use self::handshake::Handshake;
 pub use self::transfer::{Direction, RangeIter, Traffic, Transfer};
 
 use self::flows::Flows;
-use self::outbox::{Mark, Outbox};
+pub(crate) use self::outbox::Mark;
+use self::outbox::Outbox;
 use self::receive::Inbox;
 use crate::address::Route;
 use crate::transport::{Capabilities, Kind, Transport};
-use crate::{Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
+use crate::{Credentials, Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
 
 /// Copying a message of up to this length costs less than having the kernel gather its parts.
 const MAX_COPIED: usize = 512;
@@ -229,6 +230,15 @@ impl Link {
         self.flows.has_stalled
     }
 
+    /// The end of what is queued now.
+    pub fn mark(&self) -> Mark {
+        self.outbox.mark()
+    }
+
+    pub fn has_written(&self, mark: Mark) -> bool {
+        self.outbox.has_written(mark)
+    }
+
     pub fn watch_drain(&mut self) {
         self.drain_mark.get_or_insert(self.outbox.mark());
     }
@@ -350,11 +360,15 @@ impl Link {
         Ok(())
     }
 
+    fn maps_arenas(&self, peer: &PeerInfo) -> bool {
+        self.kind == Kind::Sm && peer.credentials.is_some_and(Credentials::is_own_user)
+    }
+
     /// Reports the link's end, and that of its transfers.
     pub fn end(&mut self, error: Error, cx: &mut Context<'_>) {
-        if self.peer().is_some() {
+        if let Some(peer) = self.peer() {
             cx.local.open_links.fetch_sub(1, Relaxed);
-            cx.local.domain.links(self.kind == Kind::Sm).fetch_sub(1, Relaxed);
+            cx.local.domain.links(self.maps_arenas(peer)).fetch_sub(1, Relaxed);
         }
         let error = match (error.kind(), self.peer()) {
             (ErrorKind::PeerLost | ErrorKind::Forgotten, None) => {

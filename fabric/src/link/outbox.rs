@@ -47,7 +47,7 @@ struct Chunk {
 
 /// A point in the sequence of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Mark(u64);
+pub(crate) struct Mark(u64);
 
 impl Outbox {
     pub fn starting_with(frames: Vec<u8>) -> Self {

@@ -55,9 +55,10 @@ impl Arena {
         Ok(arena)
     }
 
-    /// Private memory that a forked child lacks: copy-on-write would part it from an adapter's pages.
+    /// Private memory that a forked child lacks.
     pub(super) fn unforked(len: usize) -> Result<Self, Error> {
-        Self::anonymous(len).inspect(|arena| _ = arena.mapping.advise(Advice::LinuxDontFork))
+        let mapping = Mapping::unforked(len).map_err(|cause| cannot_map(len, cause))?;
+        Ok(Self { mapping, backing: Backing::Anonymous })
     }
 
     fn anonymous(len: usize) -> Result<Self, Error> {

@@ -109,6 +109,7 @@ impl Domain {
 impl Registration {
     /// Registers about `step` more bytes, and blocks meanwhile. After an error it can be tried again.
     pub fn advance(&mut self, step: usize) -> Result<(), Error> {
+        self.domain.check_process()?;
         if let Some(pin) = self.pin.as_mut().filter(|pin| !pin.is_complete()) {
             return pin.lock_more(step);
         }
@@ -143,5 +144,9 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         self.domain.inner.pinned_bytes.fetch_sub(self.pinned_bytes, Relaxed);
+        if self.domain.has_forked() {
+            // The device's key is the parent's.
+            std::mem::forget(std::mem::replace(&mut self.on_device, OnDevice::Done(None)));
+        }
     }
 }

@@ -70,6 +70,14 @@ impl Mapping {
         Self::new(start.cast(), len, Protection::Writable, None)
     }
 
+    /// Likewise, but a forked child lacks it: copy-on-write would part it from an adapter's pages.
+    pub fn unforked(len: usize) -> io::Result<Self> {
+        let mut mapping = Self::private(len)?;
+        mapping.only_in = Some(std::process::id());
+        mapping.advise(Advice::LinuxDontFork)?;
+        Ok(mapping)
+    }
+
     /// The whole of a sealed memfd, which may have come from a peer. `fork` does not inherit it.
     pub fn shared(file: BorrowedFd<'_>, protection: Protection) -> io::Result<Self> {
         Self::start_of(file, sealed_len(file)?, protection)

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 
 /// The last eighth of a stack is left for the frames between two checks, and for giving up.
 const RESERVE_FRACTION: usize = 8;
+const LONGEST_STACK: usize = 1 << 30;
 /// It covers every address, so that a thread's first check looks the real one up.
 const NOT_LOOKED_UP: (usize, usize) = (0, usize::MAX);
 
@@ -56,7 +57,9 @@ fn bounds() -> Option<(usize, usize)> {
         libc::pthread_attr_getstack(attributes.as_ptr(), &mut lowest, &mut len);
         libc::pthread_attr_destroy(attributes.as_mut_ptr());
     }
-    Some((lowest.addr(), len))
+    // With no limit, the main thread's is said to reach down to the heap, which grows into it.
+    let kept = len.min(LONGEST_STACK);
+    Some((lowest.addr() + len - kept, kept))
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ pub fn as_json(rpcs: &[Description]) -> Result<String> {
         });
         match rpc.shapes() {
             Ok(shapes) => (entry["arguments"], entry["reply"]) = (json!(shapes.0), json!(shapes.1)),
-            Err(why) => entry["untraced"] = json!(why.to_string()),
+            Err(why) => entry["no_shapes"] = json!(why.to_string()),
         }
         entry
     };

@@ -15,7 +15,7 @@ pub fn to_dynamic(value: Value) -> Dynamic {
             None => Dynamic::F64(number.as_f64().unwrap_or(f64::NAN)),
         },
         Value::String(text) => Dynamic::Str(text),
-        Value::Array(all) => Dynamic::List(all.into_iter().map(to_dynamic).collect()),
+        Value::Array(all) => Dynamic::Seq(all.into_iter().map(to_dynamic).collect()),
         Value::Object(fields) => {
             Dynamic::Struct(fields.into_iter().map(|(name, it)| (name, to_dynamic(it))).collect())
         }
@@ -26,7 +26,7 @@ pub fn to_dynamic(value: Value) -> Dynamic {
 pub fn fit(shape: &Shape, value: Dynamic) -> Dynamic {
     use Shape::*;
     let pair = |entry: &Dynamic| match entry {
-        Dynamic::List(both) if let [key, value] = &both[..] => Some((key.clone(), value.clone())),
+        Dynamic::Seq(both) if let [key, value] = &both[..] => Some((key.clone(), value.clone())),
         _ => None,
     };
     let fitted = match (shape, &value) {
@@ -34,7 +34,7 @@ pub fn fit(shape: &Shape, value: Dynamic) -> Dynamic {
             text.parse().map(Dynamic::Int).or_else(|_| text.parse().map(Dynamic::U128)).ok()
         }
         (F32 | F64, Dynamic::Str(text)) => text.parse().map(Dynamic::F64).ok(),
-        (Map(..), Dynamic::List(all)) => {
+        (Map(..), Dynamic::Seq(all)) => {
             all.iter().map(pair).collect::<std::option::Option<_>>().map(Dynamic::Map)
         }
         _ => None,
@@ -68,6 +68,7 @@ impl Serialize for AsJson<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match self.0 {
             Dynamic::Null => out.serialize_unit(),
+            Dynamic::Some(inside) => AsJson(inside).serialize(out),
             Dynamic::Bool(value) => out.serialize_bool(*value),
             Dynamic::Int(value) => out.serialize_i128(*value),
             Dynamic::U128(value) => out.serialize_u128(*value),
@@ -79,7 +80,7 @@ impl Serialize for AsJson<'_> {
             Dynamic::Numbers(shape, bytes) => {
                 out.collect_seq(Dynamic::numbers(shape, bytes).map(Number))
             }
-            Dynamic::List(all) | Dynamic::Tuple(all) => out.collect_seq(all.iter().map(AsJson)),
+            Dynamic::Seq(all) | Dynamic::Tuple(all) => out.collect_seq(all.iter().map(AsJson)),
             Dynamic::Map(entries) => {
                 let pairs = entries.iter().map(|(key, value)| (AsJson(key), AsJson(value)));
                 match entries.iter().all(|(key, _)| is_key(key)) {
@@ -91,7 +92,7 @@ impl Serialize for AsJson<'_> {
                 out.collect_map(fields.iter().map(|(name, value)| (name, AsJson(value))))
             }
             Dynamic::Variant(name, Some(contents)) => out.collect_map([(name, AsJson(contents))]),
-            Dynamic::Bulk(remote) => {
+            Dynamic::RemoteBulk(remote) => {
                 let mut map = out.serialize_map(Some(1))?;
                 map.serialize_entry("len", &remote.len())?;
                 map.end()

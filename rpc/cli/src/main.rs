@@ -90,9 +90,13 @@ fn run(command: Command) -> Result<String> {
 }
 
 fn main() -> ExitCode {
+    let command = Arguments::parse().command;
+    // These two have work left when they print, so a reader that goes is a failure.
+    let only_prints = !matches!(command, Command::Serve(_) | Command::Check(_));
     let print = |text: String| Ok(std::io::stdout().write_all(text.as_bytes())?);
-    let is_unread = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::BrokenPipe;
-    match run(Arguments::parse().command).and_then(print) {
+    let is_unread =
+        |cause: &std::io::Error| only_prints && cause.kind() == std::io::ErrorKind::BrokenPipe;
+    match run(command).and_then(print) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.downcast_ref().is_some_and(is_unread) => ExitCode::SUCCESS,
         Err(error) => {

@@ -122,7 +122,7 @@ pub fn info(info: &Info) -> String {
         );
         row![format!("pool {}", pool.name), load]
     }));
-    for (number, sizes) in statistics.buffer_pools.iter().enumerate() {
+    for caloris::BufferPoolSummary { id: number, sizes, .. } in &statistics.buffer_pools {
         facts.extend(sizes.iter().map(|it| {
             let load = format!(
                 "{} of {} bytes, {} free, {} waiting",

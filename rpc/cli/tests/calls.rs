@@ -87,7 +87,7 @@ fn describe_prints_the_types_unless_that_is_not_allowed() {
         "echo (provider 0, evolving)\n  takes Entry {\n      path: String,\n",
         "negate (provider 7)\n  takes f64\n  returns f64",
         "takes (RemoteBulk, RemoteBulk)",
-        "`plain` is not traced",
+        "`plain` has no shapes",
     ] {
         assert!(text.contains(part), "{text}");
     }
@@ -183,4 +183,24 @@ fn call_sends_metadata_and_relays_a_channel() {
     assert_eq!(call(b"1\r\n\n2").stdout, b"121\n122\n");
     let complaint = String::from_utf8(call(b"1\n300\n").stderr).unwrap();
     assert!(complaint.contains("line 2 of the input") && complaint.contains("`u8`"), "{complaint}");
+}
+
+#[test]
+fn call_keeps_every_digit_and_what_a_saved_file_was() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let (engine, folder) = (server(Config::default()).unwrap(), tempfile::tempdir().unwrap());
+    let call = |arguments: &[&str]| run(&engine, folder.path(), "call", arguments);
+    let negated = call(&["negate", "0.9452706955539223", "--provider", "7"]);
+    assert_eq!(negated.unwrap(), "-0.9452706955539223");
+
+    let (file, link) = (folder.path().join("file"), folder.path().join("link"));
+    std::fs::write(&file, "old").unwrap();
+    std::fs::set_permissions(&file, PermissionsExt::from_mode(0o640)).unwrap();
+    symlink("file", &link).unwrap();
+    call(&["download", "null", "--save", "link"]).unwrap();
+    assert!(link.is_symlink() && std::fs::read(&file).unwrap() == b"abc");
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+
+    engine.handle(Rpc::new("two"), |_: (RemoteStream, RemoteStream)| ()).unwrap();
+    assert!(call(&["two", r#"["@file","@file"]"#]).unwrap_err().contains("only one stream"));
 }

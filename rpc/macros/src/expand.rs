@@ -107,7 +107,7 @@ fn call(method: &Method, service: &Ident) -> TokenStream {
     let (constant, given_name) = (constant(method), method.wire_name.as_ref().map(LitStr::value));
     let wire_name = given_name.unwrap_or_else(|| format!("{service}.{}", name.unraw()));
     let travels_as = |Parameter { kind, has_default, .. }: &Parameter| match has_default {
-        true => quote!(::caloris::__private::Defaulted<#kind>),
+        true => quote!(::caloris::Defaulted<#kind>),
         false => quote!(#kind),
     };
     let arguments = tuple(parameters.iter().map(travels_as).collect());
@@ -148,7 +148,7 @@ fn registration(method: &Method, client: &Ident) -> TokenStream {
         method.halves.iter().map(|it| if *it == Half::Sender { &sender } else { &receiver });
     let names: Vec<_> = method.parameters.iter().map(|it| &it.name).chain(halves).collect();
     let binding = |Parameter { name, has_default, .. }: &Parameter| match has_default {
-        true => quote!(::caloris::__private::Defaulted(#name)),
+        true => quote!(::caloris::Defaulted(#name)),
         false => quote!(#name),
     };
     let pattern = tuple(method.parameters.iter().map(binding).collect());

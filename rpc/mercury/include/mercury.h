@@ -30,7 +30,7 @@ void hg_log_set_stream_debug(FILE *stream);
 
 /* ---- Classes: one engine each ---- */
 
-/* If it fails, it logs why and gives NULL. The variable CALORIS_CONFIG may name a file of settings. */
+/* If it fails, it logs why and gives NULL. The variable CALORIS_MERCURY_CONFIG may name a file of settings. */
 hg_class_t *HG_Init(const char *address, uint8_t listen);
 hg_class_t *HG_Init_opt(const char *address, uint8_t listen, const struct hg_init_info *options);
 /* Gives what is still on its way up to `shutdown_timeout`. */

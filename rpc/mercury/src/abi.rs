@@ -173,4 +173,7 @@ pub struct InitOptions {
     _checksum_level: c_int,
     pub no_bulk_eager: u8,
     _other_flags: [u8; 4],
+    _traffic_class: c_int,
+    _no_overflow: u8,
+    _multi_recv: [u32; 2],
 }

@@ -71,7 +71,7 @@ fn settings(transport: &str, options: &Options<'_>) -> Result<Config> {
     }
     config = options.ip_subnet.into_iter().fold(config, Config::ip_subnet);
     config = options.auth_key.into_iter().fold(config, Config::auth_key);
-    match std::env::var_os("CALORIS_CONFIG").filter(|path| !path.is_empty()) {
+    match std::env::var_os("CALORIS_MERCURY_CONFIG").filter(|path| !path.is_empty()) {
         Some(path) => config.overridden_by(path),
         None => Ok(config),
     }

@@ -21,17 +21,18 @@ from ._errors import (
     UnknownRpc,
 )
 from ._native import Buffer, Exposure, RemoteBulk
-from ._peer import Peer
+from ._peer import Description, Peer
 from ._request import AsyncRequest, Request
 from ._shapes import Err, char, f32, f64, i8, i16, i32, i64, i128, u8, u16, u32, u64, u128
 
 __version__: str = _native.VERSION
 
 __all__ = [
-    "AsyncChannel", "AsyncRequest", "Buffer", "Channel", "ConnectionFailed", "Denied", "Engine",
-    "Err", "Error", "Exposure", "HandlerError", "Peer", "RemoteBulk", "ReplyError", "Request",
-    "TimedOut", "TypeMismatch", "Unavailable", "UnknownRpc", "char", "connect", "f32", "f64", "i8",
-    "i16", "i32", "i64", "i128", "listen", "u8", "u16", "u32", "u64", "u128",
+    "AsyncChannel", "AsyncRequest", "Buffer", "Channel", "ConnectionFailed", "Denied",
+    "Description", "Engine", "Err", "Error", "Exposure", "HandlerError", "Peer", "RemoteBulk",
+    "ReplyError", "Request", "TimedOut", "TypeMismatch", "Unavailable", "UnknownRpc", "char",
+    "connect", "f32", "f64", "i8", "i16", "i32", "i64", "i128", "listen", "u8", "u16", "u32", "u64",
+    "u128",
 ]  # fmt: skip
 
 # Tracebacks, `help` and pickles then give the names that users know.

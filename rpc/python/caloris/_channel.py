@@ -26,10 +26,11 @@ class _End:
         self._native.close()
 
 
-class Channel(_End, Generic[Sent, Received]):
+class Channel(_End, Generic[Received, Sent]):
     """One end of a channel, which blocks. Iterate over it for the values that the other end sends.
 
-    The loop ends with the call, and raises if that has failed.
+    The loop ends with the call, and raises if that has failed. A handler's is a `Channel[Up, Down]`,
+    as in Rust: what its caller sends, and then what it does.
     """
 
     def send(self, value: Sent) -> None:
@@ -67,7 +68,7 @@ class Channel(_End, Generic[Sent, Received]):
         self.close()
 
 
-class AsyncChannel(_End, Generic[Sent, Received]):
+class AsyncChannel(_End, Generic[Received, Sent]):
     """Like `Channel`, for `await`, `async for` and `async with`."""
 
     async def send(self, value: Sent) -> None:

@@ -40,6 +40,8 @@ class Driver:
         return self.native.wait(operation, self.run if serves else None)
 
     def run(self, request: _native.Request) -> Any:
+        if request.is_cancelled():
+            return request.fail("timed out in the peer's queue", "TimedOut", False)
         was_in_handler, _thread.is_in_handler = _thread.is_in_handler, True
         try:
             return self.handlers[request.handler](self, request)

@@ -22,7 +22,7 @@ class Engine:
     child has to make its own.
     """
 
-    def __init__(self, transport: str, **settings: object) -> None:
+    def __init__(self, transport: str, /, **settings: object) -> None:
         """One that does not listen, for a transport such as `"sm"` or `"tcp"`; see `listen`."""
         self._driver = _open(transport, False, settings)
 
@@ -159,7 +159,7 @@ class Engine:
         return f"<Engine at {self.address}>" if self.address else "<Engine>"
 
 
-def listen(address: str, **settings: object) -> Engine:
+def listen(address: str, /, **settings: object) -> Engine:
     """An engine that listens at `address`, such as `"sm"` or `"tcp://0.0.0.0:7000"`.
 
     The settings are those of a configuration file. A timeout may also be a number of seconds.
@@ -167,7 +167,7 @@ def listen(address: str, **settings: object) -> Engine:
     return Engine._around(_open(address, True, settings))
 
 
-def connect(address: str, **settings: object) -> Peer:
+def connect(address: str, /, **settings: object) -> Peer:
     """The peer at `address`, on a new engine with those settings. It connects on first use."""
     driver = _open(address, False, settings)
     return Peer(driver, driver.native.peer(address), owns_engine=True)

@@ -6,20 +6,25 @@ from typing import Any
 class Error(Exception):
     """A failure of a call, a transfer or an engine. Its text names the RPC, the peer and the cause.
 
-    A handler that raises one of its own making passes the class on to its caller.
+    A handler that raises one of its own making passes the class on to its caller, unless that is
+    `ConnectionFailed`, which is about the caller's own connection.
     """
 
     kind: str = "Other"
     """The name of the cause, as Rust's `ErrorKind` has it."""
 
     may_have_run: bool
-    """False if the call's handler surely did not run, so that it is safe to repeat the call."""
+    """False if the call's handler surely did not run, so that it is safe to repeat the call.
+
+    Unless a handler says otherwise, only its `Denied` and `Unavailable` mean that it has done nothing.
+    """
 
     _is_users: bool = True
 
-    def __init__(self, message: str = "", *, may_have_run: bool = False) -> None:
+    def __init__(self, message: str = "", *, may_have_run: bool | None = None) -> None:
         super().__init__(message)
-        self.may_have_run = may_have_run
+        is_refusal = isinstance(self, Denied | Unavailable)
+        self.may_have_run = not is_refusal if may_have_run is None else may_have_run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args, self.__dict__

@@ -32,7 +32,7 @@ class Handler:
         self._has_err = _shapes.error_type(reply) is not None
         self._received: _shapes.Type | None = None
         if annotations and self._is(typing.get_origin(annotations[-1]), self._channel):
-            sent, self._received = map(_shapes.of, typing.get_args(annotations.pop()))
+            self._received, sent = map(_shapes.of, typing.get_args(annotations.pop()))
             returns = {"named": ["Channel", {"tuple": [self._received.shape, sent.shape]}]}
         else:
             returns = _shapes.of_reply(reply).shape

@@ -46,7 +46,6 @@ class LoopState:
 
 @final
 class Rpc:
-    is_channel: bool
     returns_result: bool
     signature: str
     def __new__(

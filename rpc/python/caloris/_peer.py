@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import json
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -18,9 +19,21 @@ if TYPE_CHECKING:
     from ._request import AsyncRequest, Request
 
 _Options: TypeAlias = tuple[float | None, Mapping[str, str] | None, _native.Request | None]
+_Given: TypeAlias = "tuple[float | None, Mapping[str, str] | None, Request | AsyncRequest | None]"
 _Start: TypeAlias = Callable[[_native.Peer, _native.Rpc, object, _Options], _native.Operation]
 _Steps: TypeAlias = Generator[_native.Operation, Any, Any]
 """It yields what to wait for, and is sent the result. So blocking and async calls share it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Description:
+    """One RPC of a peer."""
+
+    signature: str | None
+    """Its types as Rust would write them. One that has none cannot be called; trying says why."""
+
+    is_channel: bool
+    """Whether it is used through `open`."""
 
 
 class Peer:
@@ -75,7 +88,7 @@ class Peer:
         within: Request | AsyncRequest | None = None,
     ) -> Any:
         """Calls an RPC, and returns its reply. If that is the `Err` of a `Result`, it raises."""
-        options = timeout, metadata, within._native if within else None
+        options = timeout, metadata, within
         return self._block(self._steps(_native.Peer.call, name, arguments, options, True))
 
     async def call_async(
@@ -88,7 +101,7 @@ class Peer:
         within: Request | AsyncRequest | None = None,
     ) -> Any:
         """Like `call`. Cancelling the task cancels the call."""
-        options = timeout, metadata, within._native if within else None
+        options = timeout, metadata, within
         return await self._await(self._steps(_native.Peer.call, name, arguments, options, False))
 
     def notify(
@@ -101,7 +114,7 @@ class Peer:
         within: Request | AsyncRequest | None = None,
     ) -> None:
         """Makes a one-way call, which ends once it is sent. `close` waits until it has run."""
-        options = timeout, metadata, within._native if within else None
+        options = timeout, metadata, within
         self._block(self._steps(_native.Peer.notify, name, arguments, options, True))
 
     async def notify_async(
@@ -114,7 +127,7 @@ class Peer:
         within: Request | AsyncRequest | None = None,
     ) -> None:
         """Like `notify`."""
-        options = timeout, metadata, within._native if within else None
+        options = timeout, metadata, within
         await self._await(self._steps(_native.Peer.notify, name, arguments, options, False))
 
     def open(
@@ -127,7 +140,7 @@ class Peer:
         within: Request | AsyncRequest | None = None,
     ) -> Channel[Any, Any]:
         """Opens an RPC that is a channel. The timeout is that of the whole channel."""
-        options = timeout, metadata, within._native if within else None
+        options = timeout, metadata, within
         steps = self._steps(_native.Peer.open, name, arguments, options, True)
         return Channel(self._driver, self._block(steps))
 
@@ -141,28 +154,32 @@ class Peer:
         within: Request | AsyncRequest | None = None,
     ) -> AsyncChannel[Any, Any]:
         """Like `open`."""
-        options = timeout, metadata, within._native if within else None
+        options = timeout, metadata, within
         steps = self._steps(_native.Peer.open, name, arguments, options, False)
         return AsyncChannel(self._driver, await self._await(steps))
 
-    def describe(self, *, timeout: float | None = None) -> dict[str, str]:
-        """The RPCs of its provider, each with its types as Rust would write them."""
+    def describe(self, *, timeout: float | None = None) -> dict[str, Description]:
+        """The RPCs of its provider, by name."""
         found = self._driver.wait(self._native.describe(None, (timeout, None, None)))
         return {
-            name: str(rpc) if isinstance(rpc, Error) else rpc.signature
-            for name, provider, rpc in found
+            name: Description(
+                signature=None if isinstance(rpc, Error) else rpc.signature, is_channel=is_channel
+            )
+            for name, provider, is_channel, rpc in found
             if provider == self._provider
         }
 
-    def declare(self, name: str, takes: Sequence[Any], returns: Any) -> None:
+    def declare(self, name: str, /, *, arguments: Sequence[Any], reply: Any) -> None:
         """Gives an RPC's types as annotations, for a peer that does not allow asking for them."""
-        shapes = _shapes.of_parameters(takes).shape, _shapes.of_reply(returns).shape
+        shapes = _shapes.of_parameters(arguments).shape, _shapes.of_reply(reply).shape
         rpc = _native.Rpc(name, self._provider, json.dumps(shapes[0]), json.dumps(shapes[1]), False)
         self._rpcs[self._provider, name] = rpc
 
     def _steps(
-        self, start: _Start, name: str, arguments: tuple[Any, ...], options: _Options, blocks: bool
+        self, start: _Start, name: str, arguments: tuple[Any, ...], given: _Given, blocks: bool
     ) -> _Steps:
+        timeout, metadata, within = given
+        options: _Options = timeout, metadata, within._native if within else None
         value = arguments[0] if len(arguments) == 1 else arguments
         rpc = self._rpcs.get((self._provider, name))
         began = time.monotonic()
@@ -197,7 +214,8 @@ class Peer:
         self, name: str, options: _Options
     ) -> Generator[_native.Operation, Any, _native.Rpc]:
         try:
-            found = {place: rpc for _, place, rpc in (yield self._native.describe(name, options))}
+            described = yield self._native.describe(name, options)
+            found = {place: rpc for _, place, _, rpc in described}
         except Error as error:
             cause = str(error).replace("call of `caloris.describe`", f"asking for `{name}`", 1)
             raise from_native(error.kind, cause.split(" (the handler ")[0], False) from None

@@ -19,7 +19,7 @@ use crate::values::{encode, to_python};
 pub struct Channel {
     sender: Arc<Half<raw::Sender>>,
     receiver: Arc<Half<raw::Receiver>>,
-    max_bytes: usize,
+    max_value_bytes: usize,
 }
 
 /// Several threads or tasks may use it, and one may close it while another waits.
@@ -67,11 +67,11 @@ impl Channel {
         let malformed = || Error::failed(ErrorKind::TypeMismatch, "its shape is not a channel's");
         let (up, down) = both.channel_parts().ok_or_else(malformed)?;
         let (sent, received) = if is_caller { (up, down) } else { (down, up) };
-        let max_bytes = sender.max_bytes();
+        let max_value_bytes = sender.max_value_bytes();
         Ok(Self {
             sender: Half::new(sender, sent),
             receiver: Half::new(receiver, received),
-            max_bytes,
+            max_value_bytes,
         })
     }
 }
@@ -79,7 +79,8 @@ impl Channel {
 #[pymethods]
 impl Channel {
     fn send(&self, value: Bound<'_, PyAny>) -> PyResult<Operation> {
-        let value = encode(&self.sender.shape, &value, self.max_bytes).or_raise(value.py())?;
+        let value =
+            encode(&self.sender.shape, &value, self.max_value_bytes).or_raise(value.py())?;
         let (sender, mut value) = (Arc::clone(&self.sender), Some(value));
         let send = move |half: &mut raw::Sender, cx: &mut Context<'_>| {
             value.take().map_or(Ok(()), |value| half.enqueue(value))?;

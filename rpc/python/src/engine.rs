@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use crate::error::{OrRaise, limit};
 use crate::event_loop::LoopState;
 use crate::jobs::{Answer, Job, Jobs};
-use crate::memory::{Buffer, Destination, Exposure, RemoteBulk, Source};
+use crate::memory::{Buffer, Exposure, RemoteBulk, Source, destination};
 use crate::operation::Operation;
 use crate::peer::Peer;
 use crate::request::Request;
@@ -36,7 +36,13 @@ fn start<'a, M: Memory>(
     let transfer = transfer.timeout(timeout.map(limit).transpose()?.flatten());
     // It may have to pin the memory.
     let transfer = py.detach(|| transfer.into_future());
-    Ok(Operation::unit(async { Ok(transfer.await.map(drop)?) }))
+    Ok(Operation::unit(async {
+        let Err(failed) = transfer.await else { return Ok(()) };
+        // Python has the memory, so a card has to be done with it before that hears of the failure.
+        let error = failed.error().clone();
+        failed.released().await;
+        Err(error)
+    }))
 }
 
 fn decode(arguments: Arguments<'_>, shape: &Shape) -> caloris::Result<caloris::raw::Dynamic> {
@@ -90,7 +96,7 @@ impl Engine {
                 })
             }),
         };
-        let body = body.signature(rpc.signature()).shapes(Ok((&rpc.takes, &rpc.returns)));
+        let body = body.signature(rpc.signature()).shapes(&rpc.takes, &rpc.returns);
         self.raw.handle_raw(&rpc.raw, body).or_raise(py)
     }
 
@@ -101,10 +107,7 @@ impl Engine {
         py: Python<'_>,
     ) -> PyResult<Py<PyAny>> {
         operation.wait(py, &self.raw, serve.as_ref().map(|_| &*self.jobs), |job| {
-            serve
-                .as_ref()
-                .zip(Request::of(job))
-                .map_or(Ok(()), |(serve, it)| serve.call1((it,)).map(drop))
+            serve.as_ref().map_or(Ok(()), |serve| serve.call1((Request::of(job),)).map(drop))
         })
     }
 
@@ -142,7 +145,7 @@ impl Engine {
         is_writable: bool,
     ) -> PyResult<Exposure> {
         let exposure = if is_writable {
-            let memory = Destination::of(&memory)?;
+            let memory = destination(&memory)?;
             py.detach(|| Exposure::writable(&self.raw, memory))
         } else {
             let memory = Source::of(&memory)?;
@@ -157,14 +160,7 @@ impl Engine {
         into: Bound<'_, PyAny>,
         options: Options<'_>,
     ) -> PyResult<Operation> {
-        match Destination::of(&into)? {
-            Destination::Raw(memory) => {
-                start(into.py(), self.raw.pull(&source.0, memory), &options)
-            }
-            Destination::Mapped(memory) => {
-                start(into.py(), self.raw.pull(&source.0, memory), &options)
-            }
-        }
+        start(into.py(), self.raw.pull(&source.0, destination(&into)?), &options)
     }
 
     fn push(
@@ -175,7 +171,7 @@ impl Engine {
     ) -> PyResult<Operation> {
         match Source::of(&source)? {
             Source::Raw(memory) => start(source.py(), self.raw.push(&to.0, memory), &options),
-            Source::Shared(memory) => start(source.py(), self.raw.push(&to.0, memory), &options),
+            Source::Library(memory) => start(source.py(), self.raw.push(&to.0, memory), &options),
         }
     }
 

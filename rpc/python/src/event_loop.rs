@@ -84,7 +84,7 @@ impl LoopState {
         self.disarm();
         let has_worked = py.detach(|| self.engine.progress(Duration::ZERO)).or_raise(py)?;
         let woken = std::mem::take(&mut self.inbox.notes.lock().woken);
-        let requests = self.jobs.take_all(&self.on_job).into_iter().filter_map(Request::of);
+        let requests = self.jobs.take_all(&self.on_job).into_iter().map(Request::of);
         Ok((has_worked, woken, requests.collect()))
     }
 

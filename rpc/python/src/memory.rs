@@ -43,8 +43,9 @@ type TakeBack = Box<dyn FnOnce() -> caloris::Result<()> + Send>;
 /// The bytes of a Python object, which cannot be resized or freed while this lives.
 struct View {
     bytes: NonNull<[u8]>,
-    /// A `memoryview`, and a weak reference to each array beneath it: NumPy resizes an array that has
-    /// exported its memory if it is told not to check, but never one that has a weak reference.
+    /// A `memoryview` of each object down to the owner, since an array need not hold one of its base.
+    /// And a weak reference to each: NumPy resizes an array that has exported its memory if it is told
+    /// not to check, but never one that has a weak reference.
     _keepers: Vec<Py<PyAny>>,
 }
 
@@ -54,14 +55,7 @@ unsafe impl Send for View {}
 /// What is only read.
 pub enum Source {
     Raw(RawMemory),
-    /// A library buffer, or a mapped file, which caloris guards against being cut short.
-    Shared(SharedBuffer),
-}
-
-/// What is written to.
-pub enum Destination {
-    Raw(RawMemory),
-    Mapped(caloris::Buffer),
+    Library(SharedBuffer),
 }
 
 fn holds_objects(format: &[u8]) -> bool {
@@ -101,63 +95,44 @@ impl View {
             let name = if owner.is_instance_of::<PyMemoryView>() { "obj" } else { "base" };
             let Some(next) = owner.getattr_opt(name)?.filter(|it| !it.is_none()) else { break };
             keepers.extend(PyWeakrefReference::new(&next).map(|it| it.into_any().unbind()));
+            keepers.extend(PyMemoryView::from(&next).map(|it| it.into_any().unbind()));
             owner = next;
         }
         let bytes = NonNull::slice_from_raw_parts(start, buffer.len_bytes());
         Ok((Self { bytes, _keepers: keepers }, owner))
     }
 
-    fn into_raw(self) -> RawMemory {
+    fn into_raw(self, owner: &Bound<'_, PyAny>) -> PyResult<RawMemory> {
+        let is_mapped = owner.is_instance(&owner.py().import("mmap")?.getattr("mmap")?)?;
+        let raw = if is_mapped { RawMemory::mapped } else { RawMemory::new };
         // SAFETY: the view keeps the bytes allocated, and was checked to be writable if it is made a
         // destination. Races with Python code are as the module's comment says.
-        unsafe { RawMemory::new(self.bytes, self) }
+        Ok(unsafe { raw(self.bytes, self) })
     }
-}
-
-impl AsRef<[u8]> for View {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: as in `into_raw`.
-        unsafe { self.bytes.as_ref() }
-    }
-}
-
-impl AsMut<[u8]> for View {
-    fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `into_raw`; only a destination is borrowed so.
-        unsafe { self.bytes.as_mut() }
-    }
-}
-
-fn is_mapped(owner: &Bound<'_, PyAny>) -> PyResult<bool> {
-    owner.is_instance(&owner.py().import("mmap")?.getattr("mmap")?)
 }
 
 impl Source {
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (view, owner) = View::of(object, false)?;
         Ok(match owner.cast::<Buffer>().ok().and_then(|buffer| buffer.get().part(view.bytes)) {
-            Some(part) => Self::Shared(part),
-            None if is_mapped(&owner)? => Self::Shared(SharedBuffer::adopt(view)),
-            None => Self::Raw(view.into_raw()),
+            Some(part) => Self::Library(part),
+            None => Self::Raw(view.into_raw(&owner)?),
         })
     }
 }
 
-impl Destination {
-    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (view, owner) = View::of(object, true)?;
-        Ok(match is_mapped(&owner)? {
-            true => Self::Mapped(caloris::Buffer::adopt(view)),
-            false => Self::Raw(view.into_raw()),
-        })
-    }
+/// What is written to. It is raw, so that no provider in software can go on writing after a failure.
+pub fn destination(object: &Bound<'_, PyAny>) -> PyResult<RawMemory> {
+    let (view, owner) = View::of(object, true)?;
+    view.into_raw(&owner)
 }
 
 impl Buffer {
     pub fn new(mut buffer: caloris::Buffer) -> Self {
         let start = NonNull::from(&mut buffer[..]);
         let shared = buffer.freeze();
-        // SAFETY: the clone keeps the bytes allocated, and this is used only for their address.
+        // SAFETY: the clone keeps the bytes allocated. Python writes to them through this, beneath
+        // `shared`, of which no Rust code here reads a byte; see the module's comment on races.
         let bytes = unsafe { RawMemory::new(start, shared.clone()) };
         Self { shared, bytes, process: std::process::id() }
     }
@@ -203,19 +178,13 @@ impl Exposure {
         }
         match memory {
             Source::Raw(memory) => expose(engine, memory),
-            Source::Shared(memory) => expose(engine, memory),
+            Source::Library(memory) => expose(engine, memory),
         }
     }
 
-    pub fn writable(engine: &Engine, memory: Destination) -> caloris::Result<Self> {
-        fn expose<M: caloris::MemoryMut>(engine: &Engine, memory: M) -> caloris::Result<Exposure> {
-            let exposed = engine.expose_mut(memory)?;
-            Ok(Exposure::new(exposed.remote(), move || exposed.take_back()))
-        }
-        match memory {
-            Destination::Raw(memory) => expose(engine, memory),
-            Destination::Mapped(memory) => expose(engine, memory),
-        }
+    pub fn writable(engine: &Engine, memory: RawMemory) -> caloris::Result<Self> {
+        let exposed = engine.expose_mut(memory)?;
+        Ok(Self::new(exposed.remote(), move || exposed.take_back()))
     }
 
     fn new<M: caloris::Memory>(
@@ -223,7 +192,8 @@ impl Exposure {
         take_back: impl FnOnce() -> Result<M, MemoryError<M>> + Send + 'static,
     ) -> Self {
         let take_back: TakeBack = Box::new(|| Ok(take_back().map(drop)?));
-        Self { remote, take_back: Mutex::new(Some(take_back)) }
+        // Python can still write to the memory, and a pull has to see that.
+        Self { remote: remote.without_snapshot(), take_back: Mutex::new(Some(take_back)) }
     }
 }
 

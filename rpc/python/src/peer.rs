@@ -13,7 +13,7 @@ use crate::channel::Channel;
 use crate::error::{OrRaise, exception, limit};
 use crate::operation::Operation;
 use crate::request::Request;
-use crate::rpc::Rpc;
+use crate::rpc::{Origin, Rpc};
 use crate::values::{encode, to_python};
 
 #[pyclass(frozen)]
@@ -62,7 +62,7 @@ impl Peer {
         Self(request.raw.caller())
     }
 
-    /// Its result lists the name, the provider and the `Rpc` of each, or an exception in its place.
+    /// Its result lists each one's name, provider, `is_channel` and `Rpc`, or an exception for that.
     fn describe(&self, name: Option<String>, options: Options<'_>) -> PyResult<Operation> {
         let arguments = raw::Payload::encode::<Option<String>>(&name, usize::MAX);
         let (call, peer) = (self.prepare(DESCRIBE.into(), arguments, &options)?, self.0.clone());
@@ -76,6 +76,7 @@ impl Peer {
                 (
                     it.name.clone(),
                     it.provider.0,
+                    it.is_channel,
                     rpc.unwrap_or_else(|why| why.into_value(py).into()),
                 )
             };
@@ -85,7 +86,10 @@ impl Peer {
 
     /// False if the peer may have restarted, with other types, since it described `rpc`.
     fn still_has(&self, rpc: &Rpc) -> bool {
-        rpc.described_by.is_none_or(|id| id.is_some() && id == self.0.id())
+        match rpc.origin {
+            Origin::Annotations => true,
+            Origin::Peer(id) => id.is_some() && id == self.0.id(),
+        }
     }
 
     fn call(

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use caloris::Error;
 use caloris::raw::{Dynamic, Payload, Shape};
-use caloris::{Error, ErrorKind};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -36,19 +36,16 @@ impl Answer {
 }
 
 impl Request {
-    /// `None` if it has been given up while it waited. It is then refused.
-    pub fn of(Job { handler, request, arguments, returns, answer, halves }: Job) -> Option<Self> {
-        if request.is_cancelled() {
-            answer.send(Err(Error::refused(ErrorKind::TimedOut, "timed out in the peer's queue")));
-            return None;
-        }
+    pub fn of(Job { handler, request, arguments, returns, answer, halves }: Job) -> Self {
         let (arguments, answer) = (Mutex::new(Some(arguments)), Mutex::new(Some(answer)));
-        Some(Self { handler, raw: request, returns, arguments, halves: halves.into(), answer })
+        Self { handler, raw: request, returns, arguments, halves: halves.into(), answer }
     }
 
     fn answer(&self, outcome: caloris::Result<Payload>) {
         let answer = self.answer.lock().take();
-        answer.into_iter().zip([outcome]).for_each(|(answer, outcome)| answer.send(outcome));
+        if let Some(answer) = answer {
+            answer.send(outcome);
+        }
     }
 }
 

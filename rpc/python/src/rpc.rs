@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use caloris::raw::{self, Description, Fingerprints, Shape};
+use caloris::raw::{self, Description, Shape};
 use caloris::{PeerId, Provider};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -14,10 +14,16 @@ pub struct Rpc {
     pub raw: raw::Rpc,
     pub takes: Arc<Shape>,
     pub returns: Arc<Shape>,
-    #[pyo3(get)]
     pub is_channel: bool,
-    /// The life of the peer that has described it, if one has.
-    pub described_by: Option<Option<PeerId>>,
+    pub origin: Origin,
+}
+
+/// Where its shapes have come from.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Annotations,
+    /// With the peer's id then, unless the connection had ended already.
+    Peer(Option<PeerId>),
 }
 
 impl Rpc {
@@ -25,7 +31,7 @@ impl Rpc {
         let (takes, returns) = description.shapes()?;
         let (raw, is_channel) = (description.rpc(), description.is_channel);
         let (takes, returns) = (takes.into(), returns.into());
-        Ok(Self { raw, takes, returns, is_channel, described_by: Some(peer) })
+        Ok(Self { raw, takes, returns, is_channel, origin: Origin::Peer(peer) })
     }
 }
 
@@ -45,14 +51,13 @@ impl Rpc {
                 .map_err(|why| PyTypeError::new_err(format!("the types of `{name}`: {why}")))
         };
         let (takes, returns) = (parse(takes)?, parse(returns)?);
-        let fingerprints = Fingerprints::new(takes.fingerprint(), returns.fingerprint());
-        let raw = raw::Rpc::new(name).at(Provider(provider)).fingerprints(fingerprints);
+        let raw = raw::Rpc::new(name).at(Provider(provider)).checked(&takes, &returns);
         Ok(Self {
             raw,
             takes: takes.into(),
             returns: returns.into(),
             is_channel,
-            described_by: None,
+            origin: Origin::Annotations,
         })
     }
 

@@ -40,7 +40,7 @@ impl Unfit {
 pub fn encode(
     shape: &Shape,
     object: &Bound<'_, PyAny>,
-    max_bytes: usize,
+    max_value_bytes: usize,
 ) -> caloris::Result<Payload> {
     let value = to_dynamic(object, MAX_DEPTH).map_err(|Unfit { why, path }| {
         let place = match path.trim_start_matches('.') {
@@ -52,7 +52,7 @@ pub fn encode(
             format_args!("cannot encode the value: {place}{why}"),
         )
     })?;
-    Payload::encode_dynamic(shape, value, max_bytes, |shape, part| {
+    Payload::encode_dynamic(shape, value, max_value_bytes, |shape, part| {
         Ok(match (shape, part) {
             (Shape::Enum(_) | Shape::Option(_), part) => part,
             // A dataclass's name counts only where it chooses a variant.
@@ -96,11 +96,11 @@ fn to_dynamic(object: &Bound<'_, PyAny>, depth: u32) -> Result<Dynamic, Unfit> {
         };
         Dynamic::Map(entries.items().iter().map(entry).collect::<Result<_, _>>()?)
     } else if object.is_exact_instance_of::<PyTuple>() || object.is_instance_of::<PyList>() {
-        Dynamic::List(elements()?)
+        Dynamic::Seq(elements()?)
     } else if let Ok(remote) = object.cast::<RemoteBulk>() {
-        Dynamic::Bulk(remote.get().0.clone().into())
+        Dynamic::RemoteBulk(remote.get().0.clone().into())
     } else if let Ok(exposure) = object.cast::<Exposure>() {
-        Dynamic::Bulk(exposure.get().remote().0.into())
+        Dynamic::RemoteBulk(exposure.get().remote().0.into())
     } else if object.is_instance(ENUM.import(py, "enum", "Enum")?)? {
         Dynamic::Variant(object.getattr(intern!(py, "name"))?.extract()?, None)
     } else if let Some(names) = field_names(object)? {
@@ -116,7 +116,7 @@ fn to_dynamic(object: &Bound<'_, PyAny>, depth: u32) -> Result<Dynamic, Unfit> {
         || object.is_instance_of::<PySet>()
         || object.is_instance_of::<PyFrozenSet>()
     {
-        Dynamic::List(elements()?)
+        Dynamic::Seq(elements()?)
     } else if let Ok(view) = PyMemoryView::from(object) {
         match numbers(&view)? {
             Some(numbers) => numbers,
@@ -193,6 +193,7 @@ pub fn to_python(py: Python<'_>, value: Dynamic) -> PyResult<Bound<'_, PyAny>> {
         |parts: Vec<_>| parts.into_iter().map(|it| to_python(py, it)).collect::<PyResult<Vec<_>>>();
     match value {
         Dynamic::Null => Ok(py.None().into_bound(py)),
+        Dynamic::Some(inside) => to_python(py, *inside),
         Dynamic::Bool(value) => value.into_bound_py_any(py),
         Dynamic::Int(value) if let Ok(short) = i64::try_from(value) => short.into_bound_py_any(py),
         Dynamic::Int(value) => value.into_bound_py_any(py),
@@ -206,7 +207,7 @@ pub fn to_python(py: Python<'_>, value: Dynamic) -> PyResult<Bound<'_, PyAny>> {
             Dynamic::numbers(&shape, &bytes).try_for_each(|it| list.append(to_python(py, it)?))?;
             Ok(list.into_any())
         }
-        Dynamic::List(parts) => all(parts)?.into_bound_py_any(py),
+        Dynamic::Seq(parts) => all(parts)?.into_bound_py_any(py),
         Dynamic::Tuple(parts) => PyTuple::new(py, all(parts)?).map(Bound::into_any),
         Dynamic::Map(entries) => {
             let (keys, values) = entries.into_iter().unzip();
@@ -225,7 +226,7 @@ pub fn to_python(py: Python<'_>, value: Dynamic) -> PyResult<Bound<'_, PyAny>> {
         Dynamic::Variant(name, Some(contents)) => {
             to_python(py, Dynamic::Struct(vec![(name, *contents)]))
         }
-        Dynamic::Bulk(remote) => RemoteBulk(*remote).into_bound_py_any(py),
+        Dynamic::RemoteBulk(remote) => RemoteBulk(*remote).into_bound_py_any(py),
         other => Err(pyo3::exceptions::PyTypeError::new_err(format!("cannot convert {other:?}"))),
     }
 }

@@ -92,7 +92,7 @@ def test_providers_metadata_and_one_way_calls(peer):
         peer.call("token")
     peer.notify("note", 5)
     assert peer.call("notes", timeout=math.inf) == 5
-    assert peer.describe()["total"] == "Vec<f64> -> f64"
+    assert peer.describe()["total"].signature == "Vec<f64> -> f64"
 
 
 def test_a_time_out_is_a_timeout_error(peer):

@@ -1,5 +1,6 @@
 """Exposing, pulling and pushing Python's memory."""
 
+import asyncio
 import gc
 import mmap
 import weakref
@@ -106,3 +107,39 @@ def test_memory_that_cannot_be_used_gets_a_clear_error(peer):
         engine.pull(lent, bytearray(7))
     with pytest.raises(TypeError, match="bytes-like"):
         engine.expose([1, 2])
+
+
+def test_the_base_of_an_exposed_array_cannot_be_closed(peer):
+    mapped = mmap.mmap(-1, SIZE)
+    with peer.engine.expose(numpy.ndarray(SIZE, "u1", buffer=mapped), writable=True):
+        with pytest.raises(BufferError):
+            mapped.close()
+    mapped.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_short_memory_is_read_when_it_is_pulled(peer, kind):
+    memory = memoryview(KINDS[kind](peer.engine)).cast("B")[:100]
+    with peer.engine.expose(memory) as exposed:
+        memory[5] = 9
+        assert peer.call("sum", exposed) == 9
+
+
+@pytest.mark.parametrize("kind", ["array", "mmap"])
+def test_a_pull_that_is_given_up_leaves_none_of_its_bytes(transport, kind):
+    size = 64 * SIZE
+    memory = numpy.frombuffer(mmap.mmap(-1, size) if kind == "mmap" else bytearray(size), "u1")
+
+    async def pull_a_part():
+        async with caloris.listen(transport) as owner, caloris.Engine(transport) as engine:
+            exposed = owner.expose(b"\1" * size)
+            serving = asyncio.create_task(owner.serve_async())
+            pull = asyncio.create_task(engine.pull_async(exposed.remote, memory))
+            while not memory[0]:
+                await asyncio.sleep(0)
+            assert pull.cancel()
+            await asyncio.wait([pull])
+        await serving
+
+    asyncio.run(pull_a_part())
+    assert not memory.any()

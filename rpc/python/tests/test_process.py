@@ -150,3 +150,20 @@ def test_a_handler_cannot_wait_behind_its_own_thread_on_a_channel(address):
         with concurrent.futures.ThreadPoolExecutor() as threads:
             call = threads.submit(caloris.connect(engine.address).call, "meddle")
             assert next(channel) == 3 and call.result() is None
+
+
+def test_a_stopped_server_fails_calls_and_transfers_at_their_deadlines(
+    start, rust_program, transport
+):
+    server = start(rust_program, "serve", transport)
+    with caloris.connect(server.stdout.readline().strip()) as peer:
+        lent = peer.call("lend", 1 << 20)
+        server.send_signal(signal.SIGSTOP)
+        os.waitpid(server.pid, os.WUNTRACED)
+        with pytest.raises(caloris.TimedOut) as raised:
+            peer.call("lend", 1, timeout=0.1)
+        assert raised.value.may_have_run
+        with pytest.raises(caloris.TimedOut):
+            peer.engine.push(lent, bytes(1 << 20), timeout=0.1)
+        server.send_signal(signal.SIGCONT)
+        assert len(peer.call("lend", 1)) == 1

@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import subprocess
 import threading
+import time
 from typing import Annotated, Literal, NamedTuple, TypedDict
 
 import numpy
@@ -25,7 +26,7 @@ def add_plain_handlers(engine):
         request.push(to, bytes([byte]) * len(to))
 
     @engine.handler()
-    def add(base: u32, channel: Channel[u32, u8]):
+    def add(base: u32, channel: Channel[u8, u32]):
         for number in channel:
             channel.send(base + number)
 
@@ -40,7 +41,7 @@ def add_async_handlers(engine):
         await request.push(to, bytes([byte]) * len(to))
 
     @engine.handler()
-    async def add(base: u32, channel: AsyncChannel[u32, u8]):
+    async def add(base: u32, channel: AsyncChannel[u8, u32]):
         async for number in channel:
             await channel.send(base + number)
 
@@ -98,7 +99,7 @@ def test_annotations_give_the_shapes_and_the_values(serving):
     peer = serving(engine).at(3)
     options = {"order": "up", "points": [Point(1, 2)], "seen": {"a"}}
     assert peer.call("first", options, {Point(1, 2): "it"}) == ({"x": 1, "y": 2}, "it")
-    assert peer.describe()["first"].endswith("-> (Point { x: f64, y: f64 }, String)")
+    assert peer.describe()["first"].signature.endswith("-> (Point { x: f64, y: f64 }, String)")
 
 
 def test_a_handler_that_cannot_be_served_says_why():
@@ -184,10 +185,10 @@ def test_a_server_that_keeps_its_types_back_can_be_declared(serving):
     peer = serving(engine)
     with pytest.raises(caloris.Denied, match="allow_info"):
         peer.call("negate", 1)
-    peer.declare("negate", [int], int)
+    peer.declare("negate", arguments=[int], reply=int)
     with pytest.raises(caloris.TypeMismatch, match="i16"):
         peer.call("negate", 1)
-    peer.declare("negate", [caloris.i16], caloris.i16)
+    peer.declare("negate", arguments=[caloris.i16], reply=caloris.i16)
     assert peer.call("negate", 1) == -1
 
 
@@ -208,3 +209,40 @@ def test_one_loop_runs_a_server_and_its_client_until_a_handler_shuts_it_down(tra
             ]
 
     asyncio.run(main())
+
+
+def test_a_handler_that_raises_is_not_run_again_unless_it_refused(serving):
+    engine, runs = caloris.listen("sm"), []
+
+    @engine.handler()
+    def fail(name: str) -> None:
+        runs.append(name)
+        raise getattr(caloris, name)("no")
+
+    peer = serving(engine)
+    names = ["TypeMismatch", "TimedOut", "HandlerError", "Denied", "Unavailable"]
+    for name in names:
+        with pytest.raises(getattr(caloris, name)) as raised:
+            peer.call("fail", name)
+        assert raised.value.may_have_run == (name not in ("Denied", "Unavailable"))
+    assert runs == names
+
+
+def test_a_loop_does_not_run_a_request_that_has_expired_behind_another():
+    runs = []
+
+    async def main():
+        async with caloris.listen("sm") as engine:
+
+            @engine.handler()
+            def hold(request, seconds: float) -> None:
+                runs.append(request.time_left)
+                time.sleep(seconds)
+
+            peer = engine.peer(engine.address)
+            await peer.call_async("hold", 0)
+            calls = [peer.call_async("hold", 0.3, timeout=0.2) for _ in range(4)]
+            await asyncio.gather(*calls, return_exceptions=True)
+
+    asyncio.run(main())
+    assert len(runs) <= 2

@@ -107,10 +107,11 @@ impl<T: Value> Sender<T> {
 
     #[inline]
     fn enqueue(&mut self, value: &(impl EncodesAs<T> + ?Sized)) -> Result<()> {
-        self.0.enqueue(Payload::encode(value, self.0.max_bytes())?)
+        self.0.enqueue(Payload::encode(value, self.0.max_value_bytes())?)
     }
 
-    /// Tells the handler that it has had all the values. A handler's own sender need only be dropped.
+    /// Tells the handler that it has had all the values. A handler's own sender need only be dropped,
+    /// which fails the call if a value is still unsent.
     pub fn finish(mut self) {
         self.0.finish();
     }
@@ -151,18 +152,30 @@ impl<T: Value> Receiver<T> {
     ///
     /// A value that cannot be decoded is an error, after which the next one can still be had.
     pub async fn recv(&mut self) -> Result<Option<T>> {
-        poll_fn(|cx| self.raw.poll_recv(cx).map(|item| decode(item?))).await
+        poll_fn(|cx| self.poll_recv(cx)).await
+    }
+
+    fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<T>>> {
+        self.raw.poll_recv(cx).map(|item| decode(item?)).map(|value| self.released(value))
+    }
+
+    #[inline]
+    fn released(&mut self, value: Result<Option<T>>) -> Result<Option<T>> {
+        self.raw.release_if_long();
+        value
     }
 
     /// Like [`recv`](Self::recv), but it blocks, driving the engine unless another thread does.
     pub fn wait_recv(&mut self) -> Result<Option<T>> {
-        decode(self.raw.wait_recv()?)
+        let value = decode(self.raw.wait_recv()?);
+        self.released(value)
     }
 
     /// Like [`wait_recv`](Self::wait_recv), but it fails as `TimedOut` if nothing comes in that time.
     /// The channel stays open.
     pub fn wait_recv_timeout(&mut self, timeout: Duration) -> Result<Option<T>> {
-        decode(self.raw.wait_recv_timeout(timeout)?)
+        let value = decode(self.raw.wait_recv_timeout(timeout)?);
+        self.released(value)
     }
 }
 
@@ -173,7 +186,7 @@ impl<T: Value> Stream for Receiver<T> {
         if self.has_failed {
             return Poll::Ready(None);
         }
-        let value = ready!(self.raw.poll_recv(cx)).and_then(decode);
+        let value = ready!(Receiver::poll_recv(&mut self, cx));
         self.has_failed = value.is_err();
         Poll::Ready(value.transpose())
     }

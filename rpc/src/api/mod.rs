@@ -1,6 +1,6 @@
 //! The public handles, which name each other.
 //!
-//! Typed calls and handlers, and [`margo`], are built on [`raw`], and use nothing of it that is not public.
+//! Typed calls and handlers, and [`margo`], are built on [`raw`].
 
 pub mod builtin;
 pub(crate) mod bulk;
@@ -16,6 +16,5 @@ pub(crate) mod peer;
 pub mod raw;
 pub(crate) mod retry;
 pub(crate) mod rpc;
-#[doc(hidden)]
 pub(crate) mod service;
 pub(crate) mod stream;

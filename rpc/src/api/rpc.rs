@@ -3,8 +3,9 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::raw::{self, Fingerprints, Mode};
+use super::raw::{self, Mode};
 use crate::codec::publish_type;
+use crate::wire::Fingerprints;
 use crate::wire::{Name, Options, RpcId, Text};
 use crate::{Provider, Result, Value};
 
@@ -146,6 +147,6 @@ impl<A: Value, R: Value> Rpc<A, R> {
 impl<A: Value, R: Value> From<Rpc<A, R>> for raw::Rpc {
     #[inline]
     fn from(rpc: Rpc<A, R>) -> Self {
-        rpc.to_raw().unwrap_or_else(|_| rpc.untyped().fingerprints(Fingerprints::of::<A, R>()))
+        rpc.to_raw().unwrap_or_else(|_| rpc.untyped().with_fingerprints(Fingerprints::of::<A, R>()))
     }
 }

@@ -1,4 +1,4 @@
-//! What the code that `#[service]` writes relies on. Not for direct use.
+//! What the code that `#[service]` writes relies on.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,6 +11,7 @@ use crate::{EncodesAs, Engine, Rpc, raw};
 
 /// Removes the handlers that it has been told of, unless it is dismissed.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Rollback<'a> {
     engine: &'a Engine,
     added: Vec<raw::Rpc>,
@@ -40,6 +41,7 @@ impl Drop for Rollback<'_> {
 
 /// A value that is declared to encode as an `A`, so that borrowed arguments can pass as a tuple.
 #[derive(Debug, Serialize)]
+#[doc(hidden)]
 #[serde(transparent, bound = "T: Serialize")]
 pub struct Twin<A, T>(T, #[serde(skip)] PhantomData<A>);
 
@@ -52,7 +54,10 @@ impl<A, T> Twin<A, T> {
 impl<A, T: Serialize> EncodesAs<A> for Twin<A, T> {}
 
 /// A parameter that takes its default if the caller does not have it. It is encoded as a `T`.
-#[derive(Debug, Serialize)]
+///
+/// [`service`](crate::service) gives this type to a parameter with `#[serde(default)]`, in the method's
+/// [`Rpc`].
+#[derive(Clone, Copy, Debug, Serialize)]
 #[serde(transparent)]
 pub struct Defaulted<T>(pub T);
 

@@ -21,6 +21,8 @@ pub(super) struct Checker {
     pub findings: Findings,
     /// Whether a difference is a failure, which on its way out learns where it happened.
     pub is_strict: bool,
+    /// It has written a map or a sequence element by element, which may have come in any order.
+    pub has_collection: bool,
     pub root: &'static Root,
     /// Has `Deserialize` run until a condition holds. It is absent once that has failed.
     learn: Option<Learn>,
@@ -45,6 +47,7 @@ impl Checker {
             output: Output::new(limit),
             findings: Findings::default(),
             is_strict: false,
+            has_collection: false,
             root: Root::of::<T>(),
             learn: Some(learn::<T>),
         }

@@ -103,6 +103,7 @@ impl<'a> Encoder<'a> {
     #[inline(always)]
     fn collection(mut self, kind: Kind, claimed: usize) -> Result<Collection<'a>> {
         let layout = self.open(kind)?;
+        self.checker.has_collection = true;
         self.checker.output.put((claimed as u64).to_le_bytes())?;
         let slots = [layout.element(0), layout.element(1)];
         Ok(Collection { checker: self.checker, slots, claimed, written: 0 })

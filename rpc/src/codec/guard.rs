@@ -23,6 +23,11 @@ const BASE_BYTES: usize = 64 << 20;
 const SWELLING: usize = 64;
 /// An element that takes no memory still takes time.
 const EMPTY_ELEMENT: usize = 64;
+/// So many parts may be passed over, and so many more for each byte of the message.
+const BASE_SKIPS: usize = 16 << 10;
+const SKIPS_PER_BYTE: usize = 16;
+
+const TOO_MANY: &str = "it has far more elements than bytes";
 
 /// How many levels a value may still nest.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +39,7 @@ pub(super) struct Budget<'a> {
     input_len: usize,
     depth: Depth,
     bytes: Cell<usize>,
+    skipped: Cell<usize>,
 }
 
 /// The budget, as one level of the value sees it.
@@ -55,7 +61,13 @@ impl<'a> Budget<'a> {
     #[inline]
     pub fn new(input: &'a [u8], depth: Depth) -> Self {
         let bytes = Cell::new(input.len().saturating_mul(SWELLING).saturating_add(BASE_BYTES));
-        Self { input: Cursor::new(input), input_len: input.len(), depth, bytes }
+        Self {
+            input: Cursor::new(input),
+            input_len: input.len(),
+            depth,
+            bytes,
+            skipped: Cell::new(0),
+        }
     }
 
     #[inline]
@@ -114,8 +126,16 @@ impl<'a> Allowance<'a> {
     #[inline]
     pub fn spend<E: Error>(self, bytes: usize) -> Result<(), E> {
         let left = self.budget.bytes.get().checked_sub(bytes);
-        self.budget.bytes.set(left.ok_or_else(|| refuse("it has far more elements than bytes"))?);
+        self.budget.bytes.set(left.ok_or_else(|| refuse(TOO_MANY))?);
         Ok(())
+    }
+
+    /// Pays for passing over a part, which takes time but no memory.
+    pub fn skip<E: Error>(self) -> Result<(), E> {
+        let Budget { skipped, input_len, .. } = self.budget;
+        skipped.set(skipped.get() + 1);
+        let is_allowed = skipped.get() <= BASE_SKIPS + input_len * SKIPS_PER_BYTE;
+        if is_allowed { Ok(()) } else { Err(refuse(TOO_MANY)) }
     }
 
     /// The next `len` bytes of the input.

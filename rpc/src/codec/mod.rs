@@ -1,4 +1,4 @@
-//! Values to bytes and back. This is the only module that knows the encoding.
+//! Users' values to bytes and back.
 
 mod borrowed;
 mod checker;
@@ -29,8 +29,7 @@ use self::encoder::Encoder;
 pub(crate) use self::guard::Depth;
 use self::layout::Root;
 pub use self::shaped::Dynamic;
-pub(crate) use self::shaped::decode_dynamic as decode_tree;
-pub(crate) use self::shaped::{DEFAULTED, Role, encode_dynamic};
+pub(crate) use self::shaped::{DEFAULTED, Role, decode_dynamic, encode_dynamic};
 pub(crate) use self::shapes::{
     decode_peer_shape, fingerprint_of, publish, publish_type, shape_from_bytes, shape_of,
     shape_to_bytes,
@@ -127,8 +126,12 @@ pub(crate) fn decode_shaped<T: Value>(bytes: &[u8], written: &Shape, depth: Dept
     shaped::decode(bytes, written, Role::Other, depth)
 }
 
-pub(crate) fn decode_dynamic(value: &Received, written: &Shape, depth: Depth) -> Result<Dynamic> {
-    sharing_if_pulled(value, || shaped::decode_dynamic(value, written, depth))
+pub(crate) fn decode_received_dynamic(
+    value: &Received,
+    written: &Shape,
+    depth: Depth,
+) -> Result<Dynamic> {
+    sharing_if_pulled(value, || decode_dynamic(value, written, depth))
 }
 
 /// Lets long strings go on referring to a value that has a buffer of its own.

@@ -44,9 +44,10 @@ fn is_written_alike<A: Value>(
     if (Findings { has_differences: true, ..again.findings }) != findings {
         return Ok(false);
     }
-    let again = again.output.to_bytes()?;
     // A hash map is written in any order. Fields that have changed places must not pass for that.
-    Ok(again == *bytes || findings.misplaced_fields == 0 && histogram(&again) == histogram(bytes))
+    let may_reorder = again.has_collection && findings.misplaced_fields == 0;
+    let again = again.output.to_bytes()?;
+    Ok(again == *bytes || may_reorder && histogram(&again) == histogram(bytes))
 }
 
 fn histogram(bytes: &[u8]) -> [usize; 256] {

@@ -7,11 +7,13 @@ use serde::de::DeserializeOwned;
 use super::layout::Root;
 use super::tracer::{self, Aliases};
 use super::{Depth, Value, decode, encode};
-use crate::wire::{self, MAX_INLINE, PeerShape, Shape};
+use crate::wire::{self, MAX_INLINE, Member, PeerShape, Shape};
 use crate::{Error, ErrorKind, Result};
 
 /// A struct inside another takes five of these levels.
 const MAX_SHAPE_DEPTH: Depth = Depth(320);
+/// Recursion repeats names, in texts and in the paths of errors.
+const MAX_NAME: usize = 256;
 
 /// The fingerprint of `T`, or zero if it cannot be traced or has aliases.
 ///
@@ -70,8 +72,8 @@ pub(crate) fn publish(fingerprint: u32, shape: &Shape) -> Result<()> {
 pub(crate) fn shape_to_bytes(shape: &Shape) -> Result<Vec<u8>> {
     let bytes = encode::<Shape>(shape, MAX_INLINE).map(|payload| payload.tail().to_vec());
     bytes.ok().filter(|bytes| shape_from_bytes(bytes).is_ok()).ok_or_else(|| {
-        let why = "its shape is over 64 KiB, or nests over 60 structs deep; split the RPC, or send \
-                   a part of the value as `Bytes`";
+        let why = "its shape is over 64 KiB, nests over 60 structs deep, or has a name of over 256 \
+                   bytes; split the RPC, or send a part of the value as `Bytes`";
         Error::new(ErrorKind::TypeMismatch, why)
     })
 }
@@ -81,7 +83,23 @@ pub(crate) fn shape_from_bytes(bytes: &[u8]) -> Result<Shape> {
         ..=MAX_INLINE => decode(bytes, MAX_SHAPE_DEPTH),
         _ => Err(Error::new(ErrorKind::TypeMismatch, "it is over 64 KiB")),
     };
+    let shape = shape.and_then(|shape| match longest_name(&shape) {
+        ..=MAX_NAME => Ok(shape),
+        _ => Err(Error::new(ErrorKind::TypeMismatch, "a name in it is over 256 bytes")),
+    });
     shape.map_err(|why| why.during("reading the shape of the peer's type"))
+}
+
+fn longest_name(shape: &Shape) -> usize {
+    let of_member = |it: &Member| it.names().map(str::len).chain([longest_name(&it.shape)]).max();
+    match shape {
+        Shape::Named(name, inner) => name.len().max(longest_name(inner)),
+        Shape::Option(inner) | Shape::Seq(inner) => longest_name(inner),
+        Shape::Map(key, value) => longest_name(key).max(longest_name(value)),
+        Shape::Tuple(parts) => parts.iter().map(longest_name).max().unwrap_or(0),
+        Shape::Struct(all) | Shape::Enum(all) => all.iter().flat_map(of_member).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 pub(crate) fn decode_peer_shape(shape: &PeerShape) -> Result<&Shape> {

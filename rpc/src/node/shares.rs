@@ -13,6 +13,8 @@
 
 use std::cell::LazyCell;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use caloris_bulk::__private::{
@@ -41,7 +43,9 @@ pub(crate) struct Shares {
     pub queued_calls: Arc<QueueBudget>,
     /// The requests that come before their handlers are registered.
     pub early_requests: Arc<QueueBudget>,
-    buffer_pools: Mutex<Vec<WeakBufferPool>>,
+    /// Each with how many were made before it.
+    buffer_pools: Mutex<Vec<(u64, WeakBufferPool)>>,
+    buffer_pools_made: AtomicU64,
     next_warning: Mutex<Time>,
 }
 
@@ -65,6 +69,7 @@ impl Shares {
             queued_calls: Arc::new(QueueBudget::new(settings.max_queued_bytes)),
             early_requests: Arc::new(QueueBudget::new(settings.max_queued_bytes)),
             buffer_pools: Mutex::default(),
+            buffer_pools_made: AtomicU64::new(0),
             next_warning: Mutex::default(),
             monitor,
         }
@@ -91,7 +96,8 @@ impl Shares {
     pub fn new_buffer_pool(&self, bulk: &Bulk, classes: &[(usize, usize)]) -> Result<BufferPool> {
         let pool = bulk.buffer_pool_for(classes, Some(&self.monitor))?;
         let _alive = self.buffer_pools();
-        self.buffer_pools.lock().push(pool.downgrade());
+        let id = || self.buffer_pools_made.fetch_add(1, Relaxed);
+        self.buffer_pools.lock().push((id(), pool.downgrade()));
         Ok(pool)
     }
 
@@ -103,9 +109,11 @@ impl Shares {
     }
 
     /// Those that are still in use, oldest first.
-    pub fn buffer_pools(&self) -> Vec<BufferPool> {
+    pub fn buffer_pools(&self) -> Vec<(u64, BufferPool)> {
         let mut alive = Vec::new();
-        self.buffer_pools.lock().retain(|pool| pool.upgrade().map(|it| alive.push(it)).is_some());
+        self.buffer_pools
+            .lock()
+            .retain(|(id, pool)| pool.upgrade().map(|it| alive.push((*id, it))).is_some());
         alive
     }
 
@@ -155,6 +163,6 @@ impl Shares {
         }
         let exposed = LazyCell::new(exposed);
         let pools = self.buffer_pools();
-        pools.iter().fold(needs_tick, |any, pool| pool.review(review, bulk, || &exposed) | any)
+        pools.iter().fold(needs_tick, |any, (_, pool)| pool.review(review, bulk, || &exposed) | any)
     }
 }

@@ -1,9 +1,12 @@
 //! The handle to one end of a channel, which its reader, its writer and its call's task share.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use caloris_bulk::__private::{Charge, Claim};
+use futures_channel::oneshot;
+use futures_util::future::{Either, select};
 
 use super::channels::{CallKey, End, Wakers};
 use super::io::Io;
@@ -169,6 +172,15 @@ impl ChannelEnd {
         });
     }
 
+    /// Notes that the writer goes with values that the reader still wants.
+    pub fn cut_short(&self) {
+        let _ = self.with(|end, is_live, _| end.is_cut_short |= is_live && end.is_peer_reading);
+    }
+
+    pub fn is_cut_short(&self) -> bool {
+        self.with(|end, _, _| end.is_cut_short).unwrap_or(true)
+    }
+
     /// Room for a handler's wider window, if the budget has it now.
     pub fn try_charge(&self, bytes: usize) -> Option<Charge> {
         let request = self.request.as_ref()?;
@@ -176,16 +188,27 @@ impl ChannelEnd {
         self.shard.node.shares.channels.try_acquire(claim)
     }
 
-    /// Waits for room for a long value.
-    pub async fn charge(self: Arc<Self>, bytes: usize) -> Result<Charge> {
-        let shares = &self.shard.node.shares;
-        match &self.request {
-            Some(request) => {
-                let budget = shares.arguments(request.envelope.nesting);
-                admission::take_room(&self.shard, request, budget, bytes).await
+    /// Asks for room for a long value. A task does the waiting, since room may be freed under a shard's
+    /// lock, where no user's waker may run.
+    pub fn charge(&self, bytes: usize) -> oneshot::Receiver<Result<Charge>> {
+        let (mut sender, receiver) = oneshot::channel();
+        let (shard, request) = (Arc::clone(&self.shard), self.request.clone());
+        let room = async move {
+            let shares = &shard.node.shares;
+            match &request {
+                Some(request) => {
+                    let budget = shares.arguments(request.envelope.nesting);
+                    admission::take_room(&shard, request, budget, bytes).await
+                }
+                None => Ok(shares.fetches.acquire(Claim::new(None, bytes)).await),
             }
-            None => Ok(shares.fetches.acquire(Claim::new(None, bytes)).await),
-        }
+        };
+        self.shard.tasks.spawn(async move {
+            if let Either::Left((charge, _)) = select(pin!(room), sender.cancellation()).await {
+                let _ = sender.send(charge);
+            }
+        });
+        receiver
     }
 
     /// For the reader: ready once the call has failed.

@@ -66,6 +66,8 @@ pub(super) struct End {
     pub is_peer_reading: bool,
     pub has_reader: bool,
     pub has_writer: bool,
+    /// Its writer has gone with values unsent.
+    pub is_cut_short: bool,
     /// How the call has ended.
     pub outcome: Option<Result<()>>,
 }
@@ -95,6 +97,7 @@ impl Channels {
             is_peer_reading: true,
             has_reader: true,
             has_writer: true,
+            is_cut_short: false,
             outcome: None,
         });
         self.by_call.insert(key, index);

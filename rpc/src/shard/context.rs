@@ -10,7 +10,7 @@ use caloris_fabric::__private::{CatchDrop, catch_panic};
 use caloris_fabric::Printable;
 use tracing::Span;
 
-use super::observers::{Attachment, EndedCall, Observers};
+use super::observers::{Attachment, CallEnd, Observers};
 use super::{RequestState, Shard};
 use crate::wire::{Metadata, PeerShape, TRACE_ID};
 use crate::{Error, Result};
@@ -89,7 +89,7 @@ impl Context {
     pub(super) fn report_end(&self, shard: &Shard, request: &RequestState, error: Option<&Error>) {
         let Some(observers) = &self.observers else { return };
         let _entered = self.span().map(Span::enter);
-        observers.report(&EndedCall {
+        observers.report(&CallEnd {
             rpc: &request.meter.rpc,
             provider: request.meter.id.provider,
             peer: &request.caller.peer.label,

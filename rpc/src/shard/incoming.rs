@@ -166,6 +166,14 @@ impl Incoming {
             }
         };
         self.has_continued = self.is_draining;
+        // One that came early may have outlived its link, which shapes would have to cross.
+        let differs = route.handler.fingerprints != header.fingerprints;
+        if differs
+            && route.handler.evolves_for(&header)
+            && self.server.peer(envelope.link).is_none()
+        {
+            return Ok(());
+        }
         let (payload, mut context) = self.context_for(&route.handler, &header, payload)?;
         let mut prepare = || {
             exchange_shapes(&route.handler, &header, &mut envelope, &mut context, io)?;

@@ -66,7 +66,7 @@ pub(crate) use self::dispatch::catching;
 pub(crate) use self::election::Role;
 use self::mailbox::Mailbox;
 pub(crate) use self::meter::{Counts, Meter};
-pub use self::observers::EndedCall;
+pub use self::observers::CallEnd;
 pub(crate) use self::observers::{Attachment, Observers};
 pub(crate) use self::operation::{Copying, Lease, Operation, TransferOptions};
 pub(crate) use self::operations::{Extras, Outcome};

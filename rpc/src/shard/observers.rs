@@ -15,7 +15,7 @@ use crate::{Error, Provider, Result};
 /// What an interceptor leaves for the handler.
 pub(crate) type Attachment = Box<dyn Any + Send + Sync>;
 type Interceptor = dyn Fn(&Arc<Shard>, &Arc<RequestState>) -> Result<Attachment> + Send + Sync;
-type OnCallEnd = dyn Fn(&EndedCall<'_>) + Send + Sync;
+type OnCallEnd = dyn Fn(&CallEnd<'_>) + Send + Sync;
 
 /// Each shard has a copy, which is replaced as a whole, and each request keeps the one that it met.
 #[derive(Clone, Default)]
@@ -26,7 +26,7 @@ pub(crate) struct Observers {
 
 /// A call that has ended, as [`Engine::on_call_end`](crate::Engine::on_call_end) sees it.
 #[non_exhaustive]
-pub struct EndedCall<'a> {
+pub struct CallEnd<'a> {
     /// The name of its RPC.
     pub rpc: &'a str,
     /// The provider of that.
@@ -52,14 +52,14 @@ impl Observers {
         self.on_call_end.retain(|(own, _)| *own != key);
     }
 
-    pub fn report(&self, call: &EndedCall<'_>) {
+    pub fn report(&self, call: &CallEnd<'_>) {
         for (_, hook) in &self.on_call_end {
             let _ = catch_panic("an `on_call_end` hook", || hook(call));
         }
     }
 }
 
-impl EndedCall<'_> {
+impl CallEnd<'_> {
     /// The value that its metadata has for `key`.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata.get(key)
@@ -67,9 +67,9 @@ impl EndedCall<'_> {
 }
 
 /// It leaves the metadata out, which may hold secrets.
-impl fmt::Debug for EndedCall<'_> {
+impl fmt::Debug for CallEnd<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut call = f.debug_struct("EndedCall");
+        let mut call = f.debug_struct("CallEnd");
         call.field("rpc", &self.rpc).field("peer", &self.peer).field("error", &self.error);
         call.finish_non_exhaustive()
     }

@@ -137,6 +137,7 @@ impl Operations {
         slot.kind.take().expect("an operation ends once");
         self.deadlines.set(op.index, Time::NEVER);
         if slot.handle == Handle::Dropped {
+            value.err().into_iter().for_each(warn_of_lost_call);
             return self.vacant.push(op.index);
         }
         if let Some(waker) = slot.waker.take() {
@@ -183,5 +184,13 @@ impl Operations {
 
     pub fn next_deadline(&mut self, now: Time) -> Time {
         self.deadlines.wake_time(now)
+    }
+}
+
+/// Only a one-way call goes on without its handle. Of one that has left, the client tells.
+#[cold]
+fn warn_of_lost_call(why: crate::Error) {
+    if !why.may_have_run() {
+        tracing::warn!(%why, "a one-way call is lost");
     }
 }

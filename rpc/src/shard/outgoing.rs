@@ -32,7 +32,7 @@ pub(crate) struct Outgoing {
     pub(super) transfers: BTreeMap<TransferId, RunningTransfer>,
     news: Vec<News>,
     /// The calls whose large replies wait for the budget. Dropping one's sender ends that wait.
-    unfetched: BTreeMap<Serial, oneshot::Sender<()>>,
+    unfetched: BTreeMap<Serial, (OpId, oneshot::Sender<()>)>,
     /// Dropping one's sender tells its task that nobody waits for it.
     relays: BTreeMap<Serial, oneshot::Sender<()>>,
     /// With `call_statistics`, one for each RPC that has been called.
@@ -383,6 +383,7 @@ impl Outgoing {
         }
         let (client, mut events) = self.client(io);
         client.on_closed(link, &why.clone().into(), &mut events);
+        self.unfetched.retain(|_, (op, _)| self.operations.kind(*op).is_some());
     }
 
     /// Sends and pulls what a poll's events have made possible.
@@ -407,7 +408,7 @@ impl Outgoing {
                 News::LargeReply(op, ..) if !self.is_pending(op) => {}
                 News::LargeReply(op, link, Ok(remote)) => {
                     let (pending, ended) = oneshot::channel();
-                    self.unfetched.insert(op.serial, pending);
+                    self.unfetched.insert(op.serial, (op, pending));
                     io.schedule(Work::FetchReply(Some(Box::new(LargeReply {
                         op,
                         link,

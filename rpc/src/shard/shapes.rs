@@ -35,13 +35,6 @@ struct LinkShapes {
 }
 
 impl Shapes {
-    fn of(&mut self, link: LinkId) -> &mut LinkShapes {
-        if self.0.get(link).is_none() {
-            self.0.insert(link, LinkShapes::default());
-        }
-        self.0.get_mut(link).expect("it was just inserted")
-    }
-
     /// The shape that a peer's message names.
     pub fn numbered(&self, link: LinkId, number: ShapeNumber) -> Option<Arc<PeerShape>> {
         self.0.get(link)?.received.get(usize::from(number.0).checked_sub(1)?).cloned()
@@ -49,13 +42,18 @@ impl Shapes {
 
     /// Keeps an open request until the shape that it was given by [`ask`] has come.
     pub fn keep(&mut self, fingerprint: u32, request: Arrival) {
-        self.of(request.envelope.link).waiting.entry(fingerprint).or_default().push(request);
+        self.0
+            .get_or_default(request.envelope.link)
+            .waiting
+            .entry(fingerprint)
+            .or_default()
+            .push(request);
     }
 }
 
 /// Sends one of this process's shapes, unless the link has had it.
 pub(super) fn send(link: LinkId, fingerprint: u32, io: &mut Io) -> Result<ShapeNumber, Violation> {
-    let sent = &mut io.shapes.of(link).sent;
+    let sent = &mut io.shapes.0.get_or_default(link).sent;
     if let Some(number) = sent.get(&fingerprint) {
         return Ok(*number);
     }
@@ -68,7 +66,7 @@ pub(super) fn send(link: LinkId, fingerprint: u32, io: &mut Io) -> Result<ShapeN
 
 /// The peer's shape that has that fingerprint. It is empty if it has yet to come.
 pub(super) fn ask(link: LinkId, fingerprint: u32, io: &mut Io) -> Result<Arc<PeerShape>> {
-    let known = &mut io.shapes.of(link).known;
+    let known = &mut io.shapes.0.get_or_default(link).known;
     if let Some(shape) = known.get(&fingerprint) {
         return Ok(Arc::clone(shape));
     }
@@ -83,7 +81,7 @@ pub(super) fn ask(link: LinkId, fingerprint: u32, io: &mut Io) -> Result<Arc<Pee
 
 /// Returns the requests that have waited for it.
 pub(super) fn on_shape(link: LinkId, fingerprint: u32, bytes: &[u8], io: &mut Io) -> Vec<Arrival> {
-    let state = io.shapes.of(link);
+    let state = io.shapes.0.get_or_default(link);
     if state.received.len() >= MAX_SHAPES || state.received_bytes + bytes.len() > MAX_BYTES {
         io.expel(link, "the shapes of its types are over 1,024, or over 1 MiB in all");
         return Vec::new();

@@ -4,8 +4,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use caloris_bulk::__private::{Account, Monitor};
+use caloris_fabric::__private::Sent;
 use caloris_fabric::{
-    self as fabric, Endpoint, Event, Events, Flush, LinkId, PeerId, PeerInfo, Time, Wait,
+    self as fabric, Endpoint, Event, Events, LinkId, PeerId, PeerInfo, Time, Wait,
 };
 
 use super::channels::{CallKey, Channels};
@@ -38,6 +39,8 @@ pub(crate) struct State {
     pub(super) last_request: Option<(LinkId, CallId)>,
     /// The driver is doing a poll's work. Nothing else tells of an inline handler that runs.
     pub(super) is_working: bool,
+    /// The messages that a shutdown waits for, once they are all that it does.
+    undelivered: Option<Sent>,
 }
 
 /// Something that has begun and not ended, with its RPC if it has one.
@@ -70,6 +73,7 @@ impl State {
             copied_directly: 0,
             last_request: None,
             is_working: false,
+            undelivered: None,
         }
     }
 
@@ -300,9 +304,9 @@ impl State {
 
     /// Whether closing now would cut nothing short, leaving aside calls made after `mark`.
     ///
-    /// `flush` begins once only delivery is left, so that later refusals do not hold it up. Other work
-    /// has it begin again.
-    pub fn is_drained(&mut self, mark: Serial, flush: &mut Option<Flush>) -> bool {
+    /// It waits for the messages that had been sent when only delivery was left, so that later
+    /// refusals do not hold it up.
+    pub fn is_drained(&mut self, mark: Serial) -> bool {
         let holds_up = |(op, kind): (OpId, Kind)| op.serial <= mark && !matches!(kind, Kind::Timer);
         let is_idle = !self.is_working
             && !self.incoming.server.has_open()
@@ -310,10 +314,12 @@ impl State {
             && !self.outgoing.operations.pending().any(holds_up)
             && !self.has_one_way_calls_since(Serial::default());
         if std::mem::take(&mut self.incoming.has_continued) || !is_idle {
-            *flush = None;
+            self.undelivered = None;
         }
         let endpoint = &mut self.io.endpoint;
-        is_idle && endpoint.has_flushed(flush.get_or_insert_with(|| endpoint.begin_flush()))
+        is_idle
+            && endpoint
+                .has_delivered(self.undelivered.get_or_insert_with(|| endpoint.sent_so_far()))
     }
 
     /// Whether a one-way call that was made after `mark` has yet to run.

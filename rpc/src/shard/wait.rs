@@ -12,6 +12,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use caloris_fabric::{Time, Wait};
+use parking_lot::MutexGuard;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::driver::DriverGuard;
@@ -93,9 +94,12 @@ pub(super) fn for_operation(shard: &Arc<Shard>, op: OpId) -> Result<Outcome> {
 }
 
 #[inline(always)]
-fn until_ended(shard: &Arc<Shard>, mut locked: Locked<'_>, op: OpId, now: Time) -> Outcome {
+fn until_ended(shard: &Arc<Shard>, locked: Locked<'_>, op: OpId, now: Time) -> Outcome {
+    // Declared first, so that after a panic it is dropped once the lock is free: it takes that again.
+    let mut waiter;
+    let mut locked = locked;
     if !locked.outgoing.operations.has_ended(op) {
-        let mut waiter = Waiter::new(shard, role(&shard.node));
+        waiter = Waiter::new(shard, role(&shard.node));
         waiter.run(&mut locked, Goal::Operation(op), Time::NEVER, now);
         waiter.home.leave(&mut locked);
         if waiter.rare.is_none() {
@@ -234,6 +238,9 @@ impl<'a> Waiter<'a> {
             if !locked.io.deferred.is_empty() {
                 self.home.pause(locked);
                 locked.settle();
+            } else if has_worked {
+                // A transfer's steps leave nothing to do without the lock, but others want it too.
+                MutexGuard::bump(&mut locked.state);
             }
             now = node.now();
         }

@@ -2,22 +2,18 @@
 
 /// The fingerprints of an RPC's two types. Zero means unknown, and matches anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Fingerprints {
-    /// That of the arguments.
+pub(crate) struct Fingerprints {
     pub arguments: u32,
-    /// That of the reply.
     pub reply: u32,
 }
 
 impl Fingerprints {
-    /// Fingerprints that were computed elsewhere.
     pub const fn new(arguments: u32, reply: u32) -> Self {
         Self { arguments, reply }
     }
 
     /// Which of the two differs, if either does.
-    pub(crate) fn disagreement(self, other: Self) -> Option<&'static str> {
+    pub fn disagreement(self, other: Self) -> Option<&'static str> {
         let differ = |one, other| one != other && one != 0 && other != 0;
         if differ(self.arguments, other.arguments) {
             Some("arguments")

@@ -1,5 +1,7 @@
 //! Keys and values that travel with a request, behind its arguments.
 
+use smallvec::SmallVec;
+
 use crate::{Error, ErrorKind, Result};
 
 /// The key of the id that ties the spans of a call and its nested calls together.
@@ -7,8 +9,7 @@ pub(crate) const TRACE_ID: &str = "trace-id";
 const MAX_BYTES: usize = 4096;
 const LENGTH: usize = size_of::<u32>();
 
-/// As it travels: keys and values in turn, each as its length and its text. No key comes twice from
-/// this side; of a peer's, the first counts.
+/// As it travels: keys and values in turn, each as its length and its text. No key comes twice.
 #[derive(Clone, Default)]
 pub(crate) struct Metadata(Vec<u8>);
 
@@ -89,10 +90,23 @@ impl Metadata {
     pub fn split_off(payload: &[u8]) -> Option<(&[u8], Self)> {
         let (arguments, trailer) = payload.split_at(Self::start_in(payload)?);
         let entries = &trailer[..trailer.len() - LENGTH];
-        let mut rest = entries;
+        let (mut rest, mut keys) = (entries, SmallVec::<[_; 8]>::new());
         while !rest.is_empty() {
-            take_entry(&mut rest)?;
+            keys.push(take_entry(&mut rest)?.0);
+        }
+        // An interceptor and a handler must not see different values.
+        keys.sort_unstable();
+        if keys.windows(2).any(|pair| pair[0] == pair[1]) {
+            return None;
         }
         Some((arguments, Self(entries.into())))
     }
+}
+
+#[test]
+fn a_key_that_comes_twice_is_malformed() {
+    let (mut metadata, mut payload) = (Metadata::default(), Vec::new());
+    [("user", "a"), ("x", ""), ("user", "b")].into_iter().for_each(|entry| metadata.push(entry));
+    metadata.append_to(&mut payload).unwrap();
+    assert!(Metadata::split_off(&payload).is_none());
 }

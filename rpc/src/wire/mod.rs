@@ -12,7 +12,7 @@ mod shape_bytes;
 mod shape_text;
 
 pub(crate) use self::channel::{CHANNEL_WINDOW, ChannelMessage, FIRST_CHANNEL_WINDOW, Side};
-pub use self::fingerprints::Fingerprints;
+pub(crate) use self::fingerprints::Fingerprints;
 pub(crate) use self::limits::{Features, Limits};
 pub(crate) use self::message::{
     CallId, MAX_INLINE, Message, Nesting, Options, ReplyFlags, RequestHeader, Resource,

@@ -84,7 +84,7 @@ impl Member {
 
 impl Shape {
     /// The hash by which two programs find out that they disagree. The names of types do not count.
-    pub fn fingerprint(&self) -> u32 {
+    pub(crate) fn fingerprint(&self) -> u32 {
         let hash = stable_hash(self.canonical().as_bytes());
         ((hash >> 32) as u32 ^ hash as u32).max(1)
     }
@@ -116,6 +116,7 @@ impl Shape {
     }
 
     /// Those of a [`Channel`](crate::Channel)'s values: what its caller sends, and what its handler does.
+    /// Any pair has such parts; [`Description::is_channel`](crate::raw::Description::is_channel) tells which is one.
     pub fn channel_parts(&self) -> Option<(&Self, &Self)> {
         match self.unnamed() {
             Self::Tuple(parts) if let [up, down] = &parts[..] => Some((up, down)),

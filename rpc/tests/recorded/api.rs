@@ -201,3 +201,15 @@ fn the_public_api_is_as_listed() {
         "gone: {gone:#?}\nnew: {new:#?}\nCALORIS_RECORD_API=1 records it"
     );
 }
+
+#[test]
+fn every_kind_of_error_is_read_from_its_name() {
+    let items = parse(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/error.rs"));
+    let Some(Item::Enum(kinds)) = items.iter().find(|it| matches!(it, Item::Enum(_))) else {
+        panic!("`ErrorKind` has moved")
+    };
+    for name in kinds.variants.iter().map(|variant| variant.ident.to_string()) {
+        let kind: caloris::ErrorKind = serde_json::from_value(name.clone().into()).unwrap();
+        assert_eq!(format!("{kind:?}"), name);
+    }
+}

@@ -223,7 +223,7 @@ fn metadata_a_channel_and_a_kind_of_failure() {
 fn shapes_in_both_directions() {
     let mut it = Stranger::greeted();
     it.engine.handle(Rpc::new("wait").evolving(), |value: u16| Some(value)).unwrap();
-    let ours = caloris::raw::Shape::of::<Option<u16>>().unwrap().fingerprint().to_le_bytes();
+    let ours = 0xd340_a192_u32.to_le_bytes();
     it.send(&format!(
         "03 210000  01 20 0000 06000000 a0ea272cf6a4815e 11000000 22000000 {NO_DEADLINE} 07"
     ));

@@ -32,6 +32,12 @@ implement!(Shareable:
     caloris_fabric::Settings,
 );
 
+implement!(Shareable:
+    Opening<u8, u8>, RawMemory, Receiver<u8>, Retry, Selected<Buffer>, Sender<u8>, margo::PendingCall<u8>,
+    raw::Call<'static>, raw::Description, raw::Dynamic, raw::Opening, raw::Payload, raw::PendingCall,
+    raw::Receiver, raw::Reply, raw::Responder, raw::Rpc, raw::Sender, raw::Shape,
+);
+
 implement!(Movable:
     CallSet<u8, u8>, Registering<Buffer, Buffer>, caloris_bulk::Registering<Buffer>,
     caloris_fabric::Endpoint, caloris_fabric::Events,
@@ -60,4 +66,8 @@ const _: fn(Config, Duration, bool, usize) -> Config = |config, span, flag, coun
     let config = config.secrecy(flag).statistics(flag).max_depth(0u32).max_peers(count);
     let config = config.max_value_bytes(count).max_queued_bytes(count).max_buffered_bytes(count);
     config.window_bytes(count).cache_bytes(count).cache_entries(count).recycled_bytes(count)
+};
+
+const _: fn(Config, bool, usize) -> Config = |config, flag, count| {
+    config.shards(count).spans(flag).call_statistics(flag).adapter("").auth_key("")
 };

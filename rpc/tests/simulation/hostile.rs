@@ -245,5 +245,5 @@ pub fn run(seed: u64) {
     });
     let statistics = server.statistics();
     assert!(has_ended && statistics.peers.is_empty(), "C1: {statistics:#?}");
-    assert!(statistics.buffer_pools[0].iter().all(|class| class.free == BUFFERS));
+    assert!(statistics.buffer_pools[0].sizes.iter().all(|class| class.free == BUFFERS));
 }

@@ -9,7 +9,7 @@ use caloris::{
     Bytes, Channel, Config, Engine, Error, Provider, Receiver, Request, Result, Retry, Rpc, Sender,
     Usage, simulate,
 };
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use crate::backends::Backend;
@@ -398,4 +398,30 @@ fn a_call_ends_with_its_handler_even_if_the_finished_future_holds_a_half() {
     let (sender, mut receiver) = sim.finish(sim.peer.call(KEEP, &()).open()).unwrap();
     sender.finish();
     assert_eq!(sim.finish(receiver.recv()).unwrap(), None);
+}
+
+#[test]
+fn a_handler_that_leaves_a_value_unsent_fails_its_call() {
+    let sim = Sim::new();
+    let feed = async |_, _, mut numbers: Sender<u64>, _| numbers.feed(7).await;
+    sim.server.handle_channel(COUNT, feed).unwrap();
+    let (_, mut numbers) = sim.finish(sim.peer.call(COUNT, &1).open()).unwrap();
+    fails(sim.finish(numbers.recv()), Handler, &["values unsent"]);
+}
+
+#[test]
+fn a_long_value_is_charged_only_until_it_is_decoded() {
+    let sim = Sim::new();
+    serve_mirror(&sim.server);
+    let (mut sender, mut receiver) = sim.finish(sim.peer.call(MIRROR, &()).open()).unwrap();
+    let value = Bytes::from(noise(1 << 20));
+    let both = futures::future::join(sender.send(&value), receiver.recv());
+    assert!(simulate(&sim.network, both).unwrap().1.unwrap() == Some(value));
+    assert_eq!(sim.client.statistics().usage.buffered_bytes, 0);
+}
+
+#[test]
+fn a_channel_under_the_name_of_a_streams_turn_is_refused() {
+    let (sim, rpc) = (Sim::new(), caloris::raw::Rpc::new("caloris.stream.turn"));
+    assert!(sim.finish(sim.peer.call_raw(&rpc, vec![0; 64]).open()).is_err());
 }

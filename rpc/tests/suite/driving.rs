@@ -232,3 +232,13 @@ fn user_code_never_runs_under_the_engines_lock() {
     engine.shutdown().wait().unwrap();
     assert!(count.get() > 15);
 }
+
+#[test]
+fn a_refused_block_on_sends_nothing() {
+    let (sim, ran) = (Sim::new(), Counter::default());
+    let (counter, client, peer) = (ran.clone(), sim.client.clone(), sim.peer.clone());
+    sim.server.handle(ECHO.replacing(), move |value| (counter.bump(), value).1).unwrap();
+    sim.client.spawn(async move { assert!(client.block_on(peer.call(ECHO, &1)).is_err()) });
+    sim.settle();
+    assert_eq!(ran.get(), 0);
+}

@@ -431,3 +431,74 @@ fn a_parameter_can_depend_on_the_build() {
     Sums::register(std::sync::Arc::new(()), &sim.server, caloris::Provider(0)).unwrap();
     assert_eq!(sim.finish(SumsClient::new(sim.peer.clone()).add(&2, &3)).unwrap(), 5);
 }
+
+#[test]
+fn a_request_that_outlives_its_link_disturbs_no_other_links_shapes() {
+    let network = caloris::sim::Network::new(1);
+    let open = |address| Engine::listen_with(address, Config::default().network(&network)).unwrap();
+    let server = open("sim://server");
+    server.handle(Rpc::new("served").evolving(), |number: u64| number).unwrap();
+    let call = |client: &Engine, name| {
+        let peer = client.peer("sim://server").unwrap();
+        let call = peer.call(Rpc::<u8, u64>::new(name).evolving(), &7).start().unwrap();
+        turn(&server, client);
+        call
+    };
+    // Unlike `progress`, waiting does not say that the server is ready.
+    fn turn(server: &Engine, client: &Engine) {
+        for engine in [client, server].repeat(20) {
+            engine.block_on(engine.sleep(ms(1))).unwrap().unwrap();
+        }
+    }
+    let gone = open("sim://gone");
+    gone.peer("sim://server")
+        .unwrap()
+        .notify(Rpc::<u8, ()>::new("late").evolving(), &1)
+        .start()
+        .unwrap()
+        .has_ended();
+    turn(&server, &gone);
+    drop(gone);
+    let client = open("sim://client");
+    turn(&server, &client);
+    assert!(call(&client, "served").has_ended());
+    server.handle(Rpc::new("late").evolving(), |_: u64| ()).unwrap();
+    turn(&server, &client);
+    assert!(call(&client, "served").has_ended());
+}
+
+#[test]
+fn a_made_up_shape_costs_its_receiver_little() {
+    let sim = Sim::new();
+    let call = |shape: Shape, bytes: Vec<u8>| {
+        let rpc = raw::Rpc::new("caloris.describe").evolving(&shape, &Shape::Unit)?;
+        sim.finish(sim.peer.call_raw(&rpc, bytes))
+    };
+    let named = |len, parts| {
+        Shape::Named("\x7f".repeat(len), Shape::Seq(Shape::Tuple(parts).into()).into())
+    };
+    fails(call(named(257, vec![]), vec![]), TypeMismatch, &["over 256 bytes"]);
+    let repeating = named(256, [vec![Shape::Unit], vec![Shape::Recursion(0); 4000]].concat());
+    assert!(fails(call(repeating, vec![1; 8]), TypeMismatch, &["…"]).to_string().len() < 1000);
+    let extra =
+        Shape::Tuple(vec![Shape::Option(Shape::Str.into()), Shape::Seq(Shape::Unit.into())]);
+    let count = [&[0][..], &100_000u64.to_le_bytes()].concat();
+    fails(call(extra, count), TypeMismatch, &["far more elements"]);
+}
+
+#[test]
+fn a_dynamic_value_keeps_nested_options_and_cannot_loop_or_swell() {
+    let encode =
+        |shape: &Shape, value| Payload::encode_dynamic(shape, value, 1 << 28, |_, it| Ok(it));
+    let (sim, rpc) = (Sim::new(), Rpc::<Option<Option<()>>, Option<Option<()>>>::new("same"));
+    let shape = Shape::of::<Option<Option<()>>>().unwrap();
+    let same = move |bytes: raw::Arguments<'_>| encode(shape, bytes.decode_dynamic(shape)?);
+    sim.server.handle_raw(&rpc.into(), raw::Handler::inline(same)).unwrap();
+    for value in [None, Some(None), Some(Some(()))] {
+        assert_eq!(sim.finish(sim.peer.call(rpc, &value)).unwrap(), value);
+    }
+    let list = Shape::Named("List".into(), Shape::Option(Shape::Recursion(0).into()).into());
+    fails(encode(&list, Dynamic::Int(1)), TypeMismatch, &["too deeply"]);
+    let bytes = Dynamic::Numbers(Shape::U8, vec![0; 1 << 30].into());
+    fails(encode(Shape::of::<[u8; 4]>().unwrap(), bytes), TypeMismatch, &["1073741824 bytes"]);
+}

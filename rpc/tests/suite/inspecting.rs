@@ -49,7 +49,7 @@ fn slow_calls_show_after_any_number_of_fast_ones() {
     let made = made.calls.iter().find(|rpc| rpc.name == "gated").unwrap();
     assert_eq!([made.count, made.errors, made.bytes_out], [30_200, 0, 8 * 30_200]);
     for (times, all) in [(served.run_time, &served.run_histogram), (made.time, &made.histogram)] {
-        let up_to = |bound| all.buckets.iter().find(|bucket| bucket.0 == bound).unwrap().1;
+        let up_to = |bound| all.buckets.iter().find(|bucket| bucket.0 == bound as f64).unwrap().1;
         assert!(times.p99_us == 20_000.0 && all.count == 30_200, "{times:?} {all:?}");
         assert!((200..264).contains(&(up_to(30_000) - up_to(10_000))), "{all:?}");
         assert!((4e6..5.3e6).contains(&all.sum_us), "{all:?}");
@@ -84,4 +84,12 @@ fn remote_shutdown_is_off_and_info_can_be_turned_off() {
     fails(sim.finish(sim.peer.call(SHUTDOWN, &())), ErrorKind::Denied, &["allow_shutdown"]);
     fails(sim.finish(sim.peer.call(INFO, &())), ErrorKind::Denied, &["allow_info"]);
     assert_eq!(sim.finish(sim.peer.call(ECHO, &1)).unwrap(), 1);
+}
+
+#[test]
+fn a_pool_keeps_its_id_when_an_older_one_goes() {
+    let engine = Sim::new().server;
+    let [first, _second] = [(); 2].map(|()| engine.buffer_pool(&[(1, 4096)]).unwrap());
+    drop(first);
+    assert_eq!(Vec::from_iter(engine.statistics().buffer_pools.iter().map(|it| it.id)), [1]);
 }

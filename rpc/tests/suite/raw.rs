@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use caloris::raw::{self, Fingerprints, Handler, Payload};
+use caloris::raw::{self, Handler, Payload, Shape};
 use caloris::{Bytes, Config, Error, ErrorKind, Provider, RemoteBulk, Rpc};
 
 use crate::backends::Backend;
@@ -64,13 +64,13 @@ fn raw_and_typed_sides_understand_each_other() {
 }
 
 #[test]
-fn fingerprints_are_checked_only_if_both_sides_give_them() {
+fn types_are_checked_only_if_both_sides_give_them() {
     let sim = Sim::new();
     let call = |rpc: raw::Rpc| sim.finish(sim.peer.call_raw(&rpc, &[0; 8][..]));
     let echo = || raw::Rpc::new("echo");
-    call(echo().fingerprints(Fingerprints::of::<u64, u64>())).unwrap();
-    call(echo().fingerprints(Fingerprints::new(0, Fingerprints::of::<(), u64>().reply))).unwrap();
-    let other = call(echo().fingerprints(Fingerprints::of::<i64, u64>()));
+    call(echo()).unwrap();
+    call(echo().checked(&Shape::U64, &Shape::U64)).unwrap();
+    let other = call(echo().checked(&Shape::I64, &Shape::U64));
     let error = fails(other, ErrorKind::TypeMismatch, &["`echo`", "arguments", "u64 -> u64"]);
     assert!(!error.may_have_run());
 }

@@ -172,3 +172,23 @@ fn a_call_fails_over_with_its_large_arguments_and_keeps_its_lease(backend: Backe
     drop(remote);
     drive_until(&client, || idle.statistics().usage.requests == 0);
 }
+
+#[test]
+fn start_keeps_its_bound_and_its_errors_with_a_policy() {
+    let sim = Sim::with(Config::default().max_queued_bytes(1 << 20).max_value_bytes(100_000));
+    let (peer, rpc) = (sim.peer.with_retry(Retry::new(3)), Rpc::<Vec<u8>, ()>::new("unserved"));
+    fails(peer.notify(rpc, &vec![0; 100_001]).start(), TooLarge, &["max_value_bytes"]);
+    let refusal = (0..10_000).find_map(|_| peer.notify(rpc, &vec![0; 50_000]).start().err());
+    assert_eq!(refusal.unwrap().kind(), Overloaded);
+}
+
+#[test]
+fn metadata_does_not_count_against_a_values_limit() {
+    let sim = Sim::with(Config::default().max_value_bytes(100_000));
+    let (rpc, value) = (Rpc::<Vec<u8>, usize>::new("length"), vec![0; 100_000 - 8]);
+    sim.server.handle(rpc, |bytes| bytes.len()).unwrap();
+    for peer in [sim.peer.clone(), sim.peer.with_retry(Retry::new(2))] {
+        let call = peer.call(rpc, &value).metadata("key", "value");
+        assert_eq!(run(&sim, call).unwrap(), value.len());
+    }
+}

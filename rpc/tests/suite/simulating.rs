@@ -78,3 +78,11 @@ fn a_crash_runs_no_hook_and_loses_what_is_on_its_way() {
     assert!(fails(sim.finish(call), ErrorKind::PeerLost, &[]).may_have_run());
     assert!(sim.server.is_closed() && hooks.get() == 0);
 }
+
+#[test]
+fn an_engine_that_spins_lets_the_clock_move() {
+    without_deadlock(|| {
+        let sim = Sim::with(Config::default().wait_strategy(caloris::WaitStrategy::Spin));
+        simulate(&sim.network, sim.client.sleep(ms(5000))).unwrap().unwrap();
+    });
+}

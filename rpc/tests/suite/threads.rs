@@ -163,3 +163,23 @@ fn a_task_that_pulls_in_a_loop_lets_other_requests_in() {
     stop.bump();
     assert_eq!((echo.unwrap(), call.wait().unwrap()), (1, ()));
 }
+
+#[test]
+fn a_driver_that_only_copies_lets_other_threads_in() {
+    const LEN: u64 = 256 << 20;
+    let owner = Server::new(&Backend::real("sm").unwrap());
+    let exposed = owner.expose(vec![1u8; LEN as usize]).unwrap();
+    let (engine, mut memory) = (Engine::new("sm").unwrap(), Some(vec![0u8; LEN as usize]));
+    engine.start_progress_thread().unwrap();
+    eventually(|| {
+        let (remote, mut seen) = (exposed.remote(), std::collections::BTreeSet::new());
+        let pull = engine.pull(&remote, memory.take().unwrap()).start().unwrap();
+        while !pull.has_ended() {
+            let traffic = engine.statistics().traffic;
+            seen.insert(traffic.read_bytes + traffic.received_bytes);
+        }
+        memory = pull.wait().ok();
+        seen.len() > 20
+    });
+    engine.shutdown().wait().unwrap();
+}

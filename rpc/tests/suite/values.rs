@@ -528,3 +528,14 @@ fn a_value_too_deep_for_the_senders_stack_fails_its_call() {
     }
     fails(sim.finish(call), ErrorKind::TypeMismatch, &["cannot encode", "stack"]);
 }
+
+#[test]
+fn a_field_that_is_written_in_another_order_than_it_is_read_fails() {
+    fn swapped<S: serde::Serializer>(number: &u32, out: S) -> Result<S::Ok, S::Error> {
+        serde::Serialize::serialize(&number.to_be_bytes(), out)
+    }
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Port(#[serde(serialize_with = "swapped")] u32);
+    let encoded = caloris::raw::Payload::encode::<Port>(&Port(7), 100);
+    fails(encoded, caloris::ErrorKind::TypeMismatch, &["another value"]);
+}

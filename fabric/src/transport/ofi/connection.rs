@@ -58,6 +58,8 @@ pub(super) struct Connection {
     /// How many of the domain's shares have been dealt with; `None` until the peer is admitted.
     pub shares_sent: Option<usize>,
     pub sends_in_flight: usize,
+    /// Since the peer was last heard. They have no completions, but may hold the provider's buffers.
+    pub injects: usize,
     pub last_sent: Time,
     pub last_heard: Time,
     /// How long it waits after the provider's "try again". Zero once a packet has been posted.
@@ -94,6 +96,7 @@ impl Connection {
             untold_home: None,
             shares_sent: None,
             sends_in_flight: 0,
+            injects: 0,
             last_sent: now,
             last_heard: now,
             backoff: Duration::ZERO,

@@ -96,10 +96,12 @@ impl Io {
     /// The `tcp` provider keeps a connection that never greets it for ever, so those go when
     /// descriptors run out.
     fn drop_strangers(&mut self) {
-        if let Some(listener) =
-            self.provider_socket.as_ref().filter(|_| self.waiter.lacks_descriptors())
+        if let Some(listener) = &self.provider_socket
+            && self.waiter.lacks_descriptors()
+            && self.port.domain().has_one_poller()
         {
-            // SAFETY: only calls on this port close its sockets, and it is borrowed exclusively.
+            // SAFETY: only calls on the domain's ports close its sockets. This is the only one, and
+            // it is borrowed exclusively.
             unsafe { listener.reset_unanswered(&self.name, CLEANUP_EVERY) };
         }
     }

@@ -48,7 +48,7 @@ impl Liveness {
 
     /// A sound packet has arrived. Returns whether that answers a probe.
     pub fn on_heard(&mut self, link: LinkId, connection: &mut Connection, now: Time) -> bool {
-        connection.last_heard = now;
+        (connection.last_heard, connection.injects) = (now, 0);
         self.timers.set(link.index(), now + self.quiet_after);
         connection.stop_probing()
     }

@@ -126,6 +126,13 @@ impl ReadOp {
     }
 }
 
+/// The provider has been closed by now.
+impl Drop for Reads {
+    fn drop(&mut self) {
+        self.ops.drain().for_each(|op| op.abandon(Step::Unavailable));
+    }
+}
+
 impl LinkReads {
     /// What the operation `skip` bytes into `read` does, and its slot. An error is why there is none.
     fn plan(

@@ -13,7 +13,7 @@ use super::packet::{self, Body, Header};
 use crate::memory::{DeviceKey, Region, Share, ShareKind};
 use crate::{Domain, Error, ErrorKind, LinkId};
 
-/// A peer that takes nothing can tie up only so many buffers.
+/// A peer that takes nothing can tie up only so many buffers, and as many again with injected packets.
 const MAX_SENDS_IN_FLIGHT: usize = 40;
 /// A longer write ends with a packet whose completion tells that all of it has left.
 const MAX_UNTRACKED: usize = 8 << 10;
@@ -127,7 +127,6 @@ impl Sender {
         connection.is_home_probe_due = !self.post_to(&home.name, header, Body::Probe(&name), io);
         if connection.is_home_probe_due {
             connections.back_off(link);
-            io.waiter.wake();
         }
     }
 
@@ -154,8 +153,9 @@ impl Sender {
         if is_posted {
             *self.unlinked_in_flight.entry(to).or_default() += 1;
             io.peers.retain(to);
-            io.waiter.wake();
         }
+        // Even a refused post may have made progress inside the provider.
+        io.waiter.wake();
         is_posted
     }
 
@@ -208,8 +208,9 @@ fn post(
     let peer = connection.peer;
     let result = packet.and_then(|packet| {
         // Only completions tell how much is in flight.
-        if !is_fragile && !is_tracked && packet.len <= io.port.attrs().inject_size {
-            return io.port.inject(peer, packet);
+        let may_inject = connection.injects < MAX_SENDS_IN_FLIGHT || connection.only_injects;
+        if may_inject && !is_fragile && !is_tracked && packet.len <= io.port.attrs().inject_size {
+            return io.port.inject(peer, packet).inspect(|()| connection.injects += 1);
         }
         if connection.sends_in_flight >= if is_fragile { 4 } else { MAX_SENDS_IN_FLIGHT } {
             io.port.discard(packet);

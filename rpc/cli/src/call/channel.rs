@@ -37,7 +37,7 @@ fn send_lines(sender: &mut raw::Sender, shape: &Shape) -> Result<()> {
         if line.as_ref().is_ok_and(|line| line.trim().is_empty()) {
             continue;
         }
-        let value = encode(line, sender.max_bytes());
+        let value = encode(line, sender.max_value_bytes());
         sender.enqueue(value.with_context(|| format!("line {} of the input", index + 1))?)?;
         // The receiver tells why the handler takes no more.
         if sender.wait_flush().is_err() {

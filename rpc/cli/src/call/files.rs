@@ -1,12 +1,16 @@
 //! The files that a call's bytes come from, and the one that they are saved to.
 
-use std::fs::File;
+use std::collections::HashMap;
+use std::fs::{File, Permissions};
 use std::io::Write;
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use caloris::raw::{Dynamic, Shape};
-use caloris::{Engine, Error, ErrorKind, Exposed, ExposedMut, Printable, RemoteStream, Result};
+use caloris::{
+    Bytes, Engine, Error, ErrorKind, Exposed, ExposedMut, Printable, RemoteStream, Result,
+};
 use tempfile::NamedTempFile;
 
 pub enum Stream {
@@ -18,13 +22,16 @@ pub struct Files<'a> {
     pub engine: &'a Engine,
     /// It takes its name only after the call has succeeded, so a failure overwrites nothing.
     output: Option<(NamedTempFile, &'a Path)>,
-    sources: Vec<Exposed<Vec<u8>>>,
+    /// What has been read of each, since a pipe gives that only once.
+    contents: HashMap<String, Bytes>,
+    sources: Vec<Exposed<Bytes>>,
     /// Files that the server may change, and room for it to push to.
     changeable: Vec<ExposedMut<Vec<u8>>>,
     rooms: Vec<ExposedMut<caloris::Buffer>>,
     /// The stream that the arguments ask for, and later its descriptor.
     pub stream: Option<Stream>,
     descriptor: Option<RemoteStream>,
+    has_opened_stream: bool,
     is_downloading: bool,
 }
 
@@ -32,8 +39,10 @@ fn unreadable(path: &str, cause: std::io::Error) -> Error {
     Error::refused(ErrorKind::Io, format_args!("{path}: {cause}"))
 }
 
-fn read(path: &str) -> Result<Vec<u8>> {
-    std::fs::read(path).map_err(|cause| unreadable(path, cause))
+/// Where a link leads, so that saving keeps the link.
+fn resolved(path: &Path) -> PathBuf {
+    let next = |path: &PathBuf| Some(path.with_file_name(path.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), next).take(40).last().unwrap_or_default()
 }
 
 fn expected(what: &str) -> Error {
@@ -44,14 +53,37 @@ impl<'a> Files<'a> {
     pub fn new(engine: &'a Engine, save: Option<&'a Path>) -> anyhow::Result<Self> {
         let beside = |path: &'a Path| {
             ensure!(!path.exists() || path.is_file(), "it is not a regular file");
-            let create = |path: &Path| File::create_new(path);
-            let folder = path.parent().context("it names no file")?;
-            Ok((tempfile::Builder::new().make_in(folder, create)?, path))
+            let (target, old) = (resolved(path), path.metadata().map(|it| it.permissions()));
+            let mode = old.as_ref().map_or(0o666, |_| 0o600);
+            let draft = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(mode))
+                .tempfile_in(target.parent().context("it names no file")?)?;
+            old.into_iter().try_for_each(|old| draft.as_file().set_permissions(old))?;
+            Ok((draft, path))
         };
         let output =
             save.map(|path| beside(path).with_context(|| cannot_save(path))).transpose()?;
-        let (sources, changeable, rooms, stream, descriptor, is_downloading) = Default::default();
-        Ok(Self { engine, output, sources, changeable, rooms, stream, descriptor, is_downloading })
+        let (contents, sources, changeable, rooms, stream, descriptor) = Default::default();
+        Ok(Self {
+            engine,
+            output,
+            contents,
+            sources,
+            changeable,
+            rooms,
+            stream,
+            descriptor,
+            has_opened_stream: false,
+            is_downloading: false,
+        })
+    }
+
+    fn read(&mut self, path: &str) -> Result<Bytes> {
+        if !self.contents.contains_key(path) {
+            let bytes = std::fs::read(path).map_err(|cause| unreadable(path, cause))?;
+            self.contents.insert(path.into(), bytes.into());
+        }
+        Ok(self.contents[path].clone())
     }
 
     /// Prepares to fill the same value again, now that its stream has a descriptor.
@@ -67,8 +99,8 @@ impl<'a> Files<'a> {
             _ if shape.is_remote_bulk() => self.expose(path, &part),
             _ if shape == Shape::of::<RemoteStream>()?.unnamed() => self.open_stream(path, &part),
             (Shape::Seq(element), Dynamic::Str(text)) if **element == Shape::U8 => {
-                let bytes = path.map_or_else(|| Ok(text.clone().into()), read)?;
-                Ok(Dynamic::Numbers(Shape::U8, bytes.into()))
+                let bytes = path.map_or_else(|| Ok(text.clone().into()), |it| self.read(it))?;
+                Ok(Dynamic::Numbers(Shape::U8, bytes))
             }
             _ => Ok(part),
         }
@@ -76,9 +108,11 @@ impl<'a> Files<'a> {
 
     fn expose(&mut self, path: Option<&str>, part: &Dynamic) -> Result<Dynamic> {
         let engine = self.engine;
-        let remote = match (path, part, &self.output) {
-            (Some(path), _, None) => self.sources.push_mut(engine.expose(read(path)?)?).remote(),
-            (Some(path), ..) => self.changeable.push_mut(engine.expose_mut(read(path)?)?).remote(),
+        let remote = match (path.map(|path| self.read(path)).transpose()?, part, &self.output) {
+            (Some(bytes), _, None) => self.sources.push_mut(engine.expose(bytes)?).remote(),
+            (Some(bytes), ..) => {
+                self.changeable.push_mut(engine.expose_mut(bytes.into())?).remote()
+            }
             (None, Dynamic::Int(len), _) if let Ok(len) = usize::try_from(*len) => {
                 self.rooms.push_mut(engine.expose_mut(engine.buffer(len)?)?).remote()
             }
@@ -86,11 +120,12 @@ impl<'a> Files<'a> {
                 return Err(expected("\"@PATH\" for a `RemoteBulk`, or a number of bytes of room"));
             }
         };
-        Ok(Dynamic::Bulk(remote.into()))
+        Ok(Dynamic::RemoteBulk(remote.into()))
     }
 
     fn open_stream(&mut self, path: Option<&str>, part: &Dynamic) -> Result<Dynamic> {
-        if let Some(descriptor) = &self.descriptor {
+        if std::mem::replace(&mut self.has_opened_stream, true) {
+            let descriptor = self.descriptor.take().ok_or_else(|| expected("only one stream"))?;
             return Ok(crate::json::to_dynamic(serde_json::json!(descriptor)));
         }
         self.stream = Some(match (path, part, &self.output) {
@@ -129,7 +164,7 @@ impl<'a> Files<'a> {
                     output.write_all(&file.take_back().map_err(Error::from)?)?;
                 }
             }
-            Ok(output.persist(path).map(drop)?)
+            Ok(output.persist(resolved(path)).map(drop)?)
         };
         write().with_context(|| format!("the call has succeeded, but {}", cannot_save(path)))
     }
@@ -142,7 +177,7 @@ fn cannot_save(path: &Path) -> String {
 fn write_part(engine: &Engine, part: Dynamic, output: &mut impl Write) -> Result<()> {
     match part {
         Dynamic::Numbers(_, bytes) => output.write_all(&bytes)?,
-        Dynamic::Bulk(remote) => {
+        Dynamic::RemoteBulk(remote) => {
             let mut chunks = engine.pull_chunks(&*remote, &engine.buffer_pool(&[(4, 1 << 20)])?);
             while let Some(chunk) = engine.block_on(chunks.next())?? {
                 output.write_all(&chunk)?;
@@ -155,8 +190,8 @@ fn write_part(engine: &Engine, part: Dynamic, output: &mut impl Write) -> Result
 
 fn find_bytes<'a>(value: &'a mut Dynamic, found: &mut Vec<&'a mut Dynamic>) {
     match value {
-        Dynamic::Numbers(Shape::U8, _) | Dynamic::Bulk(_) => found.push(value),
-        Dynamic::List(all) | Dynamic::Tuple(all) => {
+        Dynamic::Numbers(Shape::U8, _) | Dynamic::RemoteBulk(_) => found.push(value),
+        Dynamic::Seq(all) | Dynamic::Tuple(all) => {
             all.iter_mut().for_each(|part| find_bytes(part, found))
         }
         Dynamic::Map(all) => all.iter_mut().for_each(|(_, part)| find_bytes(part, found)),

@@ -5,7 +5,7 @@ mod files;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use caloris::raw::{self, Description, Dynamic, Payload, Shape};
 use caloris::{Peer, Printable, Provider, Retry};
 
@@ -67,6 +67,7 @@ pub fn call(options: &Options) -> Result<String> {
     let call = |arguments| raw::Call::new(&peer, description.rpc(), arguments);
     let arguments = encode(&takes, &value, &mut files);
     if description.is_channel {
+        ensure!(options.save.is_none(), "a channel's values are printed, so --save does not apply");
         // The timeout is for the opening, since a watch has no end.
         let policy = Retry::new(1).attempt_timeout(options.server.timeout);
         let halves = call(Ok(arguments?)).timeout(None).retry(policy).open().wait()?;

@@ -144,6 +144,11 @@ typedef hg_return_t (*hg_rpc_cb_t)(hg_handle_t handle);
 typedef hg_return_t (*hg_cb_t)(const struct hg_cb_info *info);
 typedef hg_return_t (*hg_proc_cb_t)(hg_proc_t proc, void *value);
 
+enum na_traffic_class {
+    NA_TC_UNSPEC, NA_TC_BEST_EFFORT, NA_TC_LOW_LATENCY, NA_TC_BULK_DATA, NA_TC_DEDICATED_ACCESS, NA_TC_SCAVENGER,
+    NA_TC_NETWORK_CTRL
+};
+
 /* Fields without a comment have no effect. */
 struct na_init_info {
     const char *ip_subnet;      /* The setting `ip_subnet`. */
@@ -170,6 +175,10 @@ struct hg_init_info {
     uint8_t stats;
     uint8_t no_multi_recv;
     uint8_t release_input_early;
+    enum na_traffic_class traffic_class;
+    bool no_overflow;
+    unsigned int multi_recv_op_max;
+    unsigned int multi_recv_copy_threshold;
 };
 
 #ifdef __cplusplus
@@ -180,6 +189,7 @@ struct hg_init_info {
 #define NA_DEFAULTS_ {NULL, NULL, 0, 0, 0, NA_ADDR_UNSPEC, 1, 0, false}
 #define NA_INIT_INFO_INITIALIZER (HG_LITERAL_(na_init_info) NA_DEFAULTS_)
 #define HG_INIT_INFO_INITIALIZER \
-    (HG_LITERAL_(hg_init_info){NA_DEFAULTS_, NULL, 0, 0, 0, NULL, HG_CHECKSUM_NONE, 0, 0, 0, 0, 0})
+    (HG_LITERAL_(hg_init_info){NA_DEFAULTS_, NULL, 0, 0, 0, NULL, HG_CHECKSUM_NONE, 0, 0, 0, 0, 0, \
+                               NA_TC_UNSPEC, false, 0, 0})
 
 #endif

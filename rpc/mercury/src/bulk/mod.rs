@@ -59,7 +59,7 @@ impl Access {
 impl Remote {
     fn descriptor(&self) -> Cow<'_, RemoteBulk> {
         match self.was_pushed_to.load(Relaxed) {
-            true => Cow::Owned(self.descriptor.clone().with_copy(None)),
+            true => Cow::Owned(self.descriptor.clone().without_snapshot()),
             false => Cow::Borrowed(&self.descriptor),
         }
     }

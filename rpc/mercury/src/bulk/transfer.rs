@@ -137,7 +137,7 @@ impl Transfer {
         };
         let prepared =
             if is_push { engine.push(descriptor, memory) } else { engine.pull(descriptor, memory) };
-        Phase::Running(prepared.remote_offset(offset).len(self.len as usize).copy_on_this_thread())
+        Phase::Running(prepared.remote_offset(offset).len(self.len as usize).start_on_this_thread())
     }
 
     pub fn cancel(self: &Arc<Self>) {

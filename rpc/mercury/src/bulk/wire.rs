@@ -28,10 +28,10 @@ pub fn encode(bulk: &Bulk, room: usize) -> Result<Vec<u8>> {
         (Place::Local(local), descriptor)
             if bulk.access.can_read() && bulk.len + overhead <= room as u64 =>
         {
-            descriptor.with_copy(Some(&local.copy()))
+            descriptor.with_snapshot(&local.copy())
         }
         // A copy that came with a decoded handle is passed on, unless none may travel.
-        (Place::Remote(_), descriptor) if room == 0 => descriptor.with_copy(None),
+        (Place::Remote(_), descriptor) if room == 0 => descriptor.without_snapshot(),
         (_, descriptor) => descriptor,
     };
     let fields: Fields = (descriptor, bulk.segment_count, bulk.access.0);

@@ -83,7 +83,7 @@ impl Operation {
                 None => Code::INVALID_ARG.because("the handle has no request to answer"),
             });
         };
-        if reply.encoded().len() > LONGEST_INLINE.min(responder.max_bytes()) {
+        if reply.encoded().len() > LONGEST_INLINE.min(responder.max_value_bytes()) {
             self.phase = send_long(responder, callback, reply.take_encoded(), waker.clone());
             return Ok(());
         }
@@ -167,7 +167,8 @@ fn flush(callback: Callback, peer: &Peer) -> Phase {
 
 #[cold]
 fn send_long(responder: raw::Responder, callback: Callback, bytes: Vec<u8>, waker: Waker) -> Phase {
-    let (len, max, is_gone) = (bytes.len(), responder.max_bytes(), Arc::<AtomicBool>::default());
+    let (len, max, is_gone) =
+        (bytes.len(), responder.max_value_bytes(), Arc::<AtomicBool>::default());
     let reply = LongReply { bytes, is_gone: Arc::clone(&is_gone), waker };
     responder.send(Ok(Bytes::from(bytes::Bytes::from_owner(reply)).into()));
     if len > max {

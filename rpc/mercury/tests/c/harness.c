@@ -242,7 +242,7 @@ int main(int argc, char **argv) {
     int ran = 0, failed = 0;
     CHECK(argc >= 2);
     transport = argv[1];
-    unsetenv("HG_LOG_LEVEL"), unsetenv("CALORIS_CONFIG"); /* Some tests read the log. */
+    unsetenv("HG_LOG_LEVEL"), unsetenv("CALORIS_MERCURY_CONFIG"); /* Some tests read the log. */
     for (int i = 0; i < test_count; i++) {
         if (argc > 2 && !strstr(tests[i].name, argv[2]) && !strstr(tests[i].file, argv[2])) continue;
         int status;

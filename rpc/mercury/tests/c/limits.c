@@ -35,7 +35,7 @@ static void use_settings(const char *json) {
     static char path[32];
     FILE *file = tmpfile();
     CHECK(file && fputs(json, file) >= 0 && fflush(file) == 0);
-    snprintf(path, sizeof path, "/dev/fd/%d", fileno(file)), setenv("CALORIS_CONFIG", path, 1);
+    snprintf(path, sizeof path, "/dev/fd/%d", fileno(file)), setenv("CALORIS_MERCURY_CONFIG", path, 1);
 }
 
 static void requests_wait_beyond_the_budget(uint64_t size) {
@@ -91,7 +91,7 @@ TEST(a_client_without_the_key_is_refused) {
 TEST(bad_settings_are_named) {
     use_settings("{\"shard\": 2}"), logged();
     CHECK(!HG_Init(transport, HG_TRUE) && strstr(logged(), "did you mean `shards`"));
-    setenv("CALORIS_CONFIG", "/no/such/file", 1);
+    setenv("CALORIS_MERCURY_CONFIG", "/no/such/file", 1);
     CHECK(!HG_Init(transport, HG_TRUE) && strstr(logged(), "/no/such/file"));
 }
 #endif

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use caloris_bulk::{self as bulk, Bulk, Extent};
+use caloris_fabric::Time;
 
 use super::lift;
 use crate::node::check_may_block;
@@ -49,7 +50,7 @@ pub struct PendingTransfer<M: Memory> {
     operation: Operation,
     verb: &'static str,
     /// Absent once it has ended.
-    transfer: Option<Result<bulk::Transfer<M>, MemoryError<M>>>,
+    transfer: Option<Result<bulk::Transfer<M>, bulk::MemoryError<M>>>,
 }
 
 impl Engine {
@@ -175,7 +176,7 @@ impl<'a, M: Memory> Transfer<'a, M> {
 
     /// Like `into_future`, but on `sm` this thread copies a pull of any length before it returns, so that
     /// several threads copy at once. The driver has other work, and should not use it.
-    pub fn copy_on_this_thread(self) -> PendingTransfer<M> {
+    pub fn start_on_this_thread(self) -> PendingTransfer<M> {
         self.begin(Copying::Always)
     }
 
@@ -194,8 +195,9 @@ impl<'a, M: Memory> Transfer<'a, M> {
         } = self;
         // The link that brought a request is alive; the caller may have given up its others.
         let shard = if parent.is_some() { Cow::Borrowed(shard) } else { shard.for_this_thread() };
-        let deadline = RequestState::deadline_within(parent, timeout, shard.node.now());
-        let mut transfer = prepare(&shard.node.bulk, remote, ranges, memory, extent).map_err(lift);
+        let now = timeout.map_or(Time::ZERO, |_| shard.node.now());
+        let deadline = RequestState::deadline_within(parent, timeout, now);
+        let mut transfer = prepare(&shard.node.bulk, remote, ranges, memory, extent);
         let operation = match &mut transfer {
             Ok(transfer) => {
                 if is_patient {
@@ -204,7 +206,7 @@ impl<'a, M: Memory> Transfer<'a, M> {
                 let options = TransferOptions { deadline, parent, copying };
                 Operation::transfer(&shard, transfer, options)
             }
-            Err(failed) => Operation::new(shard.into_owned(), Err(failed.error().clone())),
+            Err(failed) => Operation::new(shard.into_owned(), Err(failed.error().clone().into())),
         };
         PendingTransfer { operation, verb, transfer: Some(transfer) }
     }
@@ -241,8 +243,11 @@ impl<M: Memory> PendingTransfer<M> {
     }
 
     fn finish(&mut self, result: Result<()>) -> Result<M, MemoryError<M>> {
-        let transfer = self.transfer.take().expect("a transfer ends once");
-        let finished = transfer.and_then(|transfer| transfer.finish(result));
+        let finished = match self.transfer.take() {
+            Some(Ok(transfer)) => transfer.finish(result),
+            Some(Err(failed)) => Err(lift(failed)),
+            None => unreachable!("a transfer ends once"),
+        };
         finished.map_err(|failed| failed.map(|error| error.during(self.verb)))
     }
 }

@@ -9,7 +9,7 @@ use caloris_fabric::{Endpoint, Time, Wait};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::Engine;
-use crate::node::is_worker;
+use crate::node::{check_may_block, is_worker};
 use crate::{Error, ErrorKind, Result, WaitStrategy, shard};
 
 impl Engine {
@@ -69,6 +69,8 @@ impl Engine {
     /// The calls that one poll of the future starts are sent together. Fails as
     /// [`ErrorKind::WouldDeadlock`] on a thread that is driving an engine already.
     pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
+        // Making the future may send a call.
+        check_may_block()?;
         shard::block_on(&self.shard.for_this_thread(), pin!(future.into_future()))
     }
 
@@ -92,8 +94,11 @@ impl Engine {
     pub fn prepare_wait(&self) -> Option<Duration> {
         let now = self.node().now();
         let waits = self.shards().map(|shard| shard.lock().prepare_wait(now));
+        let settings = &self.node().settings;
+        // A virtual clock moves only during sleep.
+        let spins = settings.wait_strategy == WaitStrategy::Spin && settings.network.is_none();
         match waits.fold(Wait::Until(Time::NEVER), Wait::min) {
-            _ if self.node().settings.wait_strategy == WaitStrategy::Spin => Some(Duration::ZERO),
+            _ if spins => Some(Duration::ZERO),
             Wait::Busy => Some(Duration::ZERO),
             Wait::Until(deadline) => deadline.left(now),
         }

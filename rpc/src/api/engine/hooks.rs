@@ -8,7 +8,7 @@ use caloris_fabric::__private::CatchDrop;
 use super::Engine;
 use crate::node::HookKey;
 use crate::shard::{Attachment, Observers, Shard};
-use crate::{EndedCall, PeerId, Request, Result};
+use crate::{CallEnd, PeerId, Request, Result};
 
 /// A hook that has been added. It stays if this is dropped.
 pub struct Hook {
@@ -51,7 +51,7 @@ impl Engine {
     /// that ends it. A call with retries ends once.
     ///
     /// It does not see a request that has no handler, has other types, or comes during a shutdown.
-    pub fn on_call_end(&self, hook: impl Fn(&EndedCall<'_>) + Send + Sync + 'static) -> Hook {
+    pub fn on_call_end(&self, hook: impl Fn(&CallEnd<'_>) + Send + Sync + 'static) -> Hook {
         let hook = Arc::new(CatchDrop::new(Box::new(hook) as _));
         self.change_observers(|observers, key| observers.on_call_end.push((key, Arc::clone(&hook))))
     }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use caloris_fabric::{Flush, Time};
+use caloris_fabric::Time;
 use futures_channel::oneshot;
 use futures_util::future::select;
 
@@ -56,7 +56,8 @@ impl Engine {
     }
 
     /// Ends the engine at once, as if its process were killed: for testing a service. Its clones stay,
-    /// but fail. No hook runs, and on a simulated network all that is on its way from or to it is lost.
+    /// but fail. No hook runs but those of [`on_call_end`](Self::on_call_end), and on a simulated network all
+    /// that is on its way from or to it is lost.
     ///
     /// Its peers see their connections reset. For a host that falls silent instead,
     /// [partition](crate::sim::Network::partition) it first.
@@ -93,8 +94,7 @@ impl Engine {
             if has_drained {
                 self.drain(deadline, &marks, State::is_drained).await;
             } else {
-                let has_run =
-                    |state: &mut State, mark, _: &mut _| !state.has_one_way_calls_since(mark);
+                let has_run = |state: &mut State, mark| !state.has_one_way_calls_since(mark);
                 self.drain(deadline, &before_hooks, has_run).await;
             }
         }
@@ -106,15 +106,12 @@ impl Engine {
         &self,
         deadline: Time,
         marks: &[Serial],
-        is_done: fn(&mut State, Serial, &mut Option<Flush>) -> bool,
+        is_done: fn(&mut State, Serial) -> bool,
     ) -> bool {
-        let mut shards: Vec<_> = self.shards().zip(marks).map(|it| (it, None)).collect();
         loop {
             // The first pause also lets the handler that asked for the shutdown send its reply.
             if self.sleep(LOOK_EVERY).await.is_err()
-                || shards
-                    .iter_mut()
-                    .all(|((it, mark), flush)| is_done(&mut it.lock(), **mark, flush))
+                || self.shards().zip(marks).all(|(it, mark)| is_done(&mut it.lock(), *mark))
             {
                 return true;
             }

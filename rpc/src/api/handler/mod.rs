@@ -18,8 +18,8 @@ fn decode<A: Value>(arguments: raw::Arguments<'_>) -> Result<A> {
 }
 
 #[inline]
-fn encode<R: Value>(reply: &R, max_bytes: usize) -> Result<Payload> {
-    Payload::encode::<R>(reply, max_bytes).map_err(Error::after_running)
+fn encode<R: Value>(reply: &R, max_value_bytes: usize) -> Result<Payload> {
+    Payload::encode::<R>(reply, max_value_bytes).map_err(Error::after_running)
 }
 
 impl Engine {
@@ -169,7 +169,7 @@ impl Engine {
         let evolving = |why: Error| why.during(format_args!("`{}` cannot evolve", rpc.name()));
         self.handle_raw(
             &rpc.to_raw().map_err(evolving)?,
-            handler.signature(signature).shapes(shapes),
+            handler.signature(signature).try_shapes(shapes),
         )
     }
 }

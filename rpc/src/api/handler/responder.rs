@@ -23,11 +23,12 @@ impl<R: Value> Responder<R> {
     ///
     /// Blocks only to register a reply over 64 KiB, with `pin` or on an RDMA card.
     pub fn reply(self, reply: &(impl EncodesAs<R> + ?Sized)) {
-        let payload = catching(|| Payload::encode(reply, self.raw.max_bytes())).flatten();
+        let payload = catching(|| Payload::encode(reply, self.raw.max_value_bytes())).flatten();
         self.raw.send(payload.map_err(Error::after_running));
     }
 
-    /// Fails the call. The caller gets the text, as [`Handler`](crate::ErrorKind::Handler).
+    /// Fails the call. The caller gets the text, as [`Handler`](crate::ErrorKind::Handler). For another
+    /// kind, use [`send`](Self::send).
     ///
     /// Past the deadline it is [`TimedOut`](crate::ErrorKind::TimedOut), so that the caller sees the
     /// same whether this or its own timer comes first.

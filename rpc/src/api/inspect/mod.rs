@@ -30,15 +30,25 @@ pub struct Statistics {
     pub traffic: Traffic,
     /// What it holds now.
     pub usage: Usage,
-    /// Each pool of buffers, oldest first, with its sizes and their waiters.
+    /// Each pool of buffers, oldest first.
     #[serde(default)]
-    pub buffer_pools: Vec<Vec<BufferPoolStatistics>>,
+    pub buffer_pools: Vec<BufferPoolSummary>,
     /// The 16 peers that hold most, most first. One that holds nothing is listed only if it has stalled.
     #[serde(default)]
     pub peers: Vec<PeerStatistics>,
     /// Each RPC that it has called, if [`call_statistics`](crate::Config::call_statistics) is on.
     #[serde(default)]
     pub calls: Vec<CallStatistics>,
+}
+
+/// One pool of buffers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BufferPoolSummary {
+    /// How many pools its engine had made before it.
+    pub id: u64,
+    /// Its sizes, and their waiters.
+    pub sizes: Vec<BufferPoolStatistics>,
 }
 
 /// What an engine holds at one moment. When it is idle, all but `connections` are zero.

@@ -34,7 +34,7 @@ pub struct PeerStatistics {
     /// Those of them that their pools have replaced, since it did not give them back.
     pub replaced_buffers: usize,
     /// The bytes of all those buffers.
-    pub buffer_bytes: usize,
+    pub pool_bytes: usize,
     /// The threads of pools that work for it.
     pub workers: usize,
     /// Its jobs that wait for such a thread.
@@ -49,7 +49,7 @@ impl PeerStatistics {
         let entries = self.requests + self.transfers + self.queued_jobs + self.waiting;
         self.buffered_bytes
             + self.queued_bytes
-            + self.buffer_bytes
+            + self.pool_bytes
             + (self.workers << 20)
             + (entries << 10)
     }
@@ -89,12 +89,11 @@ impl Engine {
             }
             Holding::Awaited => all.of(account).waiting += 1,
         });
-        for pool in node.shares.buffer_pools() {
+        for (_, pool) in node.shares.buffer_pools() {
             pool.holdings(|account, holding, size| match (all.of(account), holding) {
                 (peer, Holding::Awaited) => peer.waiting += 1,
                 (peer, _) => {
-                    (peer.buffers, peer.buffer_bytes) =
-                        (peer.buffers + 1, peer.buffer_bytes + size);
+                    (peer.buffers, peer.pool_bytes) = (peer.buffers + 1, peer.pool_bytes + size);
                     peer.replaced_buffers += usize::from(matches!(holding, Holding::WrittenOff(_)));
                 }
             });
@@ -105,8 +104,6 @@ impl Engine {
                 _ => all.of(account).workers += 1,
             });
         }
-        let mut peers = Vec::from_iter(all.0.into_values());
-        peers.sort_by_key(|(_, totals)| Reverse(totals.weight()));
         let describe = |(account, totals): (Arc<Account>, _)| PeerStatistics {
             peer: account.peer.label.clone(),
             is_connected: !account.is_gone(),
@@ -114,6 +111,9 @@ impl Engine {
             transfers: account.transfers(),
             ..totals
         };
-        peers.into_iter().take(LISTED).map(describe).collect()
+        let mut peers = Vec::from_iter(all.0.into_values().map(describe));
+        peers.sort_by_key(|peer| Reverse(peer.weight()));
+        peers.truncate(LISTED);
+        peers
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{CallStatistics, Histogram, Percentiles, RpcStatistics, Statistics};
+use super::{BufferPoolSummary, CallStatistics, Histogram, Percentiles, RpcStatistics, Statistics};
 use crate::{BufferPoolStatistics, Provider, ThreadPoolStatistics};
 
 /// Things to measure, each with its labels.
@@ -68,7 +68,7 @@ impl Text {
         for (labels, one) in all {
             let (times, bucket) = (times(one), format!("{name}_bucket"));
             for (bound, count) in &times.buckets {
-                self.sample(&bucket, &format!("{labels},le=\"{}\"", *bound as f64 / 1e6), count);
+                self.sample(&bucket, &format!("{labels},le=\"{}\"", bound / 1e6), count);
             }
             self.sample(&bucket, &format!("{labels},le=\"+Inf\""), times.count);
             self.totals(name, labels, times);
@@ -150,8 +150,8 @@ impl Statistics {
         ));
         let pools = self.thread_pools.iter().map(|it| (format!("pool={}", quoted(&it.name)), it));
         text.thread_pools(&Vec::from_iter(pools));
-        let sizes = self.buffer_pools.iter().enumerate().flat_map(|(pool, sizes)| {
-            sizes.iter().map(move |it| (format!("pool=\"{pool}\",size=\"{}\"", it.size), it))
+        let sizes = self.buffer_pools.iter().flat_map(|BufferPoolSummary { id, sizes }| {
+            sizes.iter().map(move |it| (format!("pool=\"{id}\",size=\"{}\"", it.size), it))
         });
         text.buffer_pools(&Vec::from_iter(sizes));
         text.engine(self);

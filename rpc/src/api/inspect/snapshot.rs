@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{
-    CallStatistics, Histogram, InFlight, InFlightKind, Info, Percentiles, RpcStatistics,
-    Statistics, Usage,
+    BufferPoolSummary, CallStatistics, Histogram, InFlight, InFlightKind, Info, Percentiles,
+    RpcStatistics, Statistics, Usage,
 };
 use crate::shard::{Activity, Counts, Handler, Meter};
 use crate::{Engine, ThreadPool, Traffic};
@@ -45,7 +45,10 @@ impl Engine {
             cache: self.cache_statistics(),
             traffic,
             calls: describe_calls(&meters),
-            buffer_pools: node.shares.buffer_pools().iter().map(|it| it.statistics()).collect(),
+            buffer_pools: Vec::from_iter(
+                (node.shares.buffer_pools().into_iter())
+                    .map(|(id, pool)| BufferPoolSummary { id, sizes: pool.statistics() }),
+            ),
             peers: self.peer_statistics(),
             usage: if node.lifecycle.is_closing() { Usage::default() } else { usage },
         }

@@ -27,7 +27,7 @@ pub struct Percentiles {
 #[non_exhaustive]
 pub struct Histogram {
     /// Rising bounds in microseconds, each with how many took at most so long.
-    pub buckets: Vec<(u64, u64)>,
+    pub buckets: Vec<(f64, u64)>,
     /// How many there are in all.
     pub count: u64,
     /// Their sum in microseconds.
@@ -48,7 +48,7 @@ impl Percentiles {
 impl Histogram {
     pub(super) fn of(times: &Summary) -> Self {
         let counts = &times.totals.buckets;
-        let up_to = |(index, bound): (usize, u64)| (bound, counts[..=index].iter().sum());
+        let up_to = |(index, bound): (usize, u64)| (bound as f64, counts[..=index].iter().sum());
         Self {
             buckets: BOUNDS_US.into_iter().enumerate().map(up_to).collect(),
             count: counts.iter().sum(),

@@ -1,8 +1,8 @@
 //! A call of one of Margo's RPCs.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::{Request, Result, raw};
@@ -12,6 +12,13 @@ use crate::{Request, Result, raw};
 pub struct Call<'a, R> {
     pub(super) raw: raw::Call<'a>,
     pub(super) decode: fn(raw::Reply) -> Result<R>,
+}
+
+/// A call in flight.
+#[must_use = "dropping it cancels the call"]
+pub struct PendingCall<R> {
+    raw: raw::PendingCall,
+    decode: fn(raw::Reply) -> Result<R>,
 }
 
 impl<'a, R> Call<'a, R> {
@@ -31,13 +38,27 @@ impl<'a, R> Call<'a, R> {
     }
 }
 
-impl<R: 'static> IntoFuture for Call<'_, R> {
+impl<R> IntoFuture for Call<'_, R> {
     type Output = Result<R>;
-    type IntoFuture = Pin<Box<dyn Future<Output = Result<R>> + Send>>;
+    type IntoFuture = PendingCall<R>;
 
-    fn into_future(self) -> Self::IntoFuture {
-        let (mut pending, decode) = (self.raw.into_future(), self.decode);
-        Box::pin(poll_fn(move |cx| pending.poll_and(cx, decode)))
+    fn into_future(self) -> PendingCall<R> {
+        PendingCall { raw: self.raw.into_future(), decode: self.decode }
+    }
+}
+
+impl<R> Future for PendingCall<R> {
+    type Output = Result<R>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<R>> {
+        let Self { raw, decode } = self.get_mut();
+        raw.poll_and(cx, *decode)
+    }
+}
+
+impl<R> fmt::Debug for PendingCall<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw.fmt(f)
     }
 }
 

@@ -42,7 +42,7 @@ mod id;
 mod rpc;
 
 pub use self::bulk::Bulk;
-pub use self::call::Call;
+pub use self::call::{Call, PendingCall};
 pub use self::id::raw_rpc;
 pub use self::rpc::Rpc;
 

@@ -19,7 +19,7 @@ use crate::shard::{
     Target,
 };
 use crate::wire::{Metadata, Options, TRACE_ID, stable_hash};
-use crate::{EndedCall, Error, ErrorKind, Result, Retry, Sleep};
+use crate::{CallEnd, Error, ErrorKind, Result, Retry, Sleep};
 
 /// The task has this long after the deadline to say how the last attempt went.
 const GRACE: Duration = Duration::from_millis(100);
@@ -90,7 +90,13 @@ impl Attempts {
             has_ended,
         };
         let first = task.start(admission);
-        let is_final = |why: &Error| task.call.retry.attempts <= 1 && !task.can_omit_metadata(why);
+        // Waiting for room would lift the bound on what `start` may queue.
+        let is_full =
+            |why: &Error| admission == Admission::IfRoom && why.kind() == ErrorKind::Overloaded;
+        let may_pass = |why: &Error| Retry::is_transient(why) && !is_full(why);
+        let is_final = |why: &Error| {
+            !(task.call.retry.attempts > 1 && may_pass(why) || task.can_omit_metadata(why))
+        };
         if let Some(why) = first.operation.refusal().filter(is_final) {
             span.in_scope(|| task.end(Err(&why)));
             relay.finish(Outcome::of(Ok(())));
@@ -301,7 +307,7 @@ impl Task {
             shard.lock().outgoing.count(&rpc.name, *began, sent, outcome.ok());
         }
         let Some(observers) = &self.observers else { return };
-        observers.report(&EndedCall {
+        observers.report(&CallEnd {
             rpc: rpc.name(),
             provider: rpc.name.id.provider,
             peer: self.peer().target.label(),

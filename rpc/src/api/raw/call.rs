@@ -172,17 +172,19 @@ impl<'a> Call<'a> {
     #[inline(never)]
     fn make_plain(&mut self, callee: &PeerOnShard) -> bool {
         // A stream's turns are the engine's own business.
-        if self.rpc.name() == STREAM_TURN {
+        let is_channel = self.rpc.options.has(Options::CHANNEL);
+        if self.rpc.name() == STREAM_TURN && !is_channel {
             return true;
         }
         let is_plain = |it: &&CallSettings| it.retry.is_none() && !it.metadata.has_only_trace_id();
-        let needs_task = callee.shard().watches_calls() || self.rpc.options.has(Options::CHANNEL);
+        let needs_task = callee.shard().watches_calls() || is_channel;
         let Some(settings) = self.settings.as_deref().filter(is_plain).filter(|_| !needs_task)
         else {
             return false;
         };
         if let Ok(arguments) = &mut self.arguments {
-            match settings.metadata.append_to(arguments.tail_mut()) {
+            let fits = check_len(arguments, callee.shard().node.settings.limits.max_value);
+            match fits.and_then(|()| settings.metadata.append_to(arguments.tail_mut())) {
                 Ok(()) => self.rpc.options = self.rpc.options.with(Options::METADATA),
                 Err(why) => self.arguments = Err(why),
             }
@@ -217,9 +219,7 @@ impl<'a> Call<'a> {
             self.timeout.unwrap_or(node.settings.call_timeout.filter(|_| parent.is_none()));
         Attempts {
             rpc: self.rpc.clone(),
-            arguments: arguments.and_then(|it| {
-                if it.len() > limit { Err(too_large(it.len(), limit)) } else { Ok(it) }
-            }),
+            arguments: arguments.and_then(|it| check_len(&it, limit).map(|()| it)),
             metadata,
             parent: self.parent.cloned(),
             is_one_way: self.is_one_way,
@@ -239,8 +239,9 @@ impl<'a> Call<'a> {
         tracing::trace!(rpc = self.rpc.name(), peer = %self.peer, "calling");
         let (settings, parent) = (&callee.shard().node.settings, self.parent.map(|it| &**it));
         let arguments = self.arguments.as_mut().map_err(|error| error.clone())?;
-        if arguments.len() > settings.limits.max_value {
-            return Err(too_large(arguments.len(), settings.limits.max_value));
+        // Metadata does not count, so a call that has some was checked before it got that.
+        if !self.rpc.options.has(Options::METADATA) {
+            check_len(arguments, settings.limits.max_value)?;
         }
         Ok(CallRequest {
             name: &self.rpc.name,
@@ -268,6 +269,11 @@ impl<'a> Call<'a> {
     pub(crate) fn peer(&self) -> &Peer {
         self.peer
     }
+}
+
+#[inline]
+pub(super) fn check_len(value: &Payload, limit: usize) -> Result<()> {
+    if value.len() > limit { Err(too_large(value.len(), limit)) } else { Ok(()) }
 }
 
 #[cold]

@@ -8,8 +8,9 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use caloris_bulk::__private::Charge;
+use futures_channel::oneshot;
 
-use super::call::too_large;
+use super::call::check_len;
 use super::{Dynamic, Payload, PendingCall, Reply, Shape};
 use crate::codec::{self, Depth};
 use crate::shard::{self, ChannelEnd};
@@ -58,7 +59,7 @@ enum Window {
 /// The room in the budget for a value that is longer than the window.
 enum LongValue {
     None,
-    Waiting(Pin<Box<dyn Future<Output = Result<Charge>> + Send + Sync>>),
+    Waiting(oneshot::Receiver<Result<Charge>>),
     Charged { _charge: Charge },
 }
 
@@ -131,9 +132,7 @@ impl Sender {
     /// Adds a value to those that are to be sent. Follow it with a flush.
     #[inline]
     pub fn enqueue(&mut self, value: Payload) -> Result<()> {
-        if value.len() > self.max_bytes() {
-            return Err(too_large(value.len(), self.max_bytes()));
-        }
+        check_len(&value, self.max_value_bytes())?;
         self.unsent.extend_from_slice(&(value.len() as u64).to_le_bytes());
         value.copy_to(&mut self.unsent);
         Ok(())
@@ -161,7 +160,14 @@ impl Sender {
 
     /// As [`crate::Sender::finish`]. Nothing can be sent afterwards.
     pub fn finish(&mut self) {
-        self.end.drop_writer(self.unsent.is_empty());
+        self.stop(self.unsent.is_empty());
+    }
+
+    fn stop(&self, is_complete: bool) {
+        if !self.unsent.is_empty() {
+            self.end.cut_short();
+        }
+        self.end.drop_writer(is_complete);
     }
 
     /// As [`crate::Sender::is_closed`].
@@ -171,14 +177,14 @@ impl Sender {
 
     /// The longest value that it can send: the engine's `max_value_bytes`.
     #[inline]
-    pub fn max_bytes(&self) -> usize {
+    pub fn max_value_bytes(&self) -> usize {
         self.end.shard.node.settings.limits.max_value
     }
 }
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        self.end.drop_writer(false);
+        self.stop(false);
     }
 }
 
@@ -234,13 +240,25 @@ impl Receiver {
         }
     }
 
-    /// Reads until it has a whole value. Gives false at the end.
-    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool>> {
+    /// Gives a long value's room back, which would otherwise be kept until the next is asked for.
+    #[inline]
+    pub(crate) fn release_if_long(&mut self) {
+        if matches!(self.long_value, LongValue::Charged { .. }) {
+            self.release();
+        }
+    }
+
+    fn release(&mut self) {
         if self.taken > 0 {
             self.buffer.drain(..std::mem::take(&mut self.taken));
             self.buffer.shrink_to(2 * CHANNEL_WINDOW);
             self.long_value = LongValue::None;
         }
+    }
+
+    /// Reads until it has a whole value. Gives false at the end.
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool>> {
+        self.release();
         while !self.has_value() {
             let window = ready!(self.poll_window(cx))?;
             let before = self.buffer.len();
@@ -273,15 +291,15 @@ impl Receiver {
             return Poll::Ready(Err(Error::new(ErrorKind::TooLarge, why).ran(true)));
         }
         if len > window as u64 && matches!(self.long_value, LongValue::None) {
-            let charge = Arc::clone(&self.end).charge(len as usize);
-            self.long_value = LongValue::Waiting(Box::pin(charge));
+            self.long_value = LongValue::Waiting(self.end.charge(len as usize));
         }
         if let LongValue::Waiting(charge) = &mut self.long_value {
-            let Poll::Ready(charge) = charge.as_mut().poll(cx) else {
+            let Poll::Ready(charge) = Pin::new(charge).poll(cx) else {
                 return self.end.poll_failed(cx).map(Err);
             };
             self.long_value = LongValue::None;
-            self.long_value = LongValue::Charged { _charge: charge? };
+            let charge = charge.unwrap_or_else(|_| Err(Error::shut_down().ran(true)))?;
+            self.long_value = LongValue::Charged { _charge: charge };
         }
         Poll::Ready(Ok(window))
     }
@@ -305,7 +323,7 @@ impl Item<'_> {
 
     /// The value as a tree. It has `shape`, or the sender's if the RPC is evolving and that differs.
     pub fn decode_dynamic(self, shape: &Shape) -> Result<Dynamic> {
-        codec::decode_tree(self.bytes, self.shape(shape)?, self.depth)
+        codec::decode_dynamic(self.bytes, self.shape(shape)?, self.depth)
     }
 
     fn shape<'s>(&'s self, own: &'s Shape) -> Result<&'s Shape> {

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fingerprints, Rpc, Shape};
+use super::{Rpc, Shape};
 use crate::codec::shape_from_bytes;
+use crate::wire::Fingerprints;
 use crate::{Bytes, Engine, Error, ErrorKind, Provider, Result};
 
 /// One RPC, as [`builtin::DESCRIBE`](crate::builtin::DESCRIBE) tells of it.
@@ -31,7 +32,7 @@ impl Description {
         let lacks = |why| {
             Error::new(
                 ErrorKind::TypeMismatch,
-                format_args!("`{}` is not traced: {why}", self.name),
+                format_args!("`{}` has no shapes: {why}", self.name),
             )
         };
         let (arguments, reply) = self.shapes.as_ref().map_err(lacks)?;
@@ -41,7 +42,9 @@ impl Description {
     /// What to call. If the server's types have changed since, the call fails before it runs.
     pub fn rpc(&self) -> Rpc {
         let (arguments, reply) = self.fingerprints;
-        Rpc::new(&self.name).at(self.provider).fingerprints(Fingerprints::new(arguments, reply))
+        Rpc::new(&self.name)
+            .at(self.provider)
+            .with_fingerprints(Fingerprints::new(arguments, reply))
     }
 }
 

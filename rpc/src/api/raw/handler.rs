@@ -140,9 +140,13 @@ impl Handler {
         self
     }
 
-    /// Tells callers that [ask](crate::builtin::DESCRIBE) the shapes of its arguments and its reply,
-    /// or why it has none.
-    pub fn shapes(mut self, shapes: Result<(&Shape, &Shape)>) -> Self {
+    /// Tells callers that [ask](crate::builtin::DESCRIBE) the shapes of its arguments and its reply.
+    pub fn shapes(self, arguments: &Shape, reply: &Shape) -> Self {
+        self.try_shapes(Ok((arguments, reply)))
+    }
+
+    /// An error tells them why it has none.
+    pub(crate) fn try_shapes(mut self, shapes: Result<(&Shape, &Shape)>) -> Self {
         let encode = |shape| shape_to_bytes(shape).map(Bytes::from);
         let shapes = shapes.and_then(|(arguments, reply)| Ok((encode(arguments)?, encode(reply)?)));
         self.shapes = shapes.map_err(|why| why.to_string());

@@ -43,4 +43,4 @@ pub(crate) use self::rpc::Mode;
 pub use self::rpc::Rpc;
 pub use self::value::{Arguments, Lease, Reply};
 pub use crate::codec::Dynamic;
-pub use crate::wire::{Fingerprints, Member, Payload, Shape};
+pub use crate::wire::{Member, Payload, Shape};

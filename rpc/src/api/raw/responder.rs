@@ -45,7 +45,7 @@ impl Responder {
     }
 
     /// The longest reply that it can send: the engine's `max_value_bytes`.
-    pub fn max_bytes(&self) -> usize {
+    pub fn max_value_bytes(&self) -> usize {
         self.0.shard.node.settings.limits.max_value
     }
 }

@@ -46,9 +46,13 @@ impl Rpc {
     }
 
     /// Has a call fail as [`TypeMismatch`](crate::ErrorKind::TypeMismatch), before its handler runs,
-    /// if the other side has other fingerprints.
+    /// if the other side checks types too and has other shapes.
     #[must_use]
-    pub fn fingerprints(mut self, fingerprints: Fingerprints) -> Self {
+    pub fn checked(self, arguments: &Shape, reply: &Shape) -> Self {
+        self.with_fingerprints(Fingerprints::new(arguments.fingerprint(), reply.fingerprint()))
+    }
+
+    pub(crate) fn with_fingerprints(mut self, fingerprints: Fingerprints) -> Self {
         (self.fingerprints, self.options) = (fingerprints, Options::NONE);
         self
     }
@@ -57,7 +61,7 @@ impl Rpc {
     ///
     /// Fails as [`TypeMismatch`](crate::ErrorKind::TypeMismatch) if one is too large to send.
     pub fn evolving(mut self, arguments: &Shape, reply: &Shape) -> Result<Self> {
-        self.fingerprints = Fingerprints::new(arguments.fingerprint(), reply.fingerprint());
+        self = self.checked(arguments, reply);
         publish(self.fingerprints.arguments, arguments)?;
         publish(self.fingerprints.reply, reply)?;
         Ok(Self { options: Options::EVOLVING, ..self })
@@ -88,7 +92,7 @@ impl Fingerprints {
     ///
     /// The first use of a type in a process runs its `Deserialize`, many times.
     #[inline]
-    pub fn of<A: Value, R: Value>() -> Self {
+    pub(crate) fn of<A: Value, R: Value>() -> Self {
         Self::new(fingerprint_of::<A>(), fingerprint_of::<R>())
     }
 }

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
-use futures_util::future::select;
+use futures_util::future::{Either, select};
 
 use super::channel::Ends;
 use super::{Arguments, Payload, Receiver, Sender};
@@ -60,7 +60,10 @@ where
             // Halves that the handler has handed on would otherwise hold a shutdown up.
             let (unused, ending) = (poll_fn(|cx| end.poll_unused(cx)), engine.shutting_down());
             let outcome = match select(unused, pin!(ending)).await {
-                futures_util::future::Either::Left(_) => Ok(()),
+                Either::Left(_) if end.is_cut_short() => {
+                    Err(Error::handler("the handler has dropped its sender with values unsent"))
+                }
+                Either::Left(_) => Ok(()),
                 _ => Err(Error::failed(ErrorKind::ShutDown, "the peer is shutting down")),
             };
             end.finish(outcome).map(|()| Payload::default())

@@ -42,13 +42,13 @@ pub struct Lease(Arc<shard::Lease>);
 
 impl Payload {
     /// The bytes that a typed RPC sends for `value`. Fails as a typed call would, and as
-    /// [`TooLarge`](crate::ErrorKind::TooLarge) as soon as they pass `max_bytes`.
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) as soon as they pass `max_value_bytes`.
     #[inline]
     pub fn encode<T: Value>(
         value: &(impl EncodesAs<T> + ?Sized),
-        max_bytes: usize,
+        max_value_bytes: usize,
     ) -> Result<Self> {
-        codec::encode(value, max_bytes)
+        codec::encode(value, max_value_bytes)
     }
 
     /// The bytes that a type of that shape would send for `value`. An error names the field, and
@@ -59,10 +59,10 @@ impl Payload {
     pub fn encode_dynamic(
         shape: &Shape,
         value: Dynamic,
-        max_bytes: usize,
+        max_value_bytes: usize,
         mut convert: impl FnMut(&Shape, Dynamic) -> Result<Dynamic>,
     ) -> Result<Self> {
-        codec::encode_dynamic(shape, value, max_bytes, &mut convert)
+        codec::encode_dynamic(shape, value, max_value_bytes, &mut convert)
     }
 }
 
@@ -90,7 +90,11 @@ impl<'a> Arguments<'a> {
     /// The value as a tree. It has `shape`, or the caller's if the RPC is evolving and that differs.
     pub fn decode_dynamic(self, shape: &Shape) -> Result<Dynamic> {
         let Kept { value, shape: written } = self.input.keep();
-        codec::decode_dynamic(&value, decoded(written.as_ref())?.unwrap_or(shape), self.depth)
+        codec::decode_received_dynamic(
+            &value,
+            decoded(written.as_ref())?.unwrap_or(shape),
+            self.depth,
+        )
     }
 
     /// Bytes that outlast the borrow. Over 64 KiB that takes no copy.
@@ -130,7 +134,7 @@ impl Reply {
     /// The value as a tree; see [`Arguments::decode_dynamic`]. Each descriptor in it holds the lease.
     pub fn decode_dynamic(&self, shape: &Shape) -> Result<Dynamic> {
         self.read(|written| {
-            codec::decode_dynamic(&self.bytes, written.unwrap_or(shape), self.depth)
+            codec::decode_received_dynamic(&self.bytes, written.unwrap_or(shape), self.depth)
         })
     }
 

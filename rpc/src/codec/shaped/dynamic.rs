@@ -17,13 +17,15 @@ type Result<T> = std::result::Result<T, Mismatch>;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Dynamic {
-    /// A unit, or `None`. `Some` is its value.
+    /// A unit, or `None`. A `Some` is just its value, unless that would be this or the next.
     Null,
+    /// A `Some` that needs saying, such as `Some(None)`.
+    Some(Box<Dynamic>),
     /// A `bool`.
     Bool(bool),
-    /// Any integer up to `i128::MAX`.
+    /// Any integer but a `u128`.
     Int(i128),
-    /// A larger one.
+    /// A `u128`.
     U128(u128),
     /// An `f32`.
     F32(f32),
@@ -34,7 +36,7 @@ pub enum Dynamic {
     /// A sequence of numbers of that shape, as their little-endian bytes. Bytes are one of `U8`.
     Numbers(Shape, Bytes),
     /// Any other sequence.
-    List(Vec<Dynamic>),
+    Seq(Vec<Dynamic>),
     /// A tuple or an array.
     Tuple(Vec<Dynamic>),
     /// A map's keys and values.
@@ -44,7 +46,7 @@ pub enum Dynamic {
     /// A variant's name, and its contents unless it is a unit.
     Variant(String, Option<Box<Dynamic>>),
     /// A descriptor.
-    Bulk(Box<RemoteBulk>),
+    RemoteBulk(Box<RemoteBulk>),
 }
 
 impl Dynamic {
@@ -83,7 +85,15 @@ pub(super) fn read(reader: Reader<'_, '_>) -> Result<Dynamic> {
         reader.descend::<()>()?.enter(shape, read).map_err(|why| why.in_member(name))
     };
     Ok(match reader.shape() {
-        Shape::Option(inner) if reader.flag()? => reader.descend::<()>()?.enter(inner, read)?,
+        Shape::Option(inner) if reader.flag()? => {
+            match reader.descend::<()>()?.enter(inner, read)? {
+                inside @ (Dynamic::Null | Dynamic::Some(_)) => {
+                    reader.allowance.spend::<Mismatch>(size_of::<Dynamic>())?;
+                    Dynamic::Some(inside.into())
+                }
+                inside => inside,
+            }
+        }
         Shape::Option(_) => Dynamic::Null,
         Shape::Seq(element) if let Some(width) = element.unnamed().width() => {
             let bytes = reader.packed(width)?;
@@ -91,7 +101,7 @@ pub(super) fn read(reader: Reader<'_, '_>) -> Result<Dynamic> {
             Dynamic::Numbers(element.unnamed().clone(), bytes)
         }
         Shape::Seq(shape) => {
-            Dynamic::List((0..reader.count()?).map(|it| element(it, shape)).collect::<Result<_>>()?)
+            Dynamic::Seq((0..reader.count()?).map(|it| element(it, shape)).collect::<Result<_>>()?)
         }
         Shape::Tuple(parts) => {
             let parts = parts.iter().enumerate().map(|(index, shape)| element(index, shape));
@@ -101,7 +111,9 @@ pub(super) fn read(reader: Reader<'_, '_>) -> Result<Dynamic> {
             let entry = |index| Ok((element(index, key)?, element(index, value)?));
             Dynamic::Map((0..reader.count()?).map(entry).collect::<Result<_>>()?)
         }
-        shape if shape.is_remote_bulk() => Dynamic::Bulk(RemoteBulk::deserialize(reader)?.into()),
+        shape if shape.is_remote_bulk() => {
+            Dynamic::RemoteBulk(RemoteBulk::deserialize(reader)?.into())
+        }
         Shape::Struct(fields) => {
             reader.allowance.spend::<Mismatch>(size_of::<Dynamic>() * fields.len())?;
             let fields = fields.iter().map(|field| Ok((field.name.clone(), member(field)?)));

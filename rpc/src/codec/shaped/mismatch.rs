@@ -1,11 +1,12 @@
 //! Why a value does not fit, and where in it.
 
 use std::fmt::Display;
+use std::io::Write;
 
 use crate::wire::Shape;
 use crate::{Error, ErrorKind};
 
-/// A shape in a message is cut after so many characters.
+/// A shape in a message is cut after so many bytes.
 const LONGEST_SHAPE: usize = 300;
 
 #[derive(Debug, thiserror::Error)]
@@ -21,12 +22,13 @@ struct Details {
     has_types: bool,
 }
 
+/// It stops printing at the limit, since a peer's shape may take megabytes.
 pub(super) fn brief(shape: &Shape) -> String {
-    let text = shape.to_string();
-    match text.char_indices().nth(LONGEST_SHAPE) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text,
-    }
+    let mut room = [0; LONGEST_SHAPE];
+    let mut rest = &mut room[..];
+    let end = if write!(rest, "{shape}").is_ok() { "" } else { "…" };
+    let len = LONGEST_SHAPE - rest.len();
+    room[..len].utf8_chunks().next().map_or("", |text| text.valid()).to_owned() + end
 }
 
 impl Mismatch {

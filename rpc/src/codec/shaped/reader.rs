@@ -8,9 +8,6 @@ use crate::wire::{Member, Position, Shape};
 
 type Result<T> = std::result::Result<T, Mismatch>;
 
-/// The guard has one allowance, in bytes, for memory and time. Passing over a part costs so much of it.
-const STEP: usize = 16;
-
 /// It stands before one part of a value, and knows that part's shape.
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'s, 'de> {
@@ -149,7 +146,7 @@ impl<'s, 'de> Reader<'s, 'de> {
     }
 
     pub fn skip(self) -> Result<()> {
-        self.allowance.spend::<Mismatch>(STEP)?;
+        self.allowance.skip::<Mismatch>()?;
         let inside = || self.descend::<()>();
         match self.shape() {
             Shape::Option(inner) if self.flag()? => inside()?.skip_part(inner),

@@ -5,11 +5,11 @@ use caloris_fabric::__private::is_stack_low;
 
 use super::mismatch::brief;
 use super::{Dynamic, Mismatch};
+use crate::RemoteBulk;
 use crate::codec::failure::Failure;
 use crate::codec::output::Output;
 use crate::codec::{TOO_DEEP_FOR_STACK, encode};
 use crate::wire::{Member, Payload, Position, Shape};
-use crate::{Bytes, RemoteBulk};
 
 type Result<T = ()> = std::result::Result<T, Mismatch>;
 type Convert<'a> = &'a mut dyn FnMut(&Shape, Dynamic) -> crate::Result<Dynamic>;
@@ -17,7 +17,11 @@ type Convert<'a> = &'a mut dyn FnMut(&Shape, Dynamic) -> crate::Result<Dynamic>;
 struct Writer<'a> {
     output: Output,
     convert: Convert<'a>,
+    depth: u32,
 }
+
+/// A shape may nest where its value does not, as `struct List(Option<Box<List>>)` does, for ever.
+const MAX_DEPTH: u32 = 1024;
 
 pub(crate) fn encode_dynamic(
     shape: &Shape,
@@ -25,7 +29,7 @@ pub(crate) fn encode_dynamic(
     limit: usize,
     convert: Convert<'_>,
 ) -> crate::Result<Payload> {
-    let mut writer = Writer { output: Output::new(limit), convert };
+    let mut writer = Writer { output: Output::new(limit), convert, depth: 0 };
     let written = writer.part(Position::OUTSIDE, shape, value);
     let payload = written.and_then(|()| Ok(writer.output.finish()?));
     payload.map_err(|why| why.into_error("cannot encode the value"))
@@ -40,6 +44,7 @@ impl From<Failure> for Mismatch {
 fn unfit(shape: &Shape, value: &Dynamic) -> Mismatch {
     let found = match value {
         Dynamic::Null => "nothing".into(),
+        Dynamic::Some(_) => "an option".into(),
         Dynamic::Bool(value) => format!("the boolean {value}"),
         Dynamic::Int(value) => format!("the integer {value}"),
         Dynamic::U128(value) => format!("the integer {value}"),
@@ -48,10 +53,10 @@ fn unfit(shape: &Shape, value: &Dynamic) -> Mismatch {
         Dynamic::Str(text) => format!("the string \"{text:.40}\""),
         Dynamic::Numbers(Shape::U8, bytes) => format!("{} bytes", bytes.len()),
         Dynamic::Numbers(shape, _) => format!("an array of `{shape}`"),
-        Dynamic::List(all) | Dynamic::Tuple(all) => format!("a list of {}", all.len()),
+        Dynamic::Seq(all) | Dynamic::Tuple(all) => format!("a list of {}", all.len()),
         Dynamic::Map(_) | Dynamic::Struct(_) => "a map".into(),
         Dynamic::Variant(name, _) => format!("the variant `{name}`"),
-        Dynamic::Bulk(_) => "a descriptor".into(),
+        Dynamic::RemoteBulk(_) => "a descriptor".into(),
     };
     Mismatch::new(format_args!("expected `{}`, but got {found}", brief(shape)))
 }
@@ -89,15 +94,15 @@ fn number(shape: &Shape, value: &Dynamic) -> Option<[u8; 16]> {
     Some(wide.to_le_bytes())
 }
 
+fn count_numbers(shape: &Shape, bytes: &[u8]) -> Result<usize> {
+    let width = shape.width().filter(|width| bytes.len().is_multiple_of(*width));
+    Ok(bytes.len()
+        / width.ok_or_else(|| Mismatch::new("the bytes are not those of whole numbers"))?)
+}
+
 /// Brings the other forms that a shape takes to the one that decoding would give.
 fn normalised(shape: &Shape, value: Dynamic) -> Dynamic {
     match (shape, value) {
-        (Shape::Seq(element), Dynamic::Numbers(own, bytes)) if *element.unnamed() == own => {
-            Dynamic::Numbers(own, bytes)
-        }
-        (Shape::Seq(_) | Shape::Tuple(_), Dynamic::Numbers(own, bytes)) => {
-            Dynamic::List(Dynamic::numbers(&own, &bytes).collect())
-        }
         (Shape::Map(..), Dynamic::Struct(fields)) => {
             Dynamic::Map(fields.into_iter().map(|(name, it)| (Dynamic::Str(name), it)).collect())
         }
@@ -122,13 +127,16 @@ fn normalised(shape: &Shape, value: Dynamic) -> Dynamic {
 impl Writer<'_> {
     /// Writes a value that lies directly in `outer`.
     fn part(&mut self, outer: Position<'_>, shape: &Shape, value: Dynamic) -> Result {
-        if is_stack_low() {
+        if self.depth == MAX_DEPTH || is_stack_low() {
             return Err(Mismatch::new(TOO_DEEP_FOR_STACK));
         }
-        outer.enter(shape, |at| {
+        self.depth += 1;
+        let written = outer.enter(shape, |at| {
             let value = (self.convert)(at.shape, value)?;
             self.value(at, normalised(at.shape, value))
-        })
+        });
+        self.depth -= 1;
+        written
     }
 
     fn count(&mut self, count: usize) -> Result {
@@ -138,7 +146,7 @@ impl Writer<'_> {
     fn value(&mut self, at: Position<'_>, value: Dynamic) -> Result {
         match (at.shape, value) {
             (Shape::Unit, Dynamic::Null) => {}
-            (Shape::Unit, Dynamic::List(all) | Dynamic::Tuple(all)) if all.is_empty() => {}
+            (Shape::Unit, Dynamic::Seq(all) | Dynamic::Tuple(all)) if all.is_empty() => {}
             (Shape::Unit, Dynamic::Struct(fields)) if fields.is_empty() => {}
             (Shape::Bool, Dynamic::Bool(value)) => self.output.put([value.into()])?,
             (Shape::Char, Dynamic::Str(text)) if text.chars().count() == 1 => {
@@ -151,14 +159,27 @@ impl Writer<'_> {
             (Shape::Option(_), Dynamic::Null) => self.output.put([0])?,
             (Shape::Option(inner), value) => {
                 self.output.put([1])?;
-                self.part(at, inner, value)?
+                self.part(at, inner, if let Dynamic::Some(it) = value { *it } else { value })?
             }
-            (Shape::Seq(_), Dynamic::Numbers(own, bytes)) => self.numbers(&own, bytes)?,
-            (Shape::Seq(element), Dynamic::List(all) | Dynamic::Tuple(all)) => {
+            (Shape::Seq(element), Dynamic::Numbers(own, bytes)) => {
+                self.count(count_numbers(&own, &bytes)?)?;
+                if *element.unnamed() == own {
+                    sharing(bytes.clone(), || self.output.share_or_copy(&bytes))?
+                } else {
+                    let all = Dynamic::numbers(&own, &bytes);
+                    self.elements(at, std::iter::repeat(&**element).zip(all))?
+                }
+            }
+            (Shape::Tuple(parts), Dynamic::Numbers(own, bytes))
+                if count_numbers(&own, &bytes)? == parts.len() =>
+            {
+                self.elements(at, parts.iter().zip(Dynamic::numbers(&own, &bytes)))?
+            }
+            (Shape::Seq(element), Dynamic::Seq(all) | Dynamic::Tuple(all)) => {
                 self.count(all.len())?;
                 self.elements(at, std::iter::repeat(&**element).zip(all))?
             }
-            (Shape::Tuple(parts), Dynamic::List(all) | Dynamic::Tuple(all))
+            (Shape::Tuple(parts), Dynamic::Seq(all) | Dynamic::Tuple(all))
                 if all.len() == parts.len() =>
             {
                 self.elements(at, parts.iter().zip(all))?
@@ -171,7 +192,7 @@ impl Writer<'_> {
                     entry.map_err(|why| why.in_element(index))?;
                 }
             }
-            (shape, Dynamic::Bulk(remote)) if shape.is_remote_bulk() => {
+            (shape, Dynamic::RemoteBulk(remote)) if shape.is_remote_bulk() => {
                 let pieces = encode::<RemoteBulk>(&*remote, usize::MAX)?.into_pieces();
                 pieces.iter().try_for_each(|piece| self.output.copy(piece))?
             }
@@ -190,14 +211,6 @@ impl Writer<'_> {
             }
         }
         Ok(())
-    }
-
-    fn numbers(&mut self, shape: &Shape, bytes: Bytes) -> Result {
-        let width = shape.width().filter(|width| bytes.len().is_multiple_of(*width));
-        let width =
-            width.ok_or_else(|| Mismatch::new("the bytes are not those of whole numbers"))?;
-        self.count(bytes.len() / width)?;
-        Ok(sharing(bytes.clone(), || self.output.share_or_copy(&bytes))?)
     }
 
     fn elements<'s>(

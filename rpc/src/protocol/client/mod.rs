@@ -291,16 +291,9 @@ impl Client {
         place.id.is_some()
     }
 
-    fn link(&mut self, link: LinkId) -> &mut Link {
-        if self.links.get(link).is_none() {
-            self.links.insert(link, Link::default());
-        }
-        self.links.get_mut(link).expect("it was just inserted")
-    }
-
     /// Notes a link that may not be open yet.
     pub fn add_link(&mut self, link: LinkId) {
-        self.link(link);
+        self.links.get_or_default(link);
     }
 
     pub fn on_opened(
@@ -310,13 +303,13 @@ impl Client {
         now: Time,
         out: &mut impl ClientOutput,
     ) {
-        self.link(link).sent = Some(SentCalls::new(link, limits, features));
+        self.links.get_or_default(link).sent = Some(SentCalls::new(link, limits, features));
         self.send_queued(link, now, out);
     }
 
     /// The peer has been silent, and may have restarted. Calls in flight would show that anyway.
     pub fn suspect(&mut self, link: LinkId) {
-        let state = self.link(link);
+        let state = self.links.get_or_default(link);
         state.is_suspect |= state.sent.as_ref().is_some_and(|sent| sent.len() == 0);
     }
 

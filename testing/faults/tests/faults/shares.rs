@@ -73,7 +73,7 @@ fn a_write_passes_those_of_a_stopped_client(backend: Backend) {
     if backend.address != "sm" {
         let worst = worst_peer(&healthy.1, |it| it.buffers + it.waiting == 64);
         assert_eq!((worst.requests, worst.buffers, worst.transfers), (64, 14, 14));
-        assert_eq!(statistics(&healthy.1).buffer_pools[1][0].waiting, 50);
+        assert_eq!(statistics(&healthy.1).buffer_pools[1].sizes[0].waiting, 50);
     }
     (0..20).for_each(|_| write(&healthy));
     calls.into_iter().for_each(|call| call.wait().unwrap());
@@ -111,7 +111,7 @@ fn buffers_in_replies_that_are_not_fetched_are_replaced_and_still_arrive(backend
     );
     stopped.call(ECHO, &0).wait().unwrap();
     worst_peer(&healthy, |it| it.buffers == 0);
-    assert_eq!(statistics(&healthy).buffer_pools[1][0].free, BUFFERS);
+    assert_eq!(statistics(&healthy).buffer_pools[1].sizes[0].free, BUFFERS);
 }
 
 fn buffers_in_pulls_that_do_not_end_come_back_or_are_replaced(backend: Backend) {

@@ -157,6 +157,10 @@ impl ProviderDomain {
         self.regions.lock().add_poller(bell)
     }
 
+    pub fn has_one_poller(&self) -> bool {
+        self.regions.lock().has_one_poller()
+    }
+
     pub fn remove_poller(&self, poller: PollerId) {
         self.regions.lock().remove_poller(poller);
     }

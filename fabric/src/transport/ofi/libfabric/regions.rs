@@ -68,6 +68,10 @@ impl RegionTable {
     /// Does nothing once the domain has closed.
     pub fn retire(&mut self, id: RegionId, is_promised: bool, now: Time) {
         if let Some(region) = self.open.get(&id) {
+            if self.retired.is_empty() {
+                // They may be asleep with nothing due.
+                self.pollers.iter().for_each(|(_, poller)| poller.bell.ring());
+            }
             self.retired_bytes += region.len;
             self.retired.push_back((now + GRACE, id, is_promised));
         }
@@ -91,6 +95,10 @@ impl RegionTable {
 
     pub fn add_poller(&mut self, bell: &Bell) -> PollerId {
         PollerId(self.pollers.insert(Poller { polled_at: Time::ZERO, bell: bell.clone() }))
+    }
+
+    pub fn has_one_poller(&self) -> bool {
+        self.pollers.len() == 1
     }
 
     pub fn remove_poller(&mut self, poller: PollerId) {
@@ -147,9 +155,13 @@ fn a_retired_region_waits_for_every_shard_and_wakes_those_that_sleep() {
         poll(&mut [PollFd::new(bell, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     };
     let (mut table, bells) = (RegionTable::default(), [(); 2].map(|()| Bell::new().unwrap()));
-    let [busy, asleep] = bells.each_ref().map(|bell| table.add_poller(bell));
+    let idle_bell = Bell::new().unwrap();
+    let idle = table.add_poller(&idle_bell);
     table.insert(RegionId(1), OpenRegion { mr: std::ptr::null_mut(), len: 1 });
     table.retire(RegionId(1), false, Time::ZERO);
+    assert!(has_rung(&idle_bell));
+    table.remove_poller(idle);
+    let [busy, asleep] = bells.each_ref().map(|bell| table.add_poller(bell));
     let due = Time::ZERO + GRACE;
     table.on_polled(busy, Time::ZERO + GRACE / 2);
     assert!(!table.may_close_oldest() && !has_rung(&bells[1]));

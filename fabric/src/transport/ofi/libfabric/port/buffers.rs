@@ -53,9 +53,7 @@ pub struct Chunk(Option<Region>, Mapping);
 
 impl Chunk {
     pub fn new(domain: &Arc<ProviderDomain>, len: usize) -> Result<Self, Code> {
-        let memory = Mapping::private(len).map_err(|_| Code(libc::ENOMEM))?;
-        // Copy-on-write would part this process from the pages that an adapter has.
-        let _ = memory.advise(rustix::mm::Advice::LinuxDontFork);
+        let memory = Mapping::unforked(len).map_err(|_| Code(libc::ENOMEM))?;
         let bytes = NonNull::slice_from_raw_parts(memory.start(), memory.len());
         let register = || domain.open_region(bytes, FI_SEND | FI_RECV | FI_READ, None);
         Ok(Self(domain.attrs.needs_local_registration().then(register).transpose()?, memory))
