@@ -21,7 +21,12 @@ use rustix::process::{Pid, Signal, kill_process};
 use service::{Outcome, Store, StoreError};
 use tempfile::TempDir;
 
-on_real_backends!(objects_of_any_size_are_put_copied_and_got);
+// Not on `rxd`: each command is a new client, and that is deaf to one that gets an earlier one's port.
+on_backend!(sm, real("sm"), objects_of_any_size_are_put_copied_and_got);
+on_backend!(tcp, real("tcp://127.0.0.1"), objects_of_any_size_are_put_copied_and_got);
+on_backend!(ofi_tcp, libfabric("ofi+tcp://127.0.0.1"), objects_of_any_size_are_put_copied_and_got);
+on_backend!(ofi_shm, libfabric("ofi+shm"), objects_of_any_size_are_put_copied_and_got);
+on_backend!(yours, from_environment(), objects_of_any_size_are_put_copied_and_got);
 
 const STORE: &str = env!("CARGO_BIN_EXE_store");
 

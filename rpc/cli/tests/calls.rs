@@ -126,7 +126,7 @@ fn call_takes_and_prints_json_and_names_what_is_wrong() {
     }
     assert!(call(&["negate", "1"]).unwrap_err().contains("--provider, as one of 7"));
     assert!(call(&["nothing"]).unwrap_err().contains("has no RPC `nothing`"));
-    assert!(call(&["plain"]).unwrap_err().contains("is not traced"));
+    assert!(call(&["plain"]).unwrap_err().contains("has no shapes"));
 }
 
 #[test]

@@ -29,8 +29,8 @@ class _End:
 class Channel(_End, Generic[Received, Sent]):
     """One end of a channel, which blocks. Iterate over it for the values that the other end sends.
 
-    The loop ends with the call, and raises if that has failed. A handler's is a `Channel[Up, Down]`,
-    as in Rust: what its caller sends, and then what it does.
+    The loop ends with the call, and raises if that has failed. A handler's annotation is in Rust's
+    order: what its caller sends, and then what it does.
     """
 
     def send(self, value: Sent) -> None:

@@ -16,7 +16,7 @@ class Error(Exception):
     may_have_run: bool
     """False if the call's handler surely did not run, so that it is safe to repeat the call.
 
-    Unless a handler says otherwise, only its `Denied` and `Unavailable` mean that it has done nothing.
+    By default, only a handler's `Denied` and `Unavailable` mean that it has done nothing.
     """
 
     _is_users: bool = True

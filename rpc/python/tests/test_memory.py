@@ -111,9 +111,9 @@ def test_memory_that_cannot_be_used_gets_a_clear_error(peer):
 
 def test_the_base_of_an_exposed_array_cannot_be_closed(peer):
     mapped = mmap.mmap(-1, SIZE)
-    with peer.engine.expose(numpy.ndarray(SIZE, "u1", buffer=mapped), writable=True):
-        with pytest.raises(BufferError):
-            mapped.close()
+    exposed = peer.engine.expose(numpy.ndarray(SIZE, "u1", buffer=mapped), writable=True)
+    with exposed, pytest.raises(BufferError):
+        mapped.close()
     mapped.close()
 
 

@@ -237,8 +237,9 @@ fn user_code_never_runs_under_the_engines_lock() {
 fn a_refused_block_on_sends_nothing() {
     let (sim, ran) = (Sim::new(), Counter::default());
     let (counter, client, peer) = (ran.clone(), sim.client.clone(), sim.peer.clone());
-    sim.server.handle(ECHO.replacing(), move |value| (counter.bump(), value).1).unwrap();
-    sim.client.spawn(async move { assert!(client.block_on(peer.call(ECHO, &1)).is_err()) });
+    let rpc = Rpc::new("count");
+    sim.server.handle(rpc, move |()| counter.bump()).unwrap();
+    sim.client.spawn(async move { assert!(client.block_on(peer.notify(rpc, &())).is_err()) });
     sim.settle();
     assert_eq!(ran.get(), 0);
 }

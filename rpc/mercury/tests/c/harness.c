@@ -237,12 +237,22 @@ const char *logged(void) {
     return text;
 }
 
+/* valgrind then translates the usual code once, and not again in each forked process. */
+static void warm_up(void) {
+    blob_t blob = {100000, pattern(100000, 0)};
+    hg_addr_t self;
+    open_class(HG_TRUE, NULL), OK(HG_Addr_self(class, &self));
+    call(self, ECHO, MESSAGE(0)), call(self, ECHO, MESSAGE(.blob = blob)), free(blob.bytes);
+    OK(HG_Addr_free(class, self)), close_class();
+}
+
 /* tests ADDRESS [WORD] runs the tests that have WORD in their name or their file's. */
 int main(int argc, char **argv) {
     int ran = 0, failed = 0;
     CHECK(argc >= 2);
     transport = argv[1];
     unsetenv("HG_LOG_LEVEL"), unsetenv("CALORIS_MERCURY_CONFIG"); /* Some tests read the log. */
+    if (getenv("WARM_UP")) warm_up();
     for (int i = 0; i < test_count; i++) {
         if (argc > 2 && !strstr(tests[i].name, argv[2]) && !strstr(tests[i].file, argv[2])) continue;
         int status;

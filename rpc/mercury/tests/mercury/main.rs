@@ -26,7 +26,13 @@ fn run_c_tests(address: &str, file: &str) {
 }
 
 fn the_c_tests_pass(backend: Backend) {
-    FILES.iter().for_each(|file| run_c_tests(&backend.address, file));
+    // Most of their time on libfabric is a pause while that loads.
+    std::thread::scope(|scope| {
+        for file in FILES {
+            let address = &backend.address;
+            scope.spawn(move || run_c_tests(address, file));
+        }
+    });
 }
 
 fn a_cpp_program_works(backend: Backend) {
@@ -57,6 +63,8 @@ fn valgrind_finds_no_fault_and_no_leak() {
         valgrind.args(["-q", "--error-exitcode=9", "--fair-sched=yes", "--leak-check=full"]);
         valgrind.args(["--errors-for-leak-kinds=definite", "--show-leak-kinds=definite"]);
         valgrind.arg(format!("--suppressions={}", source("tests/mercury/rustix.supp").display()));
+        // That file tests what a process's first class does.
+        valgrind.envs((file != "classes.c").then_some(("WARM_UP", "1")));
         run(valgrind.arg(tests).args(["na+sm", file]));
     }
 }
