@@ -23,8 +23,8 @@ pub(crate) struct MemoryGuard<M: Memory> {
 
 /// What taking the memory back involves.
 enum LastStep<M> {
-    /// Undoing a failed pull, which wrote to `copied` before there was an exposure to tell. Memory that
-    /// can be read after it is dropped is wiped then too, in the process of `on_drop`.
+    /// Undoing a failed pull, which wrote to `copied` before there was an exposure to tell. With
+    /// `on_drop`, dropping it in that domain's process does so too, unless a device holds the memory.
     Wipe { zero: fn(&mut M, Range<u64>), copied: Range<u64>, on_drop: Option<Domain> },
     /// The exposure is that of a copy. If that is writable, the function [scatters](scatter) bytes.
     CopyBack(Box<StagedCopy>, Option<Scatter<M>>),
@@ -237,7 +237,7 @@ impl<M: Memory> MemoryGuard<M> {
 
     /// Memory that a pull writes to, and has written to `copied` of. Taking it back zeroes all that
     /// was written, unless [`MemoryGuard::keep_writes`] comes first.
-    pub fn pulled_into(domain: &Domain, memory: M, copied: Range<u64>) -> Self
+    pub fn pulled_into(memory: M, copied: Range<u64>) -> Self
     where
         M: MemoryMut,
     {
@@ -248,13 +248,10 @@ impl<M: Memory> MemoryGuard<M> {
                 part[..len].fill(0);
             })
         };
-        let mut outlives = M::IS_BORROWED;
-        memory.pieces(&mut |piece| outlives |= piece.may_be_file || piece.is_raw());
-        let on_drop = outlives.then(|| domain.clone());
         Self {
             exposure: None,
             memory: Some(memory),
-            last_step: Some(LastStep::Wipe { zero, copied, on_drop }),
+            last_step: Some(LastStep::Wipe { zero, copied, on_drop: None }),
         }
     }
 
@@ -268,6 +265,18 @@ impl<M: Memory> MemoryGuard<M> {
     /// Keeps the memory, which was not exposed so far, until `exposure` has let go of it.
     pub fn set_exposure(&mut self, exposure: Exposure) {
         self.exposure = Some(exposure);
+    }
+
+    /// The pull has failed. Memory that can be read after it is dropped is then wiped by that too.
+    #[cold]
+    pub fn wipe_on_drop(&mut self, domain: Domain) {
+        if let (Some(LastStep::Wipe { on_drop, .. }), Some(memory)) =
+            (&mut self.last_step, &self.memory)
+        {
+            let mut outlives = M::IS_BORROWED;
+            memory.pieces(&mut |piece| outlives |= piece.may_be_file || piece.is_raw());
+            *on_drop = outlives.then_some(domain);
+        }
     }
 
     pub fn keep_writes(&mut self) {

@@ -58,7 +58,8 @@ impl RawMemory {
         Self { bytes, region: is_needed.then(|| raw_region(bytes, owner, false).into()) }
     }
 
-    /// Like [`new`](Self::new), for a mapped file that may be cut short. Transfers then fail.
+    /// Like [`new`](Self::new), for a mapped file that may be cut short. It is checked as
+    /// one that a [`Buffer`](crate::Buffer) has adopted.
     ///
     /// # Safety
     /// As for `new`, but the bytes need not stay within their file.

@@ -14,7 +14,7 @@ use crate::{Bulk, MemoryMut};
 /// It is registered at once, since that may block, but exposed only if the endpoint has to write to
 /// it. A pull that its own thread copies takes no slot, and so no lock that the driver could want.
 pub(super) struct Destination {
-    domain: Domain,
+    pub domain: Domain,
     /// In order, and none is empty.
     segments: SmallVec<[Segment; 1]>,
 }

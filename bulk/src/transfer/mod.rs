@@ -84,10 +84,7 @@ impl Bulk {
             let range = extent.local_offset..extent.local_offset + len;
             let source = &snapshot[extent.remote_offset as usize..][..len as usize];
             scatter(&mut memory, range.start, source);
-            return Ok(Transfer::new(
-                MemoryGuard::pulled_into(&self.0.domain, memory, range),
-                None,
-            ));
+            return Ok(Transfer::new(MemoryGuard::pulled_into(memory, range), None));
         }
         self.plan_pull(remote, memory, extent, len)
     }
@@ -112,7 +109,7 @@ impl Bulk {
         let bytes = ranges.iter().flat_map(|it| &snapshot[it.start as usize..it.end as usize]);
         scatter(&mut memory, extent.local_offset, &Vec::from_iter(bytes.copied()));
         let range = extent.local_offset..extent.local_offset + len;
-        Ok(Transfer::new(MemoryGuard::pulled_into(&self.0.domain, memory, range), None))
+        Ok(Transfer::new(MemoryGuard::pulled_into(memory, range), None))
     }
 
     #[inline(always)]
@@ -128,7 +125,7 @@ impl Bulk {
             Err(error) => return Err(MemoryError::new(error, memory)),
         };
         let nothing_yet = extent.local_offset..extent.local_offset;
-        Ok(Transfer::new(MemoryGuard::pulled_into(&self.0.domain, memory, nothing_yet), Some(plan)))
+        Ok(Transfer::new(MemoryGuard::pulled_into(memory, nothing_yet), Some(plan)))
     }
 
     /// Prepares to copy from `memory` to `remote`. Blocks only to register or copy that.
@@ -288,11 +285,14 @@ impl<M: Memory> Transfer<M> {
     /// Takes the memory back, with the transfer's result or the reason for giving it up.
     #[inline(always)]
     pub fn finish<E: From<Error>>(mut self, result: Result<(), E>) -> Result<M, MemoryError<M, E>> {
+        if let Err(error) = result {
+            if let Some(Plan { destination: Some(destination), .. }) = self.plan.take() {
+                self.guard.get_mut().wipe_on_drop(destination.domain.clone());
+            }
+            return Err(MemoryError::with_guard(error, self.guard.into_inner()));
+        }
         self.plan = None;
         let mut guard = self.guard.into_inner();
-        if let Err(error) = result {
-            return Err(MemoryError::with_guard(error, guard));
-        }
         guard.keep_writes();
         guard.take_back().map(|(memory, _)| memory).map_err(|guard| {
             MemoryError::with_guard(

@@ -48,7 +48,7 @@ use self::outbox::Outbox;
 use self::receive::Inbox;
 use crate::address::Route;
 use crate::transport::{Capabilities, Kind, Transport};
-use crate::{Credentials, Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
+use crate::{Domain, Error, ErrorKind, LinkId, Settings, Time, TransferId};
 
 /// Copying a message of up to this length costs less than having the kernel gather its parts.
 const MAX_COPIED: usize = 512;
@@ -62,6 +62,8 @@ pub(crate) struct Link {
     flows: Flows,
     /// The user wants to hear when this is written.
     drain_mark: Option<Mark>,
+    /// Its peer reads library buffers with a plain copy.
+    maps_arenas: bool,
     /// Reported only when nothing is left to read.
     write_error: Option<Error>,
     /// The user has closed the link.
@@ -135,6 +137,7 @@ impl Link {
             outbox,
             flows: Flows::default(),
             drain_mark: None,
+            maps_arenas: false,
             write_error: None,
             close_reason,
         }
@@ -360,15 +363,11 @@ impl Link {
         Ok(())
     }
 
-    fn maps_arenas(&self, peer: &PeerInfo) -> bool {
-        self.kind == Kind::Sm && peer.credentials.is_some_and(Credentials::is_own_user)
-    }
-
     /// Reports the link's end, and that of its transfers.
     pub fn end(&mut self, error: Error, cx: &mut Context<'_>) {
-        if let Some(peer) = self.peer() {
+        if self.peer().is_some() {
             cx.local.open_links.fetch_sub(1, Relaxed);
-            cx.local.domain.links(self.maps_arenas(peer)).fetch_sub(1, Relaxed);
+            cx.local.domain.links(self.maps_arenas).fetch_sub(1, Relaxed);
         }
         let error = match (error.kind(), self.peer()) {
             (ErrorKind::PeerLost | ErrorKind::Forgotten, None) => {

@@ -9,6 +9,7 @@ use super::handshake::out_of_turn;
 use super::{Context, Link, State, greeting};
 use crate::error::Fault;
 use crate::memory::Locked;
+use crate::transport::Kind;
 use crate::{Error, ErrorKind};
 
 /// Ahead of a long chunk, reading little spares copying it twice.
@@ -114,7 +115,9 @@ impl Link {
         let State::Opening(handshake) = &mut self.state else { return Err(out_of_turn()) };
         if let Some(peer) = handshake.on_frame(frame, cx.local, &mut self.outbox)?.map(Arc::new) {
             cx.transport.admit(cx.link);
-            cx.local.domain.links(self.maps_arenas(&peer)).fetch_add(1, Relaxed);
+            self.maps_arenas =
+                self.kind == Kind::Sm && peer.credentials.is_some_and(|it| it.is_own_user());
+            cx.local.domain.links(self.maps_arenas).fetch_add(1, Relaxed);
             cx.events.push_opened(cx.link, Arc::clone(&peer));
             self.state = State::Open(peer);
         }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 /// The last eighth of a stack is left for the frames between two checks, and for giving up.
 const RESERVE_FRACTION: usize = 8;
-const LONGEST_STACK: usize = 1 << 30;
+const LONGEST_STACK: usize = 64 << 30;
 /// It covers every address, so that a thread's first check looks the real one up.
 const NOT_LOOKED_UP: (usize, usize) = (0, usize::MAX);
 

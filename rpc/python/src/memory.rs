@@ -132,7 +132,7 @@ impl Buffer {
         let start = NonNull::from(&mut buffer[..]);
         let shared = buffer.freeze();
         // SAFETY: the clone keeps the bytes allocated. Python writes to them through this, beneath
-        // `shared`, of which no Rust code here reads a byte; see the module's comment on races.
+        // `shared`, which transfers only copy from; see the module's comment on races.
         let bytes = unsafe { RawMemory::new(start, shared.clone()) };
         Self { shared, bytes, process: std::process::id() }
     }

@@ -193,14 +193,20 @@ impl ChannelEnd {
     pub fn charge(&self, bytes: usize) -> oneshot::Receiver<Result<Charge>> {
         let (mut sender, receiver) = oneshot::channel();
         let (shard, request) = (Arc::clone(&self.shard), self.request.clone());
+        let shares = &self.shard.node.shares;
+        let budget = Arc::clone(
+            request.as_ref().map_or(&shares.fetches, |it| shares.arguments(it.envelope.nesting)),
+        );
+        let claim = Claim::new(request.as_ref().map(|it| &it.caller.account), bytes);
+        // A value that has arrived can then be read even if the call has failed since.
+        if let Some(charge) = budget.try_acquire(claim.clone()) {
+            let _ = sender.send(Ok(charge));
+            return receiver;
+        }
         let room = async move {
-            let shares = &shard.node.shares;
             match &request {
-                Some(request) => {
-                    let budget = shares.arguments(request.envelope.nesting);
-                    admission::take_room(&shard, request, budget, bytes).await
-                }
-                None => Ok(shares.fetches.acquire(Claim::new(None, bytes)).await),
+                Some(request) => admission::take_room(&shard, request, &budget, bytes).await,
+                None => Ok(budget.acquire(claim).await),
             }
         };
         self.shard.tasks.spawn(async move {

@@ -40,7 +40,7 @@ pub(crate) struct State {
     /// The driver is doing a poll's work. Nothing else tells of an inline handler that runs.
     pub(super) is_working: bool,
     /// The messages that a shutdown waits for, once they are all that it does.
-    undelivered: Option<Sent>,
+    pub undelivered: Option<Sent>,
 }
 
 /// Something that has begun and not ended, with its RPC if it has one.

@@ -425,3 +425,20 @@ fn a_channel_under_the_name_of_a_streams_turn_is_refused() {
     let (sim, rpc) = (Sim::new(), caloris::raw::Rpc::new("caloris.stream.turn"));
     assert!(sim.finish(sim.peer.call_raw(&rpc, vec![0; 64]).open()).is_err());
 }
+
+#[test]
+fn a_long_value_that_has_arrived_comes_before_the_handlers_failure() {
+    let sim = Sim::new();
+    let fail = async |_, (), mut sender: Sender<Bytes>, _| {
+        for len in [100_000, 300_000] {
+            sender.send(&noise(len)[..]).await?;
+        }
+        Err(Error::handler("that is all"))
+    };
+    sim.server.handle_channel(MIRROR, fail).unwrap();
+    let (_, mut receiver) = sim.finish(sim.peer.call(MIRROR, &()).open()).unwrap();
+    for len in [100_000, 300_000] {
+        assert_eq!(sim.finish(receiver.recv()).unwrap().unwrap().len(), len);
+    }
+    fails(sim.finish(receiver.recv()), Handler, &["that is all"]);
+}

@@ -239,7 +239,8 @@ fn a_refused_block_on_sends_nothing() {
     let (counter, client, peer) = (ran.clone(), sim.client.clone(), sim.peer.clone());
     let rpc = Rpc::new("count");
     sim.server.handle(rpc, move |()| counter.bump()).unwrap();
-    sim.client.spawn(async move { assert!(client.block_on(peer.notify(rpc, &())).is_err()) });
+    let (refusal, refused) = std::sync::mpsc::channel();
+    sim.client.spawn(async move { _ = refusal.send(client.block_on(peer.notify(rpc, &())).err()) });
     sim.settle();
-    assert_eq!(ran.get(), 0);
+    assert!(refused.try_recv().unwrap().is_some() && ran.get() == 0);
 }

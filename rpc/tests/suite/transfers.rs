@@ -324,3 +324,16 @@ fn plain_structs_are_exposed_where_they_lie_or_as_a_copy_and_one_field_is_pulled
     assert_eq!(particles, [Particle { position: [1.5; 3], id: 7 }; 2000]);
     assert!(pull_ids(copy.remote()).unwrap().into_iter().eq(0..2000));
 }
+
+#[test]
+fn a_pull_that_has_ended_well_stays_in_memory_that_outlives_it() {
+    let (sim, mut array) = (Sim::new(), vec![0u8; 10_000]);
+    let exposed = sim.server.expose(vec![7u8; array.len()]).unwrap();
+    // SAFETY: the array outlives the pull, and is left alone meanwhile.
+    let raw = unsafe { caloris::RawMemory::new((&mut array[..]).into(), ()) };
+    let pull = sim.client.pull(&exposed.remote(), raw).start().unwrap();
+    sim.settle();
+    assert!(pull.has_ended());
+    drop(pull);
+    assert!(array.iter().all(|byte| *byte == 7));
+}

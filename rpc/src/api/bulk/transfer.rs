@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use caloris_bulk::{self as bulk, Bulk, Extent};
@@ -238,6 +238,13 @@ impl<M: Memory> PendingTransfer<M> {
         self.fail(Error::new(crate::ErrorKind::Cancelled, "it was cancelled"))
     }
 
+    /// A mapped file outlives it, and keeps the bytes of a pull only if that has ended well.
+    #[cold]
+    fn abandon(&mut self) {
+        let ended = self.operation.poll_done(&mut Context::from_waker(Waker::noop()));
+        drop(self.finish(if let Poll::Ready(it) = ended { it } else { Err(Error::cancelled()) }));
+    }
+
     fn fail(&mut self, error: Error) -> MemoryError<M> {
         self.finish(Err(error)).err().expect("a transfer that is given an error fails")
     }
@@ -249,6 +256,15 @@ impl<M: Memory> PendingTransfer<M> {
             None => unreachable!("a transfer ends once"),
         };
         finished.map_err(|failed| failed.map(|error| error.during(self.verb)))
+    }
+}
+
+impl<M: Memory> Drop for PendingTransfer<M> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.transfer.is_some() {
+            self.abandon();
+        }
     }
 }
 

@@ -108,6 +108,7 @@ impl Engine {
         marks: &[Serial],
         is_done: fn(&mut State, Serial) -> bool,
     ) -> bool {
+        self.shards().for_each(|shard| shard.lock().undelivered = None);
         loop {
             // The first pause also lets the handler that asked for the shutdown send its reply.
             if self.sleep(LOOK_EVERY).await.is_err()

@@ -23,9 +23,9 @@ pub enum Dynamic {
     Some(Box<Dynamic>),
     /// A `bool`.
     Bool(bool),
-    /// Any integer but a `u128`.
+    /// Any integer up to `i128::MAX`.
     Int(i128),
-    /// A `u128`.
+    /// A larger one.
     U128(u128),
     /// An `f32`.
     F32(f32),
