@@ -14,6 +14,7 @@ mod scale;
 mod service;
 mod slot;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -63,7 +64,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("caloris-bench: {error:#}");
+            let _ = writeln!(std::io::stderr(), "caloris-bench: {error:#}");
             ExitCode::FAILURE
         }
     }

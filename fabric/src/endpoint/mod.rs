@@ -35,8 +35,6 @@ use crate::{
 /// Drive it with [`Endpoint::poll`]. To sleep in between, call [`Endpoint::prepare_wait`], wait on
 /// the [`Bell`], and call [`Endpoint::finish_wait`]. Dropping it closes its links and revokes its
 /// exposures. In a forked child it has no links, and dropping it leaves those of the parent alone.
-// Aligned so that two shards that lie side by side share no cache line.
-#[repr(align(128))]
 pub struct Endpoint {
     local: Local,
     /// Each shard has one until it shuts down, and the last to do so revokes the exposures.

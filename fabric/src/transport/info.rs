@@ -22,7 +22,7 @@ impl TransportInfo {
             Kind::Sm => {
                 vec!["one host; a descriptor and a mapping for each peer".into()]
             }
-            Kind::Tcp => vec!["a descriptor for each peer".into()],
+            Kind::Tcp => vec!["a file descriptor for each peer".into()],
             _ => Vec::new(),
         };
         Self { name: format!("{kind:?}").to_lowercase(), threads: 0, can_sleep: true, notes }

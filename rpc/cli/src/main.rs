@@ -100,7 +100,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.downcast_ref().is_some_and(is_unread) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("caloris: {error:#}");
+            let _ = writeln!(std::io::stderr(), "caloris: {error:#}");
             ExitCode::FAILURE
         }
     }

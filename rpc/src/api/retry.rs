@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, Peer};
 /// A call is repeated after a transient failure: `Unreachable`, `PeerLost`, `ShutDown`, `Overloaded`,
 /// `Unavailable` or `TimedOut`. If its handler may have run, that happens only for an
 /// [idempotent](crate::Rpc::idempotent) RPC. All attempts together keep to the call's one deadline, and
-/// the call fails with the error of the last.
+/// the call fails with the error of the last. [`start`](crate::Call::start) does not wait for a full queue.
 ///
 /// ```
 /// # let engine = caloris::Engine::listen("sm")?;

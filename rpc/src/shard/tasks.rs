@@ -13,7 +13,6 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use caloris_fabric::__private::{CatchDrop, catch_panic};
 use caloris_fabric::Bell;
-use crossbeam::atomic::AtomicCell;
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 use slab::Slab;
@@ -25,7 +24,7 @@ pub(crate) struct Tasks {
     /// Those that have a future, so that closing can drop it.
     alive: Mutex<Slab<Arc<Task>>>,
     /// Most handlers end in their first poll. They take turns with this task, and never join it.
-    spare: AtomicCell<Option<Box<Spare>>>,
+    spare: Mutex<Option<Spare>>,
 }
 
 type Spare = (Arc<Task>, Waker);
@@ -103,21 +102,22 @@ impl Tasks {
         if self.queue.is_closed.load(Acquire) {
             return;
         }
-        let spare = self.spare.take().unwrap_or_else(|| self.new_spare());
-        let (task, waker) = &*spare;
+        let spare = self.spare.lock().take();
+        let spare = spare.unwrap_or_else(|| self.new_spare());
+        let (task, waker) = &spare;
         if poll(&mut future, waker).is_pending() {
             return self.keep(task, CatchDrop::new(Box::pin(future)));
         }
         drop(CatchDrop::new(future));
         // A clone of the waker may have outlived the future, and even have queued the task.
         if Arc::strong_count(task) == 2 && !task.is_queued.load(Acquire) {
-            self.spare.store(Some(spare));
+            *self.spare.lock() = Some(spare);
         }
     }
 
-    fn new_spare(&self) -> Box<Spare> {
+    fn new_spare(&self) -> Spare {
         let task = self.new_task();
-        Box::new((Arc::clone(&task), task.into()))
+        (Arc::clone(&task), task.into())
     }
 
     fn keep(&self, task: &Arc<Task>, future: BoxedFuture) {
