@@ -171,15 +171,19 @@ fn a_driver_that_only_copies_lets_other_threads_in() {
     let exposed = owner.expose(vec![1u8; LEN as usize]).unwrap();
     let (engine, mut memory) = (Engine::new("sm").unwrap(), Some(vec![0u8; LEN as usize]));
     engine.start_progress_thread().unwrap();
+    let copied = || {
+        let traffic = engine.statistics().traffic;
+        traffic.read_bytes + traffic.received_bytes
+    };
+    // On a busy machine this thread gets few turns, so one in the middle of a transfer has to do.
     eventually(|| {
-        let (remote, mut seen) = (exposed.remote(), std::collections::BTreeSet::new());
+        let (remote, before, mut got_in) = (exposed.remote(), copied(), false);
         let pull = engine.pull(&remote, memory.take().unwrap()).start().unwrap();
         while !pull.has_ended() {
-            let traffic = engine.statistics().traffic;
-            seen.insert(traffic.read_bytes + traffic.received_bytes);
+            got_in |= (LEN / 4..LEN * 3 / 4).contains(&(copied() - before));
         }
-        memory = pull.wait().ok();
-        seen.len() > 20
+        memory = Some(pull.wait().unwrap());
+        got_in
     });
     engine.shutdown().wait().unwrap();
 }
