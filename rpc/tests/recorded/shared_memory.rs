@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use caloris::Engine;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::net::*;
 
@@ -35,10 +36,22 @@ fn receive(socket: &OwnedFd) -> (String, Option<File>) {
     (hex(&packet), file.map(File::from))
 }
 
+/// Drives as an event loop does, until that would sleep. A timed `progress` may end while it still spins.
+fn drive_until_asleep(engine: &Engine) {
+    loop {
+        while engine.progress(Duration::ZERO).unwrap() {}
+        let is_busy = engine.prepare_wait() == Some(Duration::ZERO);
+        let ready = poll(&mut [PollFd::new(engine, PollFlags::IN)], Some(&Timespec::default()));
+        engine.finish_wait();
+        if !is_busy && ready.unwrap() == 0 {
+            return;
+        }
+    }
+}
+
 #[test]
 fn a_call_through_the_rings_and_a_read_through_the_table() {
     let engine = Engine::listen("sm").unwrap();
-    let settle = || while engine.progress(Duration::from_millis(5)).unwrap() {};
     let mut buffer = engine.buffer(5000).unwrap();
     buffer.fill(9);
     let (address, _exposed) = (buffer.as_ptr().addr(), engine.expose(buffer).unwrap());
@@ -63,7 +76,7 @@ fn a_call_through_the_rings_and_a_read_through_the_table() {
         SendFlags::empty(),
     )
     .unwrap();
-    settle();
+    drive_until_asleep(&engine);
     assert_eq!(read(&rings, FROM_LISTENER, 20), bytes(&format!("0c000000 00000000 {PREAMBLE}")));
     assert_eq!(read(&rings, 128, 8), bytes("0100000000000000"), "the listener sleeps");
 
@@ -80,7 +93,7 @@ fn a_call_through_the_rings_and_a_read_through_the_table() {
     rings.write_all_at(&bytes("0100000000000000"), 512 + 128).unwrap();
     rings.write_all_at(&bytes(&format!("2c000000 01000000 {PING}")), FROM_DIALLER + 64).unwrap();
     send(&socket, &[0; 11], SendFlags::empty()).unwrap();
-    settle();
+    drive_until_asleep(&engine);
     assert_eq!(read(&rings, FROM_LISTENER + 192, 28), bytes(&format!("14000000 03000000 {PONG}")));
     assert_eq!(receive(&socket).0, "00".repeat(11), "a doorbell");
 }
