@@ -34,25 +34,28 @@ pub fn backed_len(bytes: NonNull<[u8]>) -> usize {
 
 /// Whether all of the pieces can be touched. Many take one system call between them.
 pub fn are_backed(pieces: impl IntoIterator<Item = NonNull<[u8]>>) -> bool {
-    let (mut pages, shift) = (SmallVec::<[usize; 8]>::new(), page_size().ilog2());
+    let (mut ends, shift) = (SmallVec::<[usize; 8]>::new(), page_size().ilog2());
     for piece in pieces.into_iter().filter(|piece| !piece.is_empty()) {
-        let last = (piece.addr().get() + piece.len() - 1) >> shift;
-        if pages.last() != Some(&last) {
-            pages.push(last);
+        let last = piece.addr().get() + piece.len() - 1;
+        if ends.last().is_none_or(|end| end >> shift != last >> shift) {
+            ends.push(last);
         }
     }
-    pages.spilled() && pages.chunks(IOV_MAX).all(can_read) || pages.into_iter().all(is_backed)
+    ends.spilled() && ends.chunks(IOV_MAX).all(can_read)
+        || ends.into_iter().all(|end| is_backed(end >> shift))
 }
 
-/// Has the kernel copy a byte of each page. False may only mean that the host forbids the call.
-fn can_read(pages: &[usize]) -> bool {
-    let (mut scratch, size) = ([0u8; IOV_MAX], page_size());
-    let byte_of = |page: &usize| libc::iovec { iov_base: (page * size) as *mut _, iov_len: 1 };
-    let from: Vec<_> = pages.iter().map(byte_of).collect();
+/// Has the kernel copy the byte at each address. False may only mean that the host forbids the call.
+///
+/// Sanitizers check these reads, so the bytes have to be the caller's, and not just on its pages.
+fn can_read(addresses: &[usize]) -> bool {
+    let mut scratch = [0u8; IOV_MAX];
+    let byte_at = |address: &usize| libc::iovec { iov_base: *address as *mut _, iov_len: 1 };
+    let from: Vec<_> = addresses.iter().map(byte_at).collect();
     let to = libc::iovec { iov_base: scratch.as_mut_ptr().cast(), iov_len: scratch.len() };
     // SAFETY: it writes only to `scratch`, and the kernel checks what it reads.
     let copied = unsafe {
         libc::process_vm_writev(libc::getpid(), from.as_ptr(), from.len() as _, &to, 1, 0)
     };
-    copied == pages.len() as isize
+    copied == addresses.len() as isize
 }
