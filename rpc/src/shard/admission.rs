@@ -115,6 +115,9 @@ pub(super) async fn fetch_arguments(
 }
 
 /// A server only claims these lengths, so they get no more than the engine's budget at once.
+///
+/// If the pull stalls, this side may only have been computing. The room goes to others, and the reply
+/// waits again, until its call ends.
 pub(super) async fn fetch_reply(shard: &Arc<Shard>, reply: LargeReply) {
     let LargeReply { op, link, remote, ended } = reply;
     let account = shard.lock().incoming.account(link).cloned();
@@ -124,5 +127,10 @@ pub(super) async fn fetch_reply(shard: &Arc<Shard>, reply: LargeReply) {
     shard.lock().outgoing.on_fetch_admitted(op);
     let bytes = large::fetch(shard, &remote, None, charge).await.map(|(bytes, _)| bytes);
     let state = &mut *shard.lock();
-    state.outgoing.end_with_pulled(op, bytes, &mut state.io);
+    match bytes {
+        Err(why) if why.kind() == ErrorKind::TimedOut => {
+            state.outgoing.queue_fetch(op, link, remote, &mut state.io)
+        }
+        bytes => state.outgoing.end_with_pulled(op, bytes, &mut state.io),
+    }
 }

@@ -22,7 +22,7 @@ use crate::protocol::{
 use crate::wire::{
     CallId, Fingerprints, Name, Nesting, Options, Payload, Received, RequestHeader, RpcId, TimeLeft,
 };
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Error, RemoteBulk, Result};
 
 pub(crate) struct Outgoing {
     node: Arc<Node>,
@@ -353,6 +353,15 @@ impl Outgoing {
         }
     }
 
+    /// Has a large reply fetched when there is room for it, unless its call has ended.
+    pub(super) fn queue_fetch(&mut self, op: OpId, link: LinkId, remote: RemoteBulk, io: &mut Io) {
+        if self.is_pending(op) {
+            let (pending, ended) = oneshot::channel();
+            self.unfetched.insert(op.serial, (op, pending));
+            io.schedule(Work::FetchReply(Some(Box::new(LargeReply { op, link, remote, ended }))));
+        }
+    }
+
     /// A large reply has got its room from the budget.
     pub(super) fn on_fetch_admitted(&mut self, op: OpId) {
         self.unfetched.remove(&op.serial);
@@ -405,17 +414,7 @@ impl Outgoing {
         for news in std::mem::take(&mut self.news) {
             match news {
                 News::Pong(link) => on_pong(link),
-                News::LargeReply(op, ..) if !self.is_pending(op) => {}
-                News::LargeReply(op, link, Ok(remote)) => {
-                    let (pending, ended) = oneshot::channel();
-                    self.unfetched.insert(op.serial, (op, pending));
-                    io.schedule(Work::FetchReply(Some(Box::new(LargeReply {
-                        op,
-                        link,
-                        remote,
-                        ended,
-                    }))));
-                }
+                News::LargeReply(op, link, Ok(remote)) => self.queue_fetch(op, link, remote, io),
                 News::LargeReply(op, _, Err(why)) => self.end_with_pulled(op, Err(why), io),
             }
         }

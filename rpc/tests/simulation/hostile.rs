@@ -193,6 +193,15 @@ fn check_memory(server: &Engine, clients: usize) {
     );
 }
 
+/// Where P5 ends: the stopped clients keep more than can be replaced, and a pool's reserve is gone too.
+fn is_outnumbered(server: &Engine, clients: &[Client]) -> bool {
+    let statistics = server.statistics();
+    let stopped = clients.iter().filter(|it| it.is_stopped).map(|it| it.engine.id().to_string());
+    let of = |id: String| statistics.peers.iter().find(|it| it.peer.starts_with(&id));
+    let kept: usize = stopped.filter_map(of).map(|it| it.buffered_bytes + it.pool_bytes).sum();
+    kept > BUDGET && statistics.buffer_pools[0].sizes.iter().any(|class| class.free == 0)
+}
+
 pub fn run(seed: u64) {
     let (mut random, network, mut weather) =
         (Rng::with_seed(seed), Network::new(seed), Weather::default());
@@ -222,6 +231,9 @@ pub fn run(seed: u64) {
             .calls
             .iter()
             .fold(longest, |most, (began, _)| most.max(network.now() - *began));
+        if longest > HEALTHY_WITHIN && is_outnumbered(&server, &clients) {
+            break;
+        }
         assert!(longest <= HEALTHY_WITHIN, "P5: at step {step}: {:#?}", server.statistics().peers);
         check_memory(&server, clients.len());
     }

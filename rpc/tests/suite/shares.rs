@@ -90,6 +90,22 @@ fn a_client_that_computes_for_a_minute_loses_neither_its_arguments_nor_its_reply
 }
 
 #[test]
+fn a_client_that_computes_once_its_fetch_has_begun_still_gets_the_reply() {
+    const MAKE: Rpc<(), Bytes> = Rpc::new("make");
+    let sim = Sim::with(Config::default().call_timeout(None));
+    sim.server.handle(MAKE, |()| noise(LEN).into()).unwrap();
+    sim.server.handle(MEASURE, |bytes| bytes.len()).unwrap();
+    let reply = sim.peer.call(MAKE, &()).start().unwrap();
+    settle(&[&sim.server]);
+    // These fill the link, so the pull cannot ask for its bytes before the client stops.
+    let _calls = [(); 30].map(|()| sim.peer.call(MEASURE, &noise(60_000)[..]).start().unwrap());
+    settle(&[&sim.client]);
+    settle(&[&sim.server]);
+    sim.network.advance(STALL * 2);
+    assert!(sim.finish(reply).unwrap() == noise(LEN));
+}
+
+#[test]
 fn handlers_that_need_the_whole_pool_get_the_reserve_even_for_silent_clients() {
     let sim = Sim::new();
     let (pool, arrived) = (sim.server.buffer_pool(&[(16, 10)]).unwrap(), Counter::default());
@@ -186,11 +202,22 @@ fn a_stopped_server_holds_up_no_other_servers_large_replies() {
     let peer = sim.client.peer("sim://stopped").unwrap();
     let greeting = peer.call(caloris::builtin::PING, &0).start().unwrap();
     settle(&[&sim.client, &stopped]);
-    let _calls = (greeting, [(); 30].map(|()| peer.call(MAKE, &()).start().unwrap()));
+    let start = |()| peer.call(MAKE, &()).timeout(STALL * 5).start().unwrap();
+    let (_greeting, calls) = (greeting, [(); 30].map(start));
     settle(&[&stopped]);
     sim.settle();
     assert!(sim.client.statistics().peers[0].waiting > 10);
     assert!(sim.finish(sim.peer.call(MAKE, &())).unwrap() == noise(LEN));
+    for _ in 0..10 {
+        let call = sim.peer.call(MAKE, &()).start().unwrap();
+        assert!(sim.run_for(STALL * 2, || call.has_ended()) <= STALL);
+        assert!(call.wait().unwrap() == noise(LEN));
+        sim.run_for(STALL * 7 / 10, || false);
+    }
+    for call in calls {
+        assert_eq!(sim.finish(call).unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+    assert_eq!(sim.client.statistics().usage.buffered_bytes, 0);
 }
 
 #[test]
