@@ -9,6 +9,7 @@ use futures::future::{join_all, try_join_all};
 use crate::support::*;
 
 const WRITE: Rpc<RemoteBulk, ()> = Rpc::new("write");
+const MAKE: Rpc<(), Bytes> = Rpc::new("make");
 const MEASURE: Rpc<Bytes, usize> = Rpc::new("measure");
 const STALL: Duration = Duration::from_secs(10);
 const LEN: usize = 100_000;
@@ -68,7 +69,6 @@ fn any_number_of_stopped_clients_delay_a_healthy_one_by_one_stall_timeout() {
 
 #[test]
 fn a_client_that_computes_for_a_minute_loses_neither_its_arguments_nor_its_reply() {
-    const MAKE: Rpc<(), Bytes> = Rpc::new("make");
     let sim = Sim::new();
     let pool = sim.server.buffer_pool(&[(1, LEN)]).unwrap();
     let own = pool.clone();
@@ -91,7 +91,6 @@ fn a_client_that_computes_for_a_minute_loses_neither_its_arguments_nor_its_reply
 
 #[test]
 fn a_client_that_computes_once_its_fetch_has_begun_still_gets_the_reply() {
-    const MAKE: Rpc<(), Bytes> = Rpc::new("make");
     let sim = Sim::with(Config::default().call_timeout(None));
     sim.server.handle(MAKE, |()| noise(LEN).into()).unwrap();
     sim.server.handle(MEASURE, |bytes| bytes.len()).unwrap();
@@ -194,7 +193,6 @@ fn large_calls_that_come_back_wait_for_room_and_never_deadlock() {
 
 #[test]
 fn a_stopped_server_holds_up_no_other_servers_large_replies() {
-    const MAKE: Rpc<(), Bytes> = Rpc::new("make");
     let sim = Sim::with(Config::default().max_value_bytes(2 * LEN).max_buffered_bytes(16 * LEN));
     let stopped =
         Engine::listen_with("sim://stopped", Config::default().network(&sim.network)).unwrap();
@@ -208,6 +206,7 @@ fn a_stopped_server_holds_up_no_other_servers_large_replies() {
     sim.settle();
     assert!(sim.client.statistics().peers[0].waiting > 10);
     assert!(sim.finish(sim.peer.call(MAKE, &())).unwrap() == noise(LEN));
+    // The stalled fetches are tried again until their deadline, which these calls outlast.
     for _ in 0..10 {
         let call = sim.peer.call(MAKE, &()).start().unwrap();
         assert!(sim.run_for(STALL * 2, || call.has_ended()) <= STALL);
