@@ -16,6 +16,7 @@ on_three_backends!(
     a_write_passes_those_of_a_stopped_client,
     a_call_passes_the_large_arguments_of_a_stopped_client,
     buffers_in_replies_that_are_not_fetched_are_replaced_and_still_arrive,
+    a_reply_outlasts_its_servers_stop_and_takes_its_room_once,
     buffers_in_pulls_that_do_not_end_come_back_or_are_replaced,
     a_stalled_client_gets_no_worker_until_it_is_heard_from,
     what_a_reconnecting_client_leaves_behind_levels_off,
@@ -112,6 +113,30 @@ fn buffers_in_replies_that_are_not_fetched_are_replaced_and_still_arrive(backend
     stopped.call(ECHO, &0).wait().unwrap();
     worst_peer(&healthy, |it| it.buffers == 0);
     assert_eq!(statistics(&healthy).buffer_pools[1].sizes[0].free, BUFFERS);
+}
+
+fn a_reply_outlasts_its_servers_stop_and_takes_its_room_once(backend: Backend) {
+    let server = daemon(&backend, patient());
+    let (engine, peer) = caloris_faults::connect(&server.address, patient().stall_timeout(ms(50)));
+    let (_other, observer) = server.connect();
+    let call = peer.call(POOLED, &7).start().unwrap();
+    send_calls(&engine);
+    eventually("it has replied", || {
+        call.has_ended() || statistics(&observer).peers.iter().any(|it| it.transfers == 1)
+    });
+    server.stop();
+    // Each fetch stalls, except on `sm`, and is begun again.
+    for _ in 0..10 {
+        engine.sleep(ms(50)).wait().unwrap();
+        let usage = engine.statistics().usage;
+        assert!(usage.buffered_bytes < 2 * BUFFER_LEN, "{usage:?}");
+    }
+    server.resume();
+    assert!(call.wait().unwrap() == pattern(7, BUFFER_LEN));
+    eventually("the room is free", || {
+        peer.call(ECHO, &0).wait().unwrap();
+        engine.statistics().usage.buffered_bytes == 0
+    });
 }
 
 fn buffers_in_pulls_that_do_not_end_come_back_or_are_replaced(backend: Backend) {
