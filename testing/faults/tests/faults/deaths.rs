@@ -140,10 +140,16 @@ fn a_server_that_starts_late_is_reached(backend: Backend) {
 }
 
 fn thousands_of_clients_come_and_go_and_leave_nothing_behind(backend: Backend) {
-    let (clients, engines) =
-        (count(&backend, 5000, 24), if backend.address.starts_with("ofi+") { 4 } else { 100 });
+    let is_libfabric = backend.address.starts_with("ofi+");
+    let (clients, engines) = (count(&backend, 5000, 24), if is_libfabric { 4 } else { 100 });
     let server = Puppet::server(&backend.address, watchful());
     let (_engine, peer) = server.connect();
+    if is_libfabric {
+        // The provider's ring of 262,144 completions and the receive buffers become resident only as
+        // messages pass through them, which would look like a leak.
+        let calls = count(&backend, 300_000, 0);
+        (0..calls).for_each(|_| assert_eq!(peer.call(ECHO, &1).wait().unwrap(), 1));
+    }
     let come_and_go = |clients: usize| {
         for _ in 0..clients / engines / 2 {
             let [killed, polite] = [(); 2].map(|()| server.client(Role::Crowd { engines }));
