@@ -70,7 +70,7 @@ pub mod __private {
     pub use crate::ids::ByLink;
     pub use crate::link::RangeIter;
     pub use crate::network::attachment;
-    pub use crate::sys::{are_backed, backed_len, is_stack_low, page_size};
+    pub use crate::sys::{are_backed, backed_len, is_stack_low, page_size, preemptions};
     pub use crate::unwind::{CatchDrop, catch_panic};
 }
 use __private::{ByLink, CatchDrop, Deadlines};

@@ -30,6 +30,15 @@ pub fn page_size() -> usize {
     rustix::param::page_size()
 }
 
+/// How often this thread has left its CPU to another while it could have run, as by yielding.
+pub fn preemptions() -> u64 {
+    // SAFETY: `rusage` has only numbers, so zeros are valid.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: `usage` is a writable rusage, and every Linux has `RUSAGE_THREAD`.
+    unsafe { libc::getrusage(libc::RUSAGE_THREAD, &mut usage) };
+    usage.ru_nivcsw as u64
+}
+
 #[inline]
 pub(crate) fn monotonic_nanos() -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

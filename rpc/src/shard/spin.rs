@@ -14,7 +14,8 @@ const SPIN_FOR_ANSWER: Duration = Duration::from_millis(1);
 /// the spins succeed, the interval doubles up to the longest.
 const YIELD_EVERY: Duration = Duration::from_micros(50);
 const LONGEST_WITHOUT_YIELD: Duration = Duration::from_micros(400);
-/// A yield that takes this long has let another thread run.
+/// A yield that takes this long has let another thread run. On a fast machine a shorter one may have
+/// too, and only the kernel can tell.
 const YIELD_TAKEN: Duration = Duration::from_nanos(2500);
 const NEEDLESS_SLEEP: Duration = Duration::from_micros(20);
 /// So many spins in a row may fail before that counts.
@@ -47,6 +48,8 @@ pub(super) struct SpinPolicy {
     is_crowded: bool,
     /// And that thread kept the CPU for long.
     has_lost_slice: bool,
+    /// The kernel's count, when it was last asked. A stale one costs one needless yield.
+    preemptions: u64,
     calm_until: Time,
     failures: u32,
     sleeps_owed: u32,
@@ -139,8 +142,12 @@ impl SpinPolicy {
         }
     }
 
-    pub fn yielded(&mut self, before: Time, now: Time) {
-        self.is_crowded = now - before > YIELD_TAKEN;
+    /// `preemptions` asks the kernel how often this thread has left its CPU to another.
+    pub fn yielded(&mut self, before: Time, now: Time, preemptions: impl FnOnce() -> u64) {
+        self.is_crowded = now - before > YIELD_TAKEN || {
+            let count = preemptions();
+            count != std::mem::replace(&mut self.preemptions, count)
+        };
         let longer = (2 * self.yield_every).min(LONGEST_WITHOUT_YIELD);
         self.yield_every = if self.is_crowded { YIELD_EVERY } else { longer };
         self.next_yield = now + self.yield_every;
@@ -172,7 +179,7 @@ mod tests {
                     Pause::Sleep => due,
                 };
                 if pause == Pause::Yield {
-                    policy.yielded(before, now);
+                    policy.yielded(before, now, || 0);
                 }
             }
             policy.found_work();
@@ -194,17 +201,33 @@ mod tests {
     #[test]
     fn alone_on_its_cpu_it_stops_yielding_between_calls() {
         let (policy, mut now) = (&mut SpinPolicy::new(WaitStrategy::Adaptive), Time::ZERO);
-        let mut system_calls = 0;
+        let mut yields = 0;
         for micros in 0..1_000_000 {
             now = now + Duration::from_micros(1);
             if micros % 60 == 0 {
                 policy.found_work();
             } else if policy.pause(now, false, false) != Pause::Spin {
-                policy.yielded(now, now);
-                system_calls += 1;
+                policy.yielded(now, now, || 0);
+                yields += 1;
             }
         }
-        assert_eq!(system_calls, 1);
+        assert_eq!(yields, 1);
+    }
+
+    #[test]
+    fn it_yields_to_a_peer_on_its_cpu_however_quickly_that_answers() {
+        let (policy, mut now) = (&mut SpinPolicy::new(WaitStrategy::Adaptive), Time::ZERO);
+        for switches in 1..=1000 {
+            // The peer runs only during a yield, which takes a microsecond.
+            while policy.pause(now, true, false) != Pause::Yield {
+                now = now + Duration::from_micros(1);
+            }
+            let before = now;
+            now = now + Duration::from_micros(1);
+            policy.yielded(before, now, || switches);
+            policy.found_work();
+        }
+        assert_eq!(now - Time::ZERO, YIELD_EVERY + Duration::from_micros(1000));
     }
 
     #[test]

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use caloris_fabric::__private::preemptions;
 use caloris_fabric::{Time, Wait};
 use parking_lot::MutexGuard;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -306,7 +307,7 @@ impl<'a> Waiter<'a> {
             Pause::Yield => locked.unlocked(|| {
                 let before = Time::now();
                 std::thread::yield_now();
-                state.spin.yielded(before, Time::now());
+                state.spin.yielded(before, Time::now(), preemptions);
             }),
             Pause::Sleep => {
                 state.lookout.dismiss();
